@@ -1,0 +1,71 @@
+"""The Model Context Protocol, whole: a server and client library, and a hub for all your servers.
+
+The public API is the names in `__all__` and in `mcpyard.types`. Every other module is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mcpyard.version import VERSION as __version__  # noqa: N811
+
+if TYPE_CHECKING:
+    from mcpyard.client.client import Client
+    from mcpyard.client.group import ClientGroup
+    from mcpyard.client.tasks import Task
+    from mcpyard.client.watching import Change
+    from mcpyard.core.call import Call, Caller, Handler, InputRequired, Middleware
+    from mcpyard.server.context import Answer, Context
+    from mcpyard.server.server import Server
+    from mcpyard.wire.errors import (
+        CallTimeout,
+        ConfigError,
+        ConnectionFailed,
+        MCPError,
+        ResourceNotFound,
+        ToolError,
+    )
+
+__all__ = [
+    "Answer",
+    "Call",
+    "CallTimeout",
+    "Caller",
+    "Change",
+    "Client",
+    "ClientGroup",
+    "ConfigError",
+    "ConnectionFailed",
+    "Context",
+    "Handler",
+    "InputRequired",
+    "MCPError",
+    "Middleware",
+    "ResourceNotFound",
+    "Server",
+    "Task",
+    "ToolError",
+    "__version__",
+]
+
+# Loaded on first use, so that a server does not pay for the client, nor a command for either.
+_MODULES = {
+    "client.client": ["Client"],
+    "client.group": ["ClientGroup"],
+    "client.tasks": ["Task"],
+    "client.watching": ["Change"],
+    "core.call": ["Call", "Caller", "Handler", "InputRequired", "Middleware"],
+    "server.context": ["Answer", "Context"],
+    "server.server": ["Server"],
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'mcpyard' has no attribute {name!r}")
+        module = next((m for m, names in _MODULES.items() if name in names), "wire.errors")
+        value = globals()[name] = getattr(import_module(f"mcpyard.{module}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,111 @@
+"""`Call` and `Handler`. A call knows neither its session, its transport nor its revision."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, get_args
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import Fields, plain
+from mcpyard.wire.types import LogLevel
+
+LOG_RANKS: dict[str, int] = {level: rank for rank, level in enumerate(get_args(LogLevel))}
+
+Result = Fields
+Emit = Callable[[str, Fields], None]
+Answers = dict[str, Fields | MCPError]
+"""By question key. A client with a session can answer with an error."""
+
+
+class Identity(Struct, frozen=True):
+    """What the transport established about a caller."""
+
+    principal: str
+    local: bool = False  # On this machine and the owner's, so trusted with roots and a project.
+    project: str | None = None
+
+
+OWNER = Identity("owner", local=True)
+
+
+class Caller(Struct, frozen=True):
+    identity: Identity = OWNER
+    capabilities: dict[str, Any] = {}
+    info: dict[str, Any] | None = None  # The client's own, unverified, name and version.
+    roots: tuple[tuple[str, str | None], ...] = ()  # URI and name, where known ahead of the call.
+
+    @property
+    def principal(self) -> str:
+        return self.identity.principal
+
+    def has_extension(self, name: str) -> bool:
+        extensions = self.capabilities.get("extensions")
+        return isinstance(extensions, dict) and name in extensions
+
+
+def _discard(method: str, params: Fields) -> None:
+    pass
+
+
+class Call(Struct):
+    """One request, or one round of a request that asks questions."""
+
+    method: str
+    params: Fields
+    caller: Caller = Caller()
+    meta: dict[str, Any] | None = None  # `_meta`, less the keys that the protocol itself uses.
+    emit: Emit = _discard  # Sends the caller a notification. Never blocks and never raises.
+    log_level: str | None = None
+    answers: Answers | None = None
+    state: str | None = None
+    param_headers: dict[str, str] | None = None  # None where the transport mirrors nothing.
+    timeout: float | None = None  # Seconds without progress after which a remote call is given up.
+
+    def param(self, key: str, default: Any = None) -> Any:
+        """One parameter, decoded."""
+        return plain(self.params[key]) if key in self.params else default
+
+    def with_params(self, **params: Any) -> "Call":
+        """A copy with these parameters replaced."""
+        return replace(self, params={**self.params, **params})
+
+    def wants_log(self, level: str) -> bool:
+        return self.log_level is not None and LOG_RANKS.get(level, 0) >= LOG_RANKS[self.log_level]
+
+
+class Question(Struct):
+    method: str
+    params: Fields = {}
+
+
+class Waiting(Protocol):
+    """Lets a driver in the same process act on a parked call, which the wire cannot express."""
+
+    def abandon(self) -> None:
+        """Give the call up."""
+
+    async def moved_on(self) -> None:
+        """Returns when the call no longer waits for the questions that it was parked with."""
+
+
+class InputRequired(Struct):
+    """The call cannot finish until the caller repeats it, with answers and with this state."""
+
+    questions: dict[str, Question]
+    state: str | None = None
+    extra: Fields = {}  # Fields of the result that mean nothing to us.
+    waiting: Waiting | None = None
+
+
+Outcome = Result | InputRequired
+Handler = Callable[[Call], Awaitable[Outcome]]
+Middleware = Callable[[Handler], Handler]
+
+
+async def result_of(handler: Handler, call: Call) -> Result:
+    """Make a call of a kind that cannot ask questions."""
+    outcome = await handler(call)
+    if isinstance(outcome, InputRequired):
+        raise MCPError(f"The server asked a question during {call.method}, where none is allowed.")
+    return outcome

@@ -1,0 +1,1 @@
+"""Every difference between protocol revisions. Past this package, all speak the newest."""

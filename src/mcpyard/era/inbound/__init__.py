@@ -1,0 +1,1 @@
+"""Serving a `Handler` to clients of any revision."""

@@ -1,0 +1,129 @@
+"""Serving one two-way stream of messages, on which a client may speak either era."""
+
+import asyncio
+
+from mcpyard.core.call import Identity
+from mcpyard.era.inbound import stateless
+from mcpyard.era.inbound.service import Outlet, Service
+from mcpyard.era.inbound.session import Session
+from mcpyard.era.vocabulary import INITIALIZE
+from mcpyard.wire.errors import INVALID_REQUEST, MCPError
+from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId, encode_error
+from mcpyard.wire.methods import LISTEN
+
+
+class Duplex:
+    def __init__(self, service: Service, identity: Identity, outlet: Outlet) -> None:
+        self.session = Session(service, identity, outlet)
+        self._outlet = outlet
+        self._listens: set[RequestId] = set()
+        self._handshake: asyncio.Task[None] | None = None
+        self._batches: set[asyncio.Task[None]] = set()
+
+    def receive(self, incoming: Incoming) -> None:
+        if isinstance(incoming, Message):
+            request_id = incoming.request_id
+            if incoming.method is None or request_id is None:
+                self.session.accept(incoming)
+            elif error := self.session.admit(request_id):
+                self._outlet.send(encode_error(request_id, error))
+            else:
+                task = asyncio.create_task(self._serve(request_id, incoming, self._handshake))
+                self.session.running[request_id] = task
+                if incoming.method == INITIALIZE:
+                    self._handshake = task
+                elif incoming.method == LISTEN:
+                    self._listens.add(request_id)
+        elif isinstance(incoming, list):
+            batch = asyncio.create_task(self._serve_batch(incoming, self._handshake))
+            self._batches.add(batch)
+            batch.add_done_callback(self._batches.discard)
+        elif incoming.is_response:
+            self.session.accept(incoming)
+        else:
+            self._outlet.send(encode_error(incoming.request_id, incoming.error))
+
+    async def _serve(
+        self, request_id: RequestId, request: Message, handshake: asyncio.Task[None] | None
+    ) -> None:
+        session = self.session
+        try:
+            if handshake is not None and not handshake.done():
+                await asyncio.wait([handshake])  # A script may pipe in all its lines at once.
+            if stateless.is_stateless(request):
+                response, _ = await stateless.respond(
+                    session.service, request_id, request, session.caller.identity, self._outlet
+                )
+            else:
+                response = await session.respond(request_id, request, self._outlet)
+        finally:
+            self._listens.discard(request_id)
+            wanted = session.running.get(request_id) is asyncio.current_task()
+            if wanted:
+                del session.running[request_id]
+        if wanted:
+            self._outlet.send(response)
+
+    async def _serve_batch(
+        self, batch: list[Message | Malformed], handshake: asyncio.Task[None] | None
+    ) -> None:
+        if handshake is not None:
+            await asyncio.wait([handshake])
+        if refused := batch_refusal(self.session):
+            self._outlet.send(encode_error(None, refused))
+        elif response := await respond_to_batch(self.session, batch, self._outlet):
+            self._outlet.send(response)
+
+    async def drain(self, seconds: float) -> None:
+        """End the listens in good order, let calls finish for a while, then close."""
+        session = self.session
+        await asyncio.sleep(0)  # Lets a listen that has only just arrived be acknowledged.
+        for request_id in self._listens & session.running.keys():
+            session.running.pop(request_id).cancel()
+            self._outlet.send(stateless.listen_ended(session.service, request_id))
+        if running := {*session.running.values(), *self._batches}:
+            await asyncio.wait(running, timeout=seconds)
+        await self.close()
+
+    async def close(self) -> None:
+        running = {*self.session.running.values(), *self._batches}
+        self.session.close()
+        for task in running:
+            task.cancel()
+        if running:
+            await asyncio.wait(running)
+
+
+def batch_refusal(session: Session | None) -> MCPError | None:
+    if session and session.revision and session.revision.batches:
+        return None
+    return MCPError("This revision has no batches. Send each message alone.", INVALID_REQUEST)
+
+
+async def respond_to_batch(
+    session: Session, batch: list[Message | Malformed], outlet: Outlet
+) -> bytes | None:
+    responses: list[bytes] = []
+    started: dict[RequestId, asyncio.Task[bytes]] = {}
+    for member in batch:
+        request_id = member.request_id
+        if isinstance(member, Malformed) and not member.is_response:
+            responses.append(encode_error(request_id, member.error))
+        elif isinstance(member, Malformed) or member.method is None or request_id is None:
+            session.accept(member)
+        elif member.method == INITIALIZE:
+            error = MCPError("`initialize` cannot be part of a batch.", INVALID_REQUEST)
+            responses.append(encode_error(request_id, error))
+        elif refused := session.admit(request_id):
+            responses.append(encode_error(request_id, refused))
+        else:
+            task = asyncio.create_task(session.respond(request_id, member, outlet))
+            started[request_id] = session.running[request_id] = task
+    try:
+        finished = await asyncio.gather(*started.values(), return_exceptions=True)
+    finally:
+        for request_id, task in started.items():
+            if session.running.get(request_id) is task:
+                del session.running[request_id]
+    responses += [response for response in finished if isinstance(response, bytes)]
+    return b"[%s]" % b",".join(responses) if responses else None

@@ -1,0 +1,68 @@
+"""What a transport is given to serve, and what it gives in return for sending."""
+
+import logging
+from typing import Any, Protocol
+
+from msgspec import Raw, Struct
+
+from mcpyard.core.call import LOG_RANKS, Handler
+from mcpyard.era.vocabulary import PROGRESS_TOKEN
+from mcpyard.wire.errors import INVALID_PARAMS, MCPError
+from mcpyard.wire.fields import Fields, encode
+from mcpyard.wire.jsonrpc import encode_notification
+from mcpyard.wire.methods import LOG, PROGRESS, SERVER_INFO
+
+log = logging.getLogger("mcpyard")
+
+
+class Service:
+    def __init__(
+        self, handler: Handler, info: dict[str, Any], *, wants_roots: bool = False
+    ) -> None:
+        """With `wants_roots`, a local client with a session is asked for `Caller.roots`."""
+        self.handler = handler
+        self.info = info
+        self.wants_roots = wants_roots
+        self.result_meta = Raw(encode({SERVER_INFO: info}))
+
+
+class Outlet(Protocol):
+    """Where the messages that belong to one request, or to none, are written."""
+
+    @property
+    def congested(self) -> bool:
+        """Whether the client is so far behind that notifications must be dropped."""
+
+    def send(self, data: bytes) -> None: ...
+
+
+class Notifier(Struct):
+    """Turns what a call emits into what this client asked to hear."""
+
+    outlet: Outlet
+    progress_token: Any
+    log_level: str | None
+
+    def emit(self, method: str, params: Fields) -> None:
+        if method == PROGRESS:
+            if self.progress_token is None:
+                return
+            params = {**params, PROGRESS_TOKEN: self.progress_token}
+        elif method == LOG and self.log_level is None:
+            return
+        if not self.outlet.congested:
+            self.outlet.send(encode_notification(method, params))
+
+
+def checked_level(level: Any) -> str:
+    if not isinstance(level, str) or level not in LOG_RANKS:
+        raise MCPError(f"The log level must be one of {', '.join(LOG_RANKS)}.", INVALID_PARAMS)
+    return level
+
+
+def as_error(error: Exception, method: str | None) -> MCPError:
+    """What the client is told. The text of an unexpected exception stays in our log."""
+    if isinstance(error, MCPError):
+        return error
+    log.error("Unexpected error in %s.", method, exc_info=error)
+    return MCPError("Internal error. The server's log has the details.")

@@ -1,0 +1,231 @@
+"""Serving a client that has a session: the handshake, pushed questions and standing listens."""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from mcpyard.core.call import Call, Caller, Identity, Question, Result, result_of
+from mcpyard.core.questions import refusal, supports
+from mcpyard.core.subscriptions import ALL_CHANGES, MAX_WATCHED, Interests, Subscription
+from mcpyard.core.tasks import carry_through
+from mcpyard.era import vocabulary as words
+from mcpyard.era.downgrade import downgrade_result
+from mcpyard.era.inbound.service import Notifier, Outlet, Service, as_error, checked_level
+from mcpyard.era.questions import pushed_params, upgrade_answer, usable_capabilities
+from mcpyard.era.revisions import NEWEST, NEWEST_WITH_SESSIONS, WITH_SESSIONS, Revision
+from mcpyard.wire import errors, jsonrpc, methods
+from mcpyard.wire.errors import MCPError, ResourceNotFound
+from mcpyard.wire.fields import Fields, field, present, required
+from mcpyard.wire.jsonrpc import Malformed, Message, RequestId
+from mcpyard.wire.types import Root
+
+MAX_RUNNING = 4096
+_ROOTS_SECONDS = 2
+_STATELESS_ONLY = methods.TASK_METHODS | {methods.DISCOVER, methods.LISTEN}
+
+
+class Session:
+    """`standing` takes the messages that belong to no request."""
+
+    def __init__(self, service: Service, identity: Identity, standing: Outlet) -> None:
+        self.service = service
+        self.caller = Caller(identity)
+        self.revision: Revision | None = None
+        self.running: dict[RequestId, asyncio.Task[Any]] = {}
+        self._standing = standing
+        self._log_level = "debug"  # Until the client chooses, it hears all that a server says.
+        self._asked: dict[RequestId, asyncio.Future[Fields | MCPError]] = {}
+        self._last_question = 0
+        self._listens: dict[str | None, Subscription] = {}  # By URI; None is for list changes.
+        self._roots_known = True
+        self._roots_lock = asyncio.Lock()
+
+    def admit(self, request_id: RequestId) -> MCPError | None:
+        """Why this request cannot start now, or None. The transport then enters it in `running`."""
+        if request_id in self.running:
+            return MCPError(f"Request id {request_id!r} is still in use.", errors.INVALID_REQUEST)
+        if len(self.running) >= MAX_RUNNING:
+            return MCPError(f"{MAX_RUNNING} requests are already running, which is the limit.")
+        return None
+
+    async def respond(self, request_id: RequestId, request: Message, outlet: Outlet) -> bytes:
+        method = request.method or ""
+        params: Fields = request.params or {}
+        try:
+            if method in words.SESSION_ONLY_METHODS or self.revision is None:
+                result = await self._manage(method, params, outlet)
+            else:
+                result = await self._forward(method, params, outlet)
+                result = downgrade_result(self.revision, method, result)
+            return jsonrpc.encode_result(request_id, result)
+        except Exception as failure:
+            error = as_error(failure, method)
+            if isinstance(error, ResourceNotFound):
+                error = MCPError(error.message, words.OLD_RESOURCE_NOT_FOUND, error.data)
+            return jsonrpc.encode_error(request_id, error)
+
+    def accept(self, message: Message | Malformed) -> None:
+        """Take a notification, or the client's response to a question."""
+        if isinstance(message, Malformed):
+            self._answered(message.request_id, message.error)
+        elif message.method is None:
+            self._answered(message.request_id, jsonrpc.outcome_of(message))
+        elif message.method == methods.CANCELLED:
+            if task := self.running.pop(jsonrpc.id_in(message.params, "requestId"), None):
+                task.cancel()
+        elif message.method == words.ROOTS_CHANGED:
+            self._roots_known = not self._should_learn_roots()
+
+    def stop_listening(self) -> None:
+        for listen in self._listens.values():
+            listen.cancel()
+        self._listens.clear()
+
+    def close(self) -> None:
+        self.stop_listening()
+        while self.running:
+            self.running.popitem()[1].cancel()
+
+    async def _manage(self, method: str, params: Fields, outlet: Outlet) -> Result:
+        if method == words.PING:
+            return {}
+        if method == words.INITIALIZE:
+            return await self._initialize(params)
+        if self.revision is None:
+            raise MCPError(
+                f"Send `initialize` first, or put `{words.PROTOCOL_VERSION}` ({NEWEST.name}) and "
+                f"`{words.CLIENT_CAPABILITIES}` in `params._meta`.",
+                errors.INVALID_PARAMS,
+            )
+        if method == words.SET_LEVEL:
+            self._log_level = checked_level(field(params, "level", str))
+            await self._listen(None)
+        elif method == words.SUBSCRIBE:
+            await self._learn_roots(outlet)
+            await self._subscribe(required(params, "uri", str))
+        elif method == words.UNSUBSCRIBE:
+            if listen := self._listens.pop(required(params, "uri", str), None):
+                await listen.close()
+        else:
+            raise errors.unknown_method(method)
+        return {}
+
+    async def _initialize(self, params: Fields) -> Result:
+        revision = WITH_SESSIONS.get(required(params, "protocolVersion", str), NEWEST_WITH_SESSIONS)
+        capabilities = usable_capabilities(revision, field(params, "capabilities", dict, {}))
+        # Tasks are followed on this client's behalf, whatever it declares.
+        capabilities.pop("tasks", None)
+        if "extensions" in capabilities:
+            extensions = capabilities["extensions"] = field(capabilities, "extensions", dict, {})
+            extensions.pop(methods.TASKS_EXTENSION, None)
+        self.caller = Caller(self.caller.identity, capabilities, field(params, "clientInfo", dict))
+        found = await result_of(self.service.handler, Call(methods.DISCOVER, {}, self.caller))
+        offered = field(found, "capabilities", dict, {}).copy()
+        extensions = field(offered, "extensions", dict, {})
+        offered["extensions"] = {
+            k: v for k, v in extensions.items() if k != methods.TASKS_EXTENSION
+        }
+        if not offered["extensions"]:
+            del offered["extensions"]
+        self.stop_listening()
+        self.revision = revision
+        self._roots_known = not self._should_learn_roots()
+        await self._listen(None)
+        return present(
+            protocolVersion=revision.name,
+            capabilities=offered,
+            serverInfo=self.service.info,
+            instructions=field(found, "instructions", str),
+        )
+
+    async def _forward(self, method: str, params: Fields, outlet: Outlet) -> Result:
+        if method in _STATELESS_ONLY:
+            raise errors.unknown_method(method)
+        if not self._roots_known:
+            await self._learn_roots(outlet)
+        meta = token = None
+        if "_meta" in params:
+            meta = field(params, "_meta", dict, {})
+            token = meta.pop(words.PROGRESS_TOKEN, None)
+            del params["_meta"]
+        params.pop("task", None)  # We declare no tasks, so the request runs as an ordinary one.
+        emit = Notifier(outlet, token, self._log_level).emit
+        call = Call(method, params, self.caller, meta or None, emit, self._log_level)
+        return await carry_through(self.service.handler, call, partial(self._ask, outlet))
+
+    async def _ask(self, outlet: Outlet, question: Question) -> Fields:
+        assert self.revision is not None
+        if reason := refusal(self.caller, question):
+            raise reason
+        self._last_question += 1
+        question_id = self._last_question
+        params = pushed_params(self.revision, question)
+        reply = self._asked[question_id] = asyncio.get_running_loop().create_future()
+        outlet.send(jsonrpc.encode_request(question_id, question.method, params))
+        try:
+            answer = await reply
+        except asyncio.CancelledError:
+            outlet.send(jsonrpc.encode_notification(methods.CANCELLED, {"requestId": question_id}))
+            raise
+        finally:
+            del self._asked[question_id]
+        if isinstance(answer, MCPError):
+            raise answer
+        return upgrade_answer(self.revision, question, answer)
+
+    def _answered(self, question_id: RequestId | None, answer: Fields | MCPError) -> None:
+        reply = None if question_id is None else self._asked.get(question_id)
+        if reply is not None and not reply.done():
+            reply.set_result(answer)
+
+    async def _subscribe(self, uri: str) -> None:
+        if uri in self._listens and not self._listens[uri].task.done():
+            return
+        if len(self._listens) > MAX_WATCHED:
+            raise MCPError(
+                f"At most {MAX_WATCHED} resources can be watched.", errors.INVALID_PARAMS
+            )
+        if not (await self._listen(uri)).uris:
+            if listen := self._listens.pop(uri, None):
+                listen.cancel()
+            raise MCPError(f"No server here reports changes to {uri}.", errors.INVALID_PARAMS)
+
+    async def _listen(self, uri: str | None) -> Interests:
+        wanted, level = (
+            (ALL_CHANGES, self._log_level) if uri is None else (Interests(uris=(uri,)), None)
+        )
+        emit = Notifier(self._standing, None, level).emit
+        call = Call(methods.LISTEN, wanted.as_params(), self.caller, None, emit, level)
+        if earlier := self._listens.get(uri):
+            earlier.cancel()
+        listen = self._listens[uri] = Subscription(self.service.handler, call)
+        try:
+            return await listen.accepted()
+        except MCPError:
+            if uri is None:
+                return Interests()
+            self._listens.pop(uri, None)
+            raise
+
+    def _should_learn_roots(self) -> bool:
+        wanted = self.service.wants_roots and self.caller.identity.local
+        return wanted and supports(self.caller, "roots")
+
+    async def _learn_roots(self, outlet: Outlet) -> None:
+        async with self._roots_lock:
+            if self._roots_known:
+                return
+            roots = self.caller.roots
+            with suppress(MCPError, TimeoutError):
+                async with asyncio.timeout(_ROOTS_SECONDS):
+                    answer = await self._ask(outlet, Question(methods.LIST_ROOTS))
+                roots = tuple((r.uri, r.name) for r in field(answer, "roots", list[Root], []))
+            self._roots_known = True
+            if roots != self.caller.roots:
+                self.caller = replace(self.caller, roots=roots)
+                for uri in list(self._listens):
+                    with suppress(MCPError):
+                        await self._listen(uri)

@@ -1,0 +1,1 @@
+"""Making a `Handler` of a server of any revision."""

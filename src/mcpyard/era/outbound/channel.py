@@ -1,0 +1,58 @@
+"""What a transport provides for talking to a server."""
+
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+from mcpyard.wire.errors import ConnectionFailed, MCPError
+from mcpyard.wire.jsonrpc import Incoming, RequestId
+
+
+class HttpRefusal(ConnectionFailed):
+    """The server answered with an HTTP status in place of a JSON-RPC response."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message, sent=status >= 500)
+        self.status = status
+
+
+class SessionExpired(ConnectionFailed):
+    def __init__(self) -> None:
+        super().__init__("The server no longer knows our session.", sent=False)
+
+
+class Receiver(Protocol):
+    def received(self, incoming: Incoming, related: RequestId | None = None) -> None:
+        """`related` is the request on whose stream it came, where the transport can tell."""
+
+    def request_failed(self, request_id: RequestId, error: MCPError) -> None: ...
+
+    def session_expired(self) -> None: ...
+
+    def closed(self, error: ConnectionFailed) -> None: ...
+
+
+class Channel(ABC):
+    stream_per_request = False  # Requests carry headers, and each reply has its own stream.
+    predates_stateless = False  # No stateless server offers this transport, so probing is futile.
+
+    @abstractmethod
+    async def open(self, receiver: Receiver) -> None: ...
+
+    @abstractmethod
+    def send(
+        self,
+        data: bytes,
+        request_id: RequestId | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        """Never blocks: failures go to the receiver. Without `headers`, the session's are used."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    def drop(self, request_id: RequestId) -> None:  # noqa: B027
+        """Stop reading the stream of this request, if it has one."""
+
+    async def establish(self, version: str, initialized: bytes) -> None:
+        """Send the message that ends the handshake, ahead of all that follow."""
+        self.send(initialized)

@@ -1,0 +1,103 @@
+"""What connections to servers of both eras have in common."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from msgspec import Struct
+
+from mcpyard.core.call import Call, Outcome, Result
+from mcpyard.core.parking import QUESTION_TIMEOUT
+from mcpyard.era.outbound.link import Link, OpenRequest
+from mcpyard.era.revisions import Revision
+from mcpyard.era.vocabulary import OLD_RESOURCE_NOT_FOUND, PROGRESS_TOKEN, SESSION_ONLY_METHODS
+from mcpyard.wire import methods
+from mcpyard.wire.errors import INVALID_PARAMS, MCPError, ResourceNotFound
+from mcpyard.wire.fields import Fields, field
+from mcpyard.wire.jsonrpc import RequestId, encode_notification, id_in
+
+# Requests that report no progress, and are never taken for the source of a question or a log.
+_QUIET_METHODS = SESSION_ONLY_METHODS | {methods.DISCOVER, methods.LISTEN, *methods.LISTS}
+
+
+class Introduction(Struct):
+    """How we present ourselves to a server."""
+
+    info: dict[str, Any]
+    capabilities: dict[str, Any] = {}  # Told once to an old server; a new one gets each caller's.
+    roots: list[Fields] | None = None  # If given, we answer `roots/list` ourselves.
+    question_timeout: float = QUESTION_TIMEOUT
+
+
+class Connection(ABC):
+    """A server, as a `Handler`."""
+
+    revision: Revision
+    discovery: Result  # What `server/discover` returns, or would.
+
+    def __init__(self, link: Link, introduction: Introduction) -> None:
+        self.link = link
+        self._introduction = introduction
+
+    @abstractmethod
+    async def __call__(self, call: Call) -> Outcome: ...
+
+    @property
+    def capabilities(self) -> dict[str, Any]:
+        return field(self.discovery, "capabilities", dict, {})
+
+    @property
+    def busy(self) -> bool:
+        """Whether a call is open, parked ones included."""
+        return any(r.call.method != methods.LISTEN for r in self.link.pending.values())
+
+    async def close(self) -> None:
+        await self.link.close()
+
+    @staticmethod
+    def _meta(call: Call, request_id: int) -> dict[str, Any]:
+        """Progress is asked for even if the caller ignores it, since it renews our deadline."""
+        meta = dict(call.meta) if call.meta else {}
+        if call.method not in _QUIET_METHODS:
+            meta[PROGRESS_TOKEN] = request_id
+        return meta
+
+    def _announce_cancellation(self, request_id: int) -> None:
+        self.link.channel.send(encode_notification(methods.CANCELLED, {"requestId": request_id}))
+        self.link.channel.drop(request_id)
+
+    def _relay_progress(self, params: Fields) -> None:
+        if request := self.link.pending.get(id_in(params, PROGRESS_TOKEN)):
+            del params[PROGRESS_TOKEN]
+            request.renew()
+            request.emit(methods.PROGRESS, params)
+
+    def _open_calls(self, related: RequestId | None) -> list[OpenRequest]:
+        """The calls that a message may belong to, oldest first."""
+        if related is not None:
+            return [self.link.pending[related]] if related in self.link.pending else []
+        return [r for r in self.link.pending.values() if r.call.method not in _QUIET_METHODS]
+
+    def _relay_to_caller(self, method: str, params: Fields, related: RequestId | None) -> bool:
+        """Pass on a notification that names no request, unless its caller would be a guess."""
+        calls = self._open_calls(related)
+        if not calls or any(other.call.caller != calls[0].call.caller for other in calls):
+            return False
+        if method == methods.LOG:
+            level = field(params, "level", str, "info")
+            calls = [request for request in calls if request.call.wants_log(level)]
+        if calls:
+            calls[0].emit(method, params)
+        return True
+
+
+def classified(call: Call, error: MCPError) -> MCPError:
+    """Recognise a missing resource, which has either no code of its own or a retired one."""
+    if call.method != methods.READ_RESOURCE:
+        return error
+    names_uri = isinstance(error.data, dict) and "uri" in error.data
+    says_so = any(phrase in error.message.lower() for phrase in ("not found", "unknown resource"))
+    if error.code == OLD_RESOURCE_NOT_FOUND or (
+        error.code in (INVALID_PARAMS, 0) and (names_uri or says_so)
+    ):
+        return ResourceNotFound(field(call.params, "uri", str, ""), error.message, error.data)
+    return error

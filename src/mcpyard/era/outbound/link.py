@@ -1,0 +1,147 @@
+"""Requests in flight on one channel: their ids, their deadlines and their responses."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from mcpyard.core.call import Call, Result
+from mcpyard.core.parking import LiveCall
+from mcpyard.era.outbound.channel import Channel
+from mcpyard.wire import jsonrpc
+from mcpyard.wire.errors import CallTimeout, ConnectionFailed, MCPError
+from mcpyard.wire.fields import Fields
+from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId
+
+log = logging.getLogger("mcpyard")
+
+
+class OpenRequest(LiveCall):
+    __slots__ = ("deadline", "request_id")
+
+    request_id: int
+    deadline: float
+
+    def renew(self) -> None:
+        timeout = self.call.timeout
+        self.deadline = math.inf if timeout is None else time.monotonic() + timeout
+
+
+class Link:
+    """The connection that uses a link sets its three `on_` callbacks."""
+
+    def __init__(self, channel: Channel, name: str) -> None:
+        self.channel = channel
+        self.name = name
+        self.pending: dict[RequestId, OpenRequest] = {}  # Oldest first.
+        self.ended: asyncio.Future[ConnectionFailed] = asyncio.get_running_loop().create_future()
+        self.on_message: Callable[[Message, RequestId | None], None] = lambda message, related: None
+        self.on_cancel: Callable[[int], None] = channel.drop
+        self.on_expiry: Callable[[], None] = lambda: None
+        self._last_id = 0
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_time = math.inf
+
+    def next_id(self) -> int:
+        self._last_id += 1
+        return self._last_id
+
+    def start(
+        self, request_id: int, call: Call, params: Fields, headers: dict[str, str] | None = None
+    ) -> OpenRequest:
+        if self.ended.done():
+            raise ConnectionFailed(self.ended.result().message, sent=False)
+        data = jsonrpc.encode_request(request_id, call.method, params)
+        if len(data) > jsonrpc.MAX_MESSAGE_BYTES:
+            raise jsonrpc.too_large(b"").error
+        request = self.pending[request_id] = OpenRequest(call, lambda: self._cancel(request_id))
+        request.request_id = request_id
+        request.renew()
+        if request.deadline < self._alarm_time:
+            self._set_alarm(request.deadline)
+        self.channel.send(data, request_id, headers)
+        return request
+
+    async def request(
+        self, call: Call, params: Fields, headers: dict[str, str] | None = None
+    ) -> Result:
+        """One of our own requests, which no question can interrupt."""
+        return await self.start(self.next_id(), call, params, headers).wait() or {}
+
+    def _cancel(self, request_id: int) -> None:
+        if self.pending.pop(request_id, None) and not self.ended.done():
+            self.on_cancel(request_id)
+
+    def _set_alarm(self, when: float) -> None:
+        """One timer serves every request, as setting one for each would cost more than the call."""
+        if self._alarm:
+            self._alarm.cancel()
+        delay = max(when - time.monotonic(), 0.005)
+        self._alarm = asyncio.get_running_loop().call_later(delay, self._expire)
+        self._alarm_time = when
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        self._alarm_time = math.inf
+        for request in [r for r in self.pending.values() if r.deadline <= now]:
+            if request.open:
+                request.renew()  # It is the caller who is slow.
+                continue
+            silence = f"gave no answer or progress for {request.call.timeout:g} s"
+            request.abandon(
+                CallTimeout(f"{self.name} {silence}; {request.call.method} was cancelled.")
+            )
+        soonest = min((request.deadline for request in self.pending.values()), default=math.inf)
+        if soonest < math.inf:
+            self._set_alarm(soonest)
+
+    def received(self, incoming: Incoming, related: RequestId | None = None) -> None:
+        if isinstance(incoming, Message):
+            if incoming.method is not None:
+                self._dispatch(incoming, related)
+            elif (request_id := incoming.request_id or related) is not None:
+                if request := self.pending.pop(request_id, None):
+                    request.settle(jsonrpc.outcome_of(incoming))
+            elif incoming.error:
+                log.warning("%s reports an error: %s", self.name, incoming.error.message)
+        elif isinstance(incoming, list):
+            for member in incoming:
+                self.received(member, related)
+        else:
+            self._unreadable(incoming)
+
+    def _dispatch(self, message: Message, related: RequestId | None) -> None:
+        try:
+            self.on_message(message, related)
+        except MCPError as error:
+            log.warning("%s sent a faulty %s: %s", self.name, message.method, error.message)
+            if message.request_id is not None:
+                self.channel.send(jsonrpc.encode_error(message.request_id, error))
+
+    def _unreadable(self, fault: Malformed) -> None:
+        reason = f"{self.name} sent a message that cannot be read. {fault.error.message}"
+        if fault.is_response and fault.request_id in self.pending:
+            self.request_failed(fault.request_id, MCPError(reason))
+        else:
+            log.warning("%s", reason)
+
+    def request_failed(self, request_id: RequestId, error: MCPError) -> None:
+        if request := self.pending.pop(request_id, None):
+            request.settle(error)
+
+    def session_expired(self) -> None:
+        self.on_expiry()
+
+    def closed(self, error: ConnectionFailed) -> None:
+        if self.ended.done():
+            return
+        self.ended.set_result(error)
+        if self._alarm:
+            self._alarm.cancel()
+        for request_id in list(self.pending):
+            self.request_failed(request_id, ConnectionFailed(error.message))
+
+    async def close(self) -> None:
+        self.closed(ConnectionFailed(f"The connection to {self.name} was closed."))
+        await self.channel.close()

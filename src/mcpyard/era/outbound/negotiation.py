@@ -1,0 +1,185 @@
+"""Finding out which era a server speaks, and connecting in it.
+
+The probe is `server/discover`. An old server may answer it with an error, ignore it, stop reading,
+or exit, and a new one may merely be slow to start. So silence decides nothing: after a moment the
+handshake is sent as well, and the server's answers settle it.
+"""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from mcpyard.core.call import Call, Caller, Result
+from mcpyard.era.outbound.channel import Channel, HttpRefusal
+from mcpyard.era.outbound.connection import Connection, Introduction
+from mcpyard.era.outbound.link import Link
+from mcpyard.era.outbound.session import SessionConnection
+from mcpyard.era.outbound.stateless import StatelessConnection
+from mcpyard.era.revisions import NEWEST, NEWEST_WITH_SESSIONS, REVISIONS, WITH_SESSIONS, Revision
+from mcpyard.wire import errors
+from mcpyard.wire.errors import ConnectionFailed, MCPError
+from mcpyard.wire.fields import field
+from mcpyard.wire.methods import DISCOVER
+
+_PROBE_SECONDS = 2.0
+_WEDGED_SECONDS = 10.0
+_NO_VERDICT_STATUSES = (401, 403, 407, 429, 502, 503, 504)
+
+
+class _Spoiled(Exception):
+    """The probe left the server unusable, so the handshake needs a fresh one."""
+
+
+class Negotiation:
+    def __init__(self, dial: Callable[[], Channel], name: str, introduction: Introduction) -> None:
+        self._dial = dial
+        self._name = name
+        self._introduction = introduction
+        self._link: Link | None = None
+
+    async def connect(self, pinned: str | None, remembered: str | None) -> Connection:
+        """A pinned revision skips detection. A remembered one is only tried first."""
+        try:
+            if pinned:
+                return await self._connect_as(REVISIONS[pinned], await self._open())
+            return await self._detect(REVISIONS.get(remembered or ""))
+        except BaseException:
+            if self._link:
+                await self._link.close()
+            raise
+
+    async def _open(self) -> Link:
+        if self._link:
+            await self._link.close()
+        link = self._link = Link(self._dial(), self._name)
+        await link.channel.open(link)
+        return link
+
+    async def _connect_as(self, revision: Revision, link: Link) -> Connection:
+        if revision.stateless:
+            return await self._discover(link, revision)
+        connection = SessionConnection(link, self._introduction, revision)
+        await connection.handshake()
+        return connection
+
+    async def _discover(self, link: Link, revision: Revision) -> Connection:
+        connection = StatelessConnection(link, self._introduction, revision)
+        connection.adopt(await self._probe(connection))
+        return connection
+
+    async def _probe(self, connection: StatelessConnection) -> Result:
+        call = Call(DISCOVER, {}, Caller(capabilities=self._introduction.capabilities))
+        name = connection.revision.name
+        try:
+            found = await connection.send(call)
+        except MCPError as error:
+            if name not in _offered(error):
+                raise
+            found = await connection.send(call)  # Refused, yet offered: replicas may differ.
+        offered = field(found, "supportedVersions", list[str], [])
+        if name not in offered:
+            reason = f"{self._name} does not offer {name}."
+            raise MCPError(reason, errors.UNSUPPORTED_VERSION, {"supported": offered})
+        return found
+
+    async def _detect(self, remembered: Revision | None) -> Connection:
+        link = await self._open()
+        if link.channel.predates_stateless:
+            return await self._connect_as(NEWEST_WITH_SESSIONS, link)
+        if remembered and not remembered.stateless:
+            try:
+                return await self._connect_as(NEWEST_WITH_SESSIONS, link)
+            except MCPError as error:
+                if _says_nothing_of_era(error, link) or link.ended.done():
+                    raise
+            link, remembered = await self._open(), None
+        try:
+            return await self._probe_first(link, _WEDGED_SECONDS if remembered else _PROBE_SECONDS)
+        except _Spoiled:
+            pass
+        link = await self._open()
+        try:
+            return await self._connect_as(NEWEST_WITH_SESSIONS, link)
+        except MCPError as error:
+            if isinstance(error, ConnectionFailed):
+                raise
+        return await self._discover(link, NEWEST)  # It was new after all, only very slow.
+
+    async def _probe_first(self, link: Link, patience: float) -> Connection:
+        new = StatelessConnection(link, self._introduction, NEWEST)
+        probe = asyncio.create_task(self._probe(new))
+        try:
+            await asyncio.wait(
+                [probe], timeout=None if link.channel.stream_per_request else patience
+            )
+            if not probe.done():
+                return await self._handshake_beside(probe, new)
+            try:
+                new.adopt(probe.result())
+            except MCPError as error:
+                return await self._fall_back(link, error)
+            return new
+        finally:
+            probe.cancel()
+            await asyncio.gather(probe, return_exceptions=True)
+
+    async def _fall_back(self, link: Link, error: MCPError) -> Connection:
+        if _says_nothing_of_era(error, link):
+            raise error
+        proposal = NEWEST_WITH_SESSIONS
+        if offered := _offered(error):
+            usable = [revision for name, revision in WITH_SESSIONS.items() if name in offered]
+            if not usable:
+                raise MCPError(
+                    f"{self._name} speaks only {', '.join(offered)}; this version of mcpyard "
+                    f"speaks {', '.join(REVISIONS)}. Upgrade mcpyard."
+                )
+            proposal = usable[0]
+        try:
+            return await self._connect_as(proposal, link)
+        except ConnectionFailed:
+            if link.ended.done():
+                raise _Spoiled from None
+            raise
+
+    async def _handshake_beside(
+        self, probe: asyncio.Task[Result], new: StatelessConnection
+    ) -> Connection:
+        link = new.link
+        old = SessionConnection(link, self._introduction, NEWEST_WITH_SESSIONS)
+        try:
+            await old.handshake(_WEDGED_SECONDS)
+        except MCPError as error:
+            if link.ended.done():
+                raise _Spoiled from None
+            if not isinstance(error, errors.CallTimeout):
+                await asyncio.wait([probe], timeout=_WEDGED_SECONDS)
+            if not probe.done():
+                raise _Spoiled from None
+            if probe.exception():
+                raise error from None
+            new.adopt(probe.result())
+            return new
+        if probe.done() and not probe.exception():
+            # It speaks both. Stay with the newer, unless the handshake has ruled that out.
+            with suppress(MCPError, TimeoutError):
+                async with asyncio.timeout(_PROBE_SECONDS):
+                    new.adopt(await self._probe(new))
+                    return new
+        for ignored in [r for r in link.pending.values() if r.call.method == DISCOVER]:
+            link.request_failed(ignored.request_id, MCPError("The probe was ignored."))
+        return old
+
+
+def _offered(error: MCPError) -> list[str]:
+    if error.code != errors.UNSUPPORTED_VERSION or not isinstance(error.data, dict):
+        return []
+    return field(error.data, "supported", list[str], [])
+
+
+def _says_nothing_of_era(error: MCPError, link: Link) -> bool:
+    if isinstance(error, HttpRefusal):
+        return error.status in _NO_VERDICT_STATUSES
+    return (
+        isinstance(error, ConnectionFailed) and link.channel.stream_per_request and not error.sent
+    )

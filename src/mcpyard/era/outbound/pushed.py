@@ -1,0 +1,79 @@
+"""Requests that an old server pushes at us, and finding the call that each belongs to."""
+
+import asyncio
+import logging
+
+from mcpyard.core.call import Question
+from mcpyard.core.questions import refusal
+from mcpyard.era.outbound.link import Link, OpenRequest
+from mcpyard.era.questions import downgrade_answer
+from mcpyard.era.revisions import Revision
+from mcpyard.wire.errors import METHOD_NOT_FOUND, MCPError
+from mcpyard.wire.fields import Fields
+from mcpyard.wire.jsonrpc import RequestId, encode_error, encode_result
+from mcpyard.wire.methods import ELICIT, LIST_ROOTS, SAMPLE
+
+log = logging.getLogger("mcpyard")
+
+_REJECTED = -1  # The code that the specification's examples give to a refused sampling request.
+
+
+class PushedQuestions:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._open: dict[RequestId, asyncio.Future[Fields]] = {}
+
+    def put(
+        self, question_id: RequestId, question: Question, calls: list[OpenRequest], to: Revision
+    ) -> None:
+        """Put the question to one of these calls, and send the server whatever comes of it."""
+        if question.method not in (ELICIT, SAMPLE, LIST_ROOTS):
+            raise MCPError(f"Method not found: {question.method}", METHOD_NOT_FOUND)
+        request = _choose(question, calls)
+        if isinstance(request, str):
+            log.warning("%s: %s was declined, as %s.", self._link.name, question.method, request)
+            self._link.channel.send(_declined(question_id, question, request))
+            return
+
+        def reply(answer: asyncio.Future[Fields]) -> None:
+            if self._open.pop(question_id, None) is None:
+                return
+            request.renew()
+            try:
+                if answer.cancelled():
+                    raise MCPError("The call that this request belongs to has ended.", _REJECTED)
+                data = encode_result(question_id, downgrade_answer(to, question, answer.result()))
+            except MCPError as error:
+                data = encode_error(question_id, error)
+            if not self._link.ended.done():
+                self._link.channel.send(data)
+
+        self._open[question_id] = answer = request.ask(question)
+        answer.add_done_callback(reply)
+
+    def withdraw(self, question_id: RequestId) -> None:
+        if answer := self._open.pop(question_id, None):
+            answer.cancel()
+
+
+def _choose(question: Question, calls: list[OpenRequest]) -> OpenRequest | str:
+    """The oldest call that can answer, or the reason why there is none."""
+    if not calls:
+        return "it came while no call was open"
+    if len({request.call.caller.principal for request in calls}) > 1:
+        return "several users have calls open, and the server does not say whose question it is"
+    # A call that already waits for an answer is unlikely to ask again, and its caller may be gone.
+    free = [request for request in calls if not request.open]
+    waiting = [request for request in calls if request.open and (request.attended or not free)]
+    for request in free + waiting:
+        if refusal(request.call.caller, question) is None:
+            return request
+    return "the client that made the call does not support it"
+
+
+def _declined(question_id: RequestId, question: Question, reason: str) -> bytes:
+    if question.method == ELICIT:
+        return encode_result(question_id, {"action": "decline"})
+    if question.method == LIST_ROOTS:
+        return encode_result(question_id, {"roots": []})
+    return encode_error(question_id, MCPError(f"Sampling was declined, as {reason}.", _REJECTED))

@@ -1,0 +1,268 @@
+"""Talking to a server that has sessions, so that it looks like one that has none."""
+
+import asyncio
+import logging
+from collections import Counter
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from mcpyard.core.background import Background
+from mcpyard.core.call import LOG_RANKS, Call, Outcome, Question, Result
+from mcpyard.core.parking import Parking
+from mcpyard.core.subscriptions import Broadcast, Interests
+from mcpyard.era import vocabulary as words
+from mcpyard.era.outbound.channel import SessionExpired
+from mcpyard.era.outbound.connection import Connection, Introduction, classified
+from mcpyard.era.outbound.link import Link, OpenRequest
+from mcpyard.era.outbound.pushed import PushedQuestions
+from mcpyard.era.questions import usable_capabilities
+from mcpyard.era.revisions import WITH_SESSIONS, Revision
+from mcpyard.wire import methods
+from mcpyard.wire.errors import ConnectionFailed, MCPError, unknown_method
+from mcpyard.wire.fields import Fields, RawFields, as_raw, field, plain, present, required
+from mcpyard.wire.jsonrpc import Message, RequestId, encode_notification, encode_result, id_in
+
+log = logging.getLogger("mcpyard")
+
+_HOUSEKEEPING_SECONDS = 30.0
+_TASK_NOTICE = "notifications/tasks/status"
+
+
+class SessionConnection(Connection):
+    def __init__(self, link: Link, introduction: Introduction, proposal: Revision) -> None:
+        super().__init__(link, introduction)
+        self.revision = proposal
+        self._parking = Parking(introduction.question_timeout)
+        self._pushed = PushedQuestions(link)
+        self._broadcast = Broadcast()
+        self._watchers: Counter[str] = Counter()
+        self._subscribed: dict[str, asyncio.Task[bool]] = {}
+        self._level: str | None = None  # The lowest that the server was told to send.
+        self._level_change: asyncio.Task[None] | None = None
+        self._task_tools: set[str] = set()  # Tools that run only as tasks.
+        self._expired = False
+        self._renewal: asyncio.Task[MCPError | None] | None = None
+        self._background = Background()
+        link.on_message = self._receive
+        link.on_expiry = self._expire
+        link.ended.add_done_callback(self._end)
+
+    async def handshake(self, timeout: float | None = None) -> None:
+        introduction = self._introduction
+        declared = usable_capabilities(self.revision, introduction.capabilities)
+        if introduction.roots:
+            declared["roots"] = {}
+        params = {
+            "protocolVersion": self.revision.name,
+            "capabilities": declared,
+            "clientInfo": introduction.info,
+        }
+        self.link.on_cancel = self.link.channel.drop  # `initialize` must not be cancelled.
+        reply = await self.link.request(Call(words.INITIALIZE, {}, timeout=timeout), params, {})
+        version = required(reply, "protocolVersion", str)
+        if version not in WITH_SESSIONS:
+            raise MCPError(
+                f"{self.link.name} answered `initialize` with the revision {version!r}; "
+                f"it must be one of {', '.join(WITH_SESSIONS)}."
+            )
+        self.revision = WITH_SESSIONS[version]
+        capabilities = field(reply, "capabilities", dict, {})
+        capabilities.pop("tasks", None)
+        self.discovery = present(
+            supportedVersions=[version],
+            capabilities=capabilities,
+            instructions=field(reply, "instructions", str),
+            _meta={methods.SERVER_INFO: field(reply, "serverInfo", dict, {})},
+        )
+        self.link.on_cancel = self._announce_cancellation
+        await self.link.channel.establish(version, encode_notification(words.INITIALIZED, {}))
+
+    async def __call__(self, call: Call) -> Outcome:
+        try:
+            if call.state is not None:
+                return await self._parking.resume(call)
+            try:
+                return await self._dispatch(call)
+            except SessionExpired:
+                return await self._dispatch(call)  # It never ran, so it is safe to send again.
+        except MCPError as error:
+            raise classified(call, error) from None
+
+    async def _dispatch(self, call: Call) -> Outcome:
+        if self._expired:
+            await self._renewed()
+        method = call.method
+        if call.log_level and self._must_lower_level(call.log_level):
+            self._level = call.log_level
+            self._level_change = self._background.spawn(self._send_level())
+        if self._level_change and not self._level_change.done():
+            await asyncio.wait([self._level_change], timeout=1)
+            self._level_change = None
+        if method not in methods.MAY_ASK:
+            return await self._without_questions(call)
+        if self._task_tools and field(call.params, "name", str) in self._task_tools:
+            return await self._run_as_task(call)
+        return await self._parking.attend(self._start(call, call.params))
+
+    async def _without_questions(self, call: Call) -> Result:
+        if call.method == methods.DISCOVER:
+            return self.discovery
+        if call.method == methods.LISTEN:
+            return await self._listen(call)
+        if call.method in methods.TASK_METHODS or call.method in words.SESSION_ONLY_METHODS:
+            raise unknown_method(call.method)
+        mute = replace(call, caller=replace(call.caller, capabilities={}))
+        result = await self._start(mute, call.params).wait() or {}
+        if call.method == methods.TOOLS.method:
+            self._learn_task_tools(result)
+        return result
+
+    def _start(self, call: Call, params: Fields) -> OpenRequest:
+        request_id = self.link.next_id()
+        meta = self._meta(call, request_id)
+        return self.link.start(request_id, call, {**params, "_meta": meta} if meta else params)
+
+    async def _housekeep(self, method: str, params: Fields) -> Result:
+        return await self.link.request(Call(method, {}, timeout=_HOUSEKEEPING_SECONDS), params)
+
+    def _must_lower_level(self, level: str) -> bool:
+        if self._level is not None and LOG_RANKS[self._level] <= LOG_RANKS[level]:
+            return False
+        return "logging" in self.capabilities
+
+    async def _send_level(self) -> None:
+        with suppress(MCPError):  # Logs are filtered for each caller in any case.
+            await self._housekeep(words.SET_LEVEL, {"level": self._level})
+
+    def _learn_task_tools(self, page: Result) -> None:
+        """Such tools are offered as ordinary ones, since the task is followed here."""
+        if b'"taskSupport"' not in bytes(as_raw(page.get(methods.TOOLS.key))):
+            return
+        tools = field(page, methods.TOOLS.key, list[RawFields], [])
+        for tool in tools:
+            execution = plain(tool.get("execution"))
+            if (
+                isinstance(execution, dict)
+                and execution.get("taskSupport", "forbidden") != "forbidden"
+            ):
+                del tool["execution"]
+                if execution["taskSupport"] == "required":
+                    self._task_tools.add(field(tool, "name", str, ""))
+        page[methods.TOOLS.key] = tools
+
+    async def _run_as_task(self, call: Call) -> Outcome:
+        mute = replace(call, caller=replace(call.caller, capabilities={}))
+        created = await self._start(mute, call.params | {"task": {}}).wait() or {}
+        if "task" not in created:
+            return created
+        task = {"taskId": required(required(created, "task", dict), "taskId", str)}
+        # The result blocks until the task ends, and its questions arrive in the meantime.
+        request = self._start(replace(call, method=words.TASK_RESULT, timeout=None), task)
+        request.call = replace(call, timeout=None)
+        try:
+            return await self._parking.attend(request)
+        except asyncio.CancelledError:
+            self._background.spawn(self._quietly(methods.CANCEL_TASK, task))
+            raise
+
+    async def _quietly(self, method: str, params: Fields) -> bool:
+        try:
+            await self._housekeep(method, params)
+        except MCPError as error:
+            log.debug("%s refused %s: %s", self.link.name, method, error.message)
+            return False
+        return True
+
+    async def _listen(self, call: Call) -> Result:
+        wanted = Interests.of(call.params)
+        can_watch = field(field(self.capabilities, "resources", dict, {}), "subscribe", bool)
+        uris = wanted.uris if can_watch else ()
+        self._watchers.update(uris)
+        try:
+            for uri in uris:
+                if uri not in self._subscribed:
+                    subscribing = self._quietly(words.SUBSCRIBE, {"uri": uri})
+                    self._subscribed[uri] = self._background.spawn(subscribing)
+            if attempts := [self._subscribed[uri] for uri in uris]:
+                await asyncio.wait(attempts)
+            if self.link.ended.done():
+                raise ConnectionFailed(self.link.ended.result().message, sent=False)
+            accepted = tuple(uri for uri in uris if self._subscribed[uri].result())
+            return await self._broadcast.serve(call, Interests(wanted.changes, accepted))
+        finally:
+            self._watchers.subtract(uris)
+            for uri in uris:
+                if self._watchers[uri] <= 0:
+                    del self._watchers[uri], self._subscribed[uri]
+                    if not self.link.ended.done():
+                        self._background.spawn(self._quietly(words.UNSUBSCRIBE, {"uri": uri}))
+
+    def _expire(self) -> None:
+        self._expired = True
+        if self._renewal is None:
+            self._renewal = self._background.spawn(self._renew())
+
+    async def _renewed(self) -> None:
+        self._expire()
+        renewal = self._renewal
+        assert renewal is not None
+        await asyncio.wait([renewal])
+        error = MCPError("It was closed.") if renewal.cancelled() else renewal.result()
+        if error:
+            raise ConnectionFailed(f"No new session with {self.link.name}. {error}", sent=False)
+
+    async def _renew(self) -> MCPError | None:
+        """Open a new session, and bring it to the state that the lost one had."""
+        try:
+            await self.handshake(_HOUSEKEEPING_SECONDS)
+            if self._level:
+                await self._send_level()
+            for uri in list(self._subscribed):
+                await self._quietly(words.SUBSCRIBE, {"uri": uri})
+        except MCPError as error:
+            # The server may have come back in another era, which a fresh connection will detect.
+            self.link.closed(ConnectionFailed(error.message))
+            return error
+        finally:
+            self._renewal = None
+        self._expired = False
+        for change in methods.CHANGE_FILTERS:
+            self._broadcast.publish(change, {})
+        return None
+
+    def _receive(self, message: Message, related: RequestId | None) -> None:
+        method = message.method or ""
+        params: Fields = message.params or {}
+        if (request_id := message.request_id) is not None:
+            self._receive_request(request_id, Question(method, params), related)
+        elif method == methods.PROGRESS:
+            self._relay_progress(params)
+        elif method == methods.CANCELLED:
+            self._pushed.withdraw(id_in(params, "requestId"))
+        elif (
+            method in methods.CHANGE_FILTERS
+            or method == methods.RESOURCE_UPDATED
+            or (method != _TASK_NOTICE and not self._relay_to_caller(method, params, related))
+        ):
+            self._broadcast.publish(method, params)
+
+    def _receive_request(
+        self, request_id: RequestId, question: Question, related: RequestId | None
+    ) -> None:
+        roots = self._introduction.roots
+        if question.method == words.PING:
+            self.link.channel.send(encode_result(request_id, {}))
+        elif question.method == methods.LIST_ROOTS and roots is not None:
+            self.link.channel.send(encode_result(request_id, {"roots": roots}))
+        else:
+            self._pushed.put(request_id, question, self._open_calls(related), self.revision)
+
+    def _end(self, ended: asyncio.Future[ConnectionFailed]) -> None:
+        self._broadcast.close(ended.result())
+        self._background.cancel()
+
+    async def close(self) -> None:
+        self._parking.close()
+        await super().close()
+        await self._background.close()

@@ -1,0 +1,162 @@
+"""Talking to a server of the stateless era."""
+
+import logging
+from typing import Any
+
+from msgspec.structs import replace
+
+from mcpyard.core.call import Call, InputRequired, Outcome, Question, Result
+from mcpyard.core.paging import read_list
+from mcpyard.core.questions import for_the_wire
+from mcpyard.core.roots import answering_roots
+from mcpyard.era import vocabulary as words
+from mcpyard.era.outbound.channel import HttpRefusal
+from mcpyard.era.outbound.connection import Connection, Introduction, classified
+from mcpyard.era.outbound.link import Link
+from mcpyard.era.revisions import Revision
+from mcpyard.wire import errors, headers, methods
+from mcpyard.wire.errors import ConnectionFailed, MCPError
+from mcpyard.wire.fields import Fields, RawFields, as_raw, field, plain, required
+from mcpyard.wire.jsonrpc import Message, RequestId, id_in
+
+log = logging.getLogger("mcpyard")
+
+_MAX_MIRRORING_TOOLS = 100_000
+
+
+class StatelessConnection(Connection):
+    def __init__(self, link: Link, introduction: Introduction, revision: Revision) -> None:
+        super().__init__(link, introduction)
+        self.revision = revision
+        self._mirrored: dict[str, headers.ParamPaths] = {}  # By tool.
+
+    def adopt(self, discovery: Result) -> None:
+        """Take the link over, now that the server has proved to be of this era."""
+        self.discovery = discovery
+        self.link.on_message = self._receive
+        if not self.link.channel.stream_per_request:
+            self.link.on_cancel = self._announce_cancellation
+
+    async def __call__(self, call: Call) -> Outcome:
+        roots = self._introduction.roots
+        if roots is None:
+            return await self._round(call)
+        return await answering_roots(self._round, call, roots)
+
+    async def _round(self, call: Call) -> Outcome:
+        try:
+            result = await self.send(call)
+        except MCPError as error:
+            result = await self._recover(call, error)
+        if "_meta" in result and call.method != methods.DISCOVER:
+            _strip_meta(result, methods.SERVER_INFO)
+        kind = field(result, "resultType", str, "complete")
+        if kind == "input_required":
+            return _read_questions(result)
+        if kind != "complete" and not call.caller.capabilities.get("extensions"):
+            raise MCPError(f"{self.link.name} returned an unknown resultType, {kind!r}.")
+        if call.method == methods.TOOLS.method and self.link.channel.stream_per_request:
+            self._learn_mirroring(result)
+        return result
+
+    async def send(self, call: Call) -> Result:
+        request_id = self.link.next_id()
+        meta = self._meta(call, request_id)
+        meta[words.PROTOCOL_VERSION] = self.revision.name
+        meta[words.CLIENT_CAPABILITIES] = call.caller.capabilities
+        meta[words.CLIENT_INFO] = self._introduction.info
+        if call.log_level and call.method != methods.LISTEN:
+            meta[words.LOG_LEVEL] = call.log_level
+        params = {**call.params, "_meta": meta}
+        if call.answers:
+            params["inputResponses"] = for_the_wire(call.answers)
+        if call.state is not None:
+            params["requestState"] = call.state
+        mirrored = self._headers(call) if self.link.channel.stream_per_request else None
+        return await self.link.start(request_id, call, params, mirrored).wait() or {}
+
+    def _headers(self, call: Call) -> dict[str, str]:
+        mirrored = {words.VERSION_HEADER: self.revision.name, words.METHOD_HEADER: call.method}
+        if call.param_headers:
+            mirrored |= call.param_headers
+        key = headers.NAME_FIELDS.get(call.method)
+        if key and (name := field(call.params, key, str)) is not None:
+            mirrored[words.NAME_HEADER] = headers.wrap(name)
+            if call.method == methods.CALL_TOOL and (paths := self._mirrored.get(name)):
+                mirrored |= headers.param_headers(paths, call.param("arguments"))
+        return mirrored
+
+    async def _recover(self, call: Call, error: MCPError) -> Result:
+        if error.code == errors.HEADER_MISMATCH and call.method == methods.CALL_TOOL:
+            # Nothing ran. The tool's schema is unknown to us, or has changed.
+            listing = Call(methods.TOOLS.method, {}, call.caller, timeout=call.timeout)
+            await read_list(self, listing, self.link.name)
+            return await self.send(replace(call, param_headers=None))
+        if error.code == errors.UNSUPPORTED_VERSION or _is_session_complaint(error):
+            # The server was replaced by one of another era, which a fresh connection will detect.
+            reason = f"{self.link.name} no longer speaks {self.revision.name}: {error.message}"
+            self.link.closed(ConnectionFailed(reason))
+            raise ConnectionFailed(reason, sent=False)
+        raise classified(call, error)
+
+    def _learn_mirroring(self, page: Result) -> None:
+        listed = as_raw(page.get(methods.TOOLS.key))
+        if not self._mirrored and headers.ANNOTATION.encode() not in bytes(listed):
+            return
+        if len(self._mirrored) > _MAX_MIRRORING_TOOLS:
+            self._mirrored.clear()
+        kept = []
+        for tool in field(page, methods.TOOLS.key, list[RawFields], []):
+            name = str(plain(tool.get("name")))
+            try:
+                self._mirrored[name] = headers.param_paths(plain(tool.get("inputSchema")))
+            except ValueError as fault:
+                log.warning("%s: the tool %r is set aside: %s.", self.link.name, name, fault)
+            else:
+                kept.append(tool)
+        page[methods.TOOLS.key] = kept
+
+    def _receive(self, message: Message, related: RequestId | None) -> None:
+        method = message.method or ""
+        params: Fields = message.params or {}
+        if message.request_id is not None:
+            raise MCPError("Servers send no requests in this revision.", errors.METHOD_NOT_FOUND)
+        if method == methods.PROGRESS:
+            self._relay_progress(params)
+        elif method == methods.CANCELLED:
+            listen = self.link.pending.get(id_in(params, "requestId"))
+            if listen and listen.call.method == methods.LISTEN:
+                self.link.pending.pop(listen.request_id).settle({})
+        elif "_meta" in params and (tag := _strip_meta(params, words.SUBSCRIPTION_ID)):
+            if listen := self.link.pending.get(id_in({"id": tag}, "id")):
+                listen.emit(method, params)
+        else:
+            self._relay_to_caller(method, params, related)
+
+
+def _strip_meta(fields: Fields, key: str) -> Any:
+    """Remove a key that concerns only this leg of the trip, and return its value."""
+    meta = field(fields, "_meta", RawFields, {})
+    value = meta.pop(key, None)
+    if meta:
+        fields["_meta"] = meta
+    else:
+        del fields["_meta"]
+    return value
+
+
+def _read_questions(result: Result) -> InputRequired:
+    asked = field(result, "inputRequests", dict[str, RawFields], {})
+    questions = {
+        key: Question(required(request, "method", str), field(request, "params", RawFields, {}))
+        for key, request in asked.items()
+    }
+    state = field(result, "requestState", str)
+    if not questions and state is None:
+        raise MCPError("The server asks for input, but sent neither a question nor a state.")
+    known = ("resultType", "inputRequests", "requestState")
+    return InputRequired(questions, state, {k: v for k, v in result.items() if k not in known})
+
+
+def _is_session_complaint(error: MCPError) -> bool:
+    return isinstance(error, HttpRefusal) and error.status == 400

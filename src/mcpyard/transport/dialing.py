@@ -1,0 +1,129 @@
+"""From a description of a server to a live connection, whatever its transport and era."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from mcpyard.era.outbound.channel import Channel, HttpRefusal
+from mcpyard.era.outbound.connection import Connection, Introduction
+from mcpyard.era.outbound.memory import EraMemory
+from mcpyard.era.outbound.negotiation import Negotiation
+from mcpyard.transport.memory import MemoryChannel, Serving
+from mcpyard.transport.process import ProcessChannel
+from mcpyard.wire.errors import ConnectionFailed, MCPError
+from mcpyard.wire.fields import encode_sorted
+
+START_TIMEOUT = 60.0
+_SHORTEST_SECRET = 8
+_NOT_STREAMABLE = (400, 404, 405)
+
+
+class Command(Struct, frozen=True):
+    argv: tuple[str, ...]
+    env: dict[str, str] = {}
+    cwd: str | None = None
+
+
+class Address(Struct, frozen=True):
+    url: str
+    headers: dict[str, str] = {}
+    transport: Literal["http", "sse"] | None = None
+
+
+class Target(Struct, frozen=True):
+    name: str  # What messages call it.
+    place: Command | Address | Serving
+    protocol: str | None = None
+    start_timeout: float = START_TIMEOUT
+    secrets: tuple[str, ...] = ()  # Masked wherever the server's words are logged or reported.
+
+    def redact(self, text: str) -> str:
+        for secret in self.secrets:
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, "***")
+        return text
+
+
+async def dial(target: Target, introduction: Introduction, cache: Path | None) -> Connection:
+    """`cache` is the folder in which what was detected is remembered."""
+    memory = _memory(target, cache)
+    try:
+        async with asyncio.timeout(target.start_timeout):
+            transport, connection = await _try_transports(target, introduction, memory)
+    except (MCPError, TimeoutError) as error:
+        if memory:
+            memory.forget()
+        if isinstance(error, ConnectionFailed):
+            error.sent = False
+            raise
+        if isinstance(error, MCPError):
+            reason = f"{target.name} refused to connect: {target.redact(error.message)}"
+        else:
+            reason = f"{target.name} did not answer within {target.start_timeout:g} s of starting."
+        raise ConnectionFailed(reason, sent=False) from None
+    if memory:
+        memory.remember(transport, connection.revision.name)
+    return connection
+
+
+def _memory(target: Target, cache: Path | None) -> EraMemory | None:
+    if cache is None or target.protocol or callable(target.place):
+        return None
+    return EraMemory(cache, encode_sorted(_identity(target.place)))
+
+
+def _identity(place: Command | Address) -> object:
+    if isinstance(place, Address):
+        return place.url, place.transport
+    return place.argv, os.path.abspath(place.cwd or "")
+
+
+async def _try_transports(
+    target: Target, introduction: Introduction, memory: EraMemory | None
+) -> tuple[str, Connection]:
+    known_transport, known_revision = memory.recall() if memory else (None, None)
+    channels = _channels(target)
+    refusals: list[HttpRefusal] = []
+    for transport in sorted(channels, key=lambda name: name != known_transport):
+        negotiation = Negotiation(channels[transport], target.name, introduction)
+        remembered = known_revision if transport == known_transport else None
+        try:
+            return transport, await negotiation.connect(target.protocol, remembered)
+        except HttpRefusal as refusal:
+            if refusal.status not in _NOT_STREAMABLE and not refusals:
+                raise
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def _channels(target: Target) -> dict[str, Callable[[], Channel]]:
+    place, name = target.place, target.name
+    if isinstance(place, Command):
+        return {
+            "stdio": partial(ProcessChannel, name, place.argv, place.env, place.cwd, target.redact)
+        }
+    if not isinstance(place, Address):
+        return {"memory": partial(MemoryChannel, place)}
+    # aiohttp takes longer to import than all the rest, so only a URL pays for it.
+    from mcpyard.transport.http.sse_client import SseChannel
+    from mcpyard.transport.http.streamable_client import StreamableChannel
+
+    kinds: dict[str, Callable[[], Channel]] = {
+        "http": partial(StreamableChannel, name, place.url, place.headers, target.redact),
+        "sse": partial(SseChannel, name, place.url, place.headers, target.redact),
+    }
+    return {place.transport: kinds[place.transport]} if place.transport else kinds
+
+
+def is_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False

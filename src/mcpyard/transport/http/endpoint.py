@@ -1,0 +1,247 @@
+"""Serving MCP over HTTP: Streamable HTTP in both eras, and HTTP+SSE."""
+
+import asyncio
+import os
+from typing import Any
+from urllib.parse import parse_qs, quote
+
+from mcpyard.core.call import Identity
+from mcpyard.era.inbound import stateless
+from mcpyard.era.inbound.duplex import Duplex, batch_refusal, respond_to_batch
+from mcpyard.era.inbound.service import Service
+from mcpyard.era.revisions import REVISIONS
+from mcpyard.era.vocabulary import INITIALIZE, SESSION_HEADER, VERSION_HEADER
+from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.reply import Reply
+from mcpyard.transport.http.sessions import MAX_SESSIONS, SESSION_TIMEOUT, HttpSession, Sessions
+from mcpyard.transport.http.streams import EventStream
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId, decode, encode_error
+from mcpyard.wire.methods import LISTEN
+
+MAX_STATELESS_REQUESTS = 20_000
+
+
+class Endpoint:
+    """Its methods raise `Refused` and `Disconnected`; whoever routes to them handles those."""
+
+    def __init__(self, service: Service, session_timeout: float = SESSION_TIMEOUT) -> None:
+        self._service = service
+        self._sessions = Sessions(session_timeout)
+        self._duplexes: dict[str, tuple[Duplex, EventStream]] = {}
+        self._stateless: dict[asyncio.Task[Any], bool] = {}  # Whether each is a listen.
+
+    async def streamable(self, request: Request, identity: Identity) -> None:
+        verb = request.scope["method"]
+        if verb == "POST":
+            incoming = decode(await request.json_body())
+            version = request.headers.get(VERSION_HEADER)
+            if isinstance(incoming, Message) and stateless.is_stateless(incoming, version):
+                await self._post_stateless(request, incoming, identity)
+            else:
+                await self._post_in_session(request, incoming, identity)
+        elif verb not in ("GET", "DELETE") or SESSION_HEADER not in request.headers:
+            reason = (
+                "This is an MCP endpoint: POST JSON-RPC to it. GET and DELETE need a session. "
+                "Clients of HTTP+SSE use the path /sse."
+            )
+            raise Refused(405, reason, headers=[(b"allow", b"POST")])
+        elif verb == "GET":
+            await self._get(request, self._session_of(request, identity))
+        else:
+            self._sessions.end(self._session_of(request, identity))
+            await request.reply(204)
+
+    async def _post_stateless(self, request: Request, message: Message, identity: Identity) -> None:
+        request_id = message.request_id
+        if message.method is None:
+            raise Refused(400, "Clients send no responses in this revision.")
+        if request_id is None:
+            await request.reply(202)
+            return
+        if len(self._stateless) >= MAX_STATELESS_REQUESTS:
+            reason = f"{MAX_STATELESS_REQUESTS} requests are already running, which is the limit."
+            raise Refused(503, MCPError(reason), request_id)
+        task = _current_task()
+        self._stateless[task] = message.method == LISTEN
+        reply = Reply(request, on_gone=lambda: self._interrupt(task))
+        try:
+            try:
+                response, status = await stateless.respond(
+                    self._service, request_id, message, identity, reply, request.headers
+                )
+            except asyncio.CancelledError:
+                if task in self._stateless or task.uncancel():
+                    raise
+                response, status = self._parting_words(request_id, message), 200
+            self._stateless.pop(task, None)
+            await reply.finish(response, status)
+        finally:
+            self._stateless.pop(task, None)
+            reply.close()
+
+    def _interrupt(self, task: asyncio.Task[Any]) -> None:
+        if self._stateless.pop(task, None) is not None:
+            task.cancel()
+
+    def _parting_words(self, request_id: RequestId, message: Message) -> bytes:
+        """Only a client that is still there reads them, and then the cause is our shutdown."""
+        if message.method == LISTEN:
+            return stateless.listen_ended(self._service, request_id)
+        return encode_error(request_id, MCPError("The server shut down before the call ended."))
+
+    def _session_of(
+        self, request: Request, identity: Identity, request_id: RequestId | None = None
+    ) -> HttpSession:
+        version = request.headers.get(VERSION_HEADER)
+        if version is not None and version not in REVISIONS:
+            raise Refused(400, stateless.unsupported_version(version), request_id)
+        session_id = request.headers.get(SESSION_HEADER)
+        if session_id is None:
+            reason = "The Mcp-Session-Id header is missing. Send `initialize` to get one."
+            raise Refused(400, reason, request_id)
+        session = self._sessions.find(session_id, identity)
+        if session is None:
+            raise Refused(404, "This session has ended. Send `initialize` again.", request_id)
+        return session
+
+    async def _post_in_session(
+        self, request: Request, incoming: Incoming, identity: Identity
+    ) -> None:
+        if isinstance(incoming, list):
+            await self._post_batch(request, incoming, identity)
+            return
+        request_id = incoming.request_id
+        if isinstance(incoming, Malformed):
+            if incoming.is_response:
+                self._session_of(request, identity).accept(incoming)
+            raise Refused(400, incoming.error, None if incoming.is_response else request_id)
+        if incoming.method == INITIALIZE and request_id is not None:
+            await self._initialize(request, request_id, incoming, identity)
+            return
+        session = self._session_of(request, identity, request_id if incoming.method else None)
+        if incoming.method is None or request_id is None:
+            session.accept(incoming)
+            await request.reply(202)
+            return
+        if error := session.admit(request_id):
+            raise Refused(400, error, request_id)
+        task = session.running[request_id] = _current_task()
+        reply = Reply(request, session.open_stream)
+        try:
+            response: bytes | None = None
+            try:
+                response = await session.respond(request_id, incoming, reply)
+            except asyncio.CancelledError:
+                if session.running.get(request_id) is task or task.uncancel():
+                    raise
+                if session.standing.ended:
+                    response = encode_error(request_id, MCPError("The session has ended."))
+            finally:
+                if session.running.get(request_id) is task:
+                    del session.running[request_id]
+            await reply.finish(response)
+        finally:
+            reply.close()
+
+    async def _initialize(
+        self, request: Request, request_id: RequestId, message: Message, identity: Identity
+    ) -> None:
+        session = HttpSession(self._service, identity)
+        response = await session.respond(request_id, message, session.standing)
+        if session.revision is None:
+            await request.reply(200, response)
+            return
+        self._sessions.add(session)
+        await request.reply(200, response, [(SESSION_HEADER.encode(), session.id.encode())])
+
+    async def _post_batch(
+        self, request: Request, batch: list[Message | Malformed], identity: Identity
+    ) -> None:
+        session = self._session_of(request, identity) if SESSION_HEADER in request.headers else None
+        refused = batch_refusal(session)
+        if refused or session is None:
+            raise Refused(400, refused or "")
+        reply = Reply(request, session.open_stream)
+        try:
+            response = await respond_to_batch(session, batch, reply)
+            asked = any(
+                isinstance(m, Message) and m.method and m.request_id is not None for m in batch
+            )
+            await (reply.finish(response) if response or asked else reply.finish(b"", 202))
+        finally:
+            reply.close()
+
+    async def _get(self, request: Request, session: HttpSession) -> None:
+        position = request.headers.get("last-event-id")
+        stream = session.standing if position is None else session.resume_stream(position)
+        if stream is None:
+            raise Refused(400, "The stream that Last-Event-ID names is no longer kept.")
+        if stream.exhausted:
+            await request.reply(204)  # The one status that tells an SSE client to stop trying.
+        else:
+            await stream.serve(request)
+
+    async def legacy_sse(self, request: Request, identity: Identity) -> None:
+        """GET opens the stream; messages are posted to the same path, with the session's id."""
+        verb = request.scope["method"]
+        if verb == "GET":
+            await self._open_duplex(request, identity)
+            return
+        session_id = parse_qs(request.scope["query_string"].decode("latin-1")).get("session")
+        if verb != "POST" or not session_id:
+            reason = "This is an HTTP+SSE endpoint: GET it. Streamable HTTP has the path /mcp."
+            raise Refused(405, reason, headers=[(b"allow", b"GET")])
+        duplex, stream = self._duplexes.get(session_id[0], (None, None))
+        if duplex is None or stream is None or duplex.session.caller.identity != identity:
+            raise Refused(404, "This session has ended. Open a new stream.")
+        incoming = decode(await request.json_body())
+        if stream.congested and isinstance(incoming, Message | list) and not _is_reply(incoming):
+            raise Refused(429, "The session's stream is not being read. Read it, then try again.")
+        duplex.receive(incoming)
+        if isinstance(incoming, Malformed):
+            raise Refused(400, incoming.error, incoming.request_id)
+        await request.reply(202)
+
+    async def _open_duplex(self, request: Request, identity: Identity) -> None:
+        if len(self._duplexes) >= MAX_SESSIONS:
+            raise Refused(503, f"{MAX_SESSIONS} sessions are in use, which is the limit.")
+        stream, session_id = EventStream(), os.urandom(16).hex()
+        duplex = Duplex(self._service, identity, stream)
+        path = quote(request.scope.get("root_path", "") + request.path)
+        stream.send(f"{path}?session={session_id}".encode(), b"endpoint")
+        self._duplexes[session_id] = duplex, stream
+        try:
+            await stream.serve(request)
+        finally:
+            del self._duplexes[session_id]
+            await duplex.close()
+
+    async def drain(self, seconds: float) -> None:
+        """End listens, give calls some time to finish, then end everything."""
+        for task, is_listen in list(self._stateless.items()):
+            if is_listen:
+                self._interrupt(task)
+        duplexes = list(self._duplexes.values())
+        draining = [asyncio.create_task(duplex.drain(seconds)) for duplex, _ in duplexes]
+        in_sessions = [task for session in self._sessions for task in session.running.values()]
+        if calls := [*self._stateless, *in_sessions]:
+            await asyncio.wait(calls, timeout=seconds)
+        await asyncio.gather(*draining)
+        for task in list(self._stateless):
+            self._interrupt(task)
+        self._sessions.close()
+        for _, stream in duplexes:
+            stream.end()
+
+
+def _current_task() -> asyncio.Task[Any]:
+    task = asyncio.current_task()
+    assert task is not None
+    return task
+
+
+def _is_reply(incoming: Message | list[Message | Malformed]) -> bool:
+    return isinstance(incoming, Message) and (
+        incoming.method is None or incoming.request_id is None
+    )

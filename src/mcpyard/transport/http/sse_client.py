@@ -1,0 +1,100 @@
+"""Calling a server over HTTP+SSE: one stream brings everything, and names where to post."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+import aiohttp
+from yarl import URL
+
+from mcpyard.era.outbound.channel import Receiver
+from mcpyard.transport.http.client_base import (
+    EVENT_STREAM,
+    JSON,
+    NETWORK_ERRORS,
+    HttpChannel,
+    read_body,
+    read_events,
+    same_origin,
+)
+from mcpyard.wire.errors import ConnectionFailed, MCPError
+from mcpyard.wire.jsonrpc import RequestId, decode
+from mcpyard.wire.sse import Event, EventParser
+
+_ORDERING_SECONDS = 1.0
+
+
+class SseChannel(HttpChannel):
+    predates_stateless = True
+
+    async def open(self, receiver: Receiver) -> None:
+        await super().open(receiver)
+        self._posting: dict[RequestId, asyncio.Task[None]] = {}
+        response = await self._request("GET", {"accept": EVENT_STREAM})
+        try:
+            if response.status != 200 or response.content_type != EVENT_STREAM:
+                raise self._refusal(response, await read_body(response))
+            events = read_events(response, EventParser())
+            self._endpoint = await self._find_endpoint(events)
+        except NETWORK_ERRORS as error:
+            response.close()
+            raise self._failure(error) from None
+        except BaseException:
+            response.close()
+            raise
+        self._background.spawn(self._read(response, events))
+
+    async def _find_endpoint(self, events: AsyncIterator[Event]) -> URL:
+        async for event in events:
+            if event.name == "endpoint":
+                with suppress(ValueError):
+                    endpoint = self._url.join(URL(event.data.decode().strip()))
+                    if same_origin(endpoint, self._url):
+                        return endpoint
+                raise ConnectionFailed(f"{self._name} wants messages posted to another origin.")
+        raise ConnectionFailed(f"{self._name} closed its stream without naming an endpoint.")
+
+    async def _read(self, response: aiohttp.ClientResponse, events: AsyncIterator[Event]) -> None:
+        ending = ConnectionFailed(f"{self._name} closed its stream.")
+        try:
+            async with response:
+                async for event in events:
+                    if event.name == "message":
+                        self._receiver.received(decode(event.data))
+        except MCPError as error:
+            ending = ConnectionFailed(f"{self._name} sent what cannot be read. {error.message}")
+        except NETWORK_ERRORS as error:
+            ending = self._failure(error)
+        self._receiver.closed(ending)
+
+    def send(
+        self,
+        data: bytes,
+        request_id: RequestId | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        # A cancellation must not overtake the request that it is about.
+        earlier = list(self._posting.values()) if request_id is None else []
+        post = self._background.spawn(self._post(data, request_id, earlier))
+        if request_id is not None:
+            self._posting[request_id] = post
+            post.add_done_callback(lambda _: self._posting.pop(request_id, None))
+
+    async def establish(self, version: str, initialized: bytes) -> None:
+        await self._post(initialized, None, [])
+
+    async def _post(
+        self, data: bytes, request_id: RequestId | None, earlier: list[asyncio.Task[None]]
+    ) -> None:
+        if earlier:
+            await asyncio.wait(earlier, timeout=_ORDERING_SECONDS)
+        try:
+            posting = self._request("POST", {"content-type": JSON}, data, self._endpoint)
+            async with await posting as response:
+                body = await read_body(response)
+                if response.status >= 300:
+                    raise self._refusal(response, body)
+        except (MCPError, *NETWORK_ERRORS) as error:
+            if request_id is not None:
+                failure = error if isinstance(error, MCPError) else self._failure(error)
+                self._receiver.request_failed(request_id, failure)

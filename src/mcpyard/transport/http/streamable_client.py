@@ -1,0 +1,221 @@
+"""Calling a server over Streamable HTTP, with or without a session."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+
+import aiohttp
+
+from mcpyard.core.background import backoff
+from mcpyard.era.outbound.channel import SessionExpired
+from mcpyard.era.vocabulary import SESSION_HEADER, VERSION_HEADER
+from mcpyard.transport.http.client_base import (
+    EVENT_STREAM,
+    JSON,
+    NETWORK_ERRORS,
+    HttpChannel,
+    read_body,
+    read_events,
+)
+from mcpyard.wire import errors
+from mcpyard.wire.errors import ConnectionFailed, MCPError
+from mcpyard.wire.jsonrpc import Malformed, Message, RequestId, decode
+from mcpyard.wire.sse import EventParser
+
+log = logging.getLogger("mcpyard")
+
+_POST_HEADERS = {"content-type": JSON, "accept": f"{JSON}, {EVENT_STREAM}"}
+_MAX_RESUMPTIONS = 5
+_BRIEF_SECONDS = 1.0
+# Codes that show that the server read the request, and not merely its headers.
+_CONSIDERED = (
+    errors.METHOD_NOT_FOUND,
+    errors.INVALID_PARAMS,
+    errors.INTERNAL_ERROR,
+    errors.HEADER_MISMATCH,
+    errors.MISSING_CAPABILITY,
+    errors.UNSUPPORTED_VERSION,
+)
+
+
+class StreamableChannel(HttpChannel):
+    stream_per_request = True
+
+    def __init__(
+        self, name: str, url: str, headers: dict[str, str], redact: Callable[[str], str]
+    ) -> None:
+        super().__init__(name, url, headers, redact)
+        self._session: dict[str, str] = {}  # The headers that continue it.
+        self._offered_session: str | None = None
+        self._posts: dict[RequestId, asyncio.Task[None]] = {}  # Those that lack their response.
+        self._standing: asyncio.Task[None] | None = None
+
+    def send(
+        self,
+        data: bytes,
+        request_id: RequestId | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        if request_id is None:
+            self._background.spawn(self._notify(data))
+        else:
+            self._posts[request_id] = self._background.spawn(self._call(data, request_id, headers))
+
+    def drop(self, request_id: RequestId) -> None:
+        if post := self._posts.pop(request_id, None):
+            post.cancel()
+
+    async def establish(self, version: str, initialized: bytes) -> None:
+        self._session = {VERSION_HEADER: version}
+        if self._offered_session:
+            self._session[SESSION_HEADER] = self._offered_session
+        await self._notify(initialized)
+        if self._standing:
+            self._standing.cancel()
+        opened = asyncio.Event()
+        self._standing = self._background.spawn(self._listen(self._session, opened))
+        with suppress(TimeoutError):  # Some servers hold their headers back until the first event.
+            await asyncio.wait_for(opened.wait(), _BRIEF_SECONDS / 4)
+
+    async def close(self) -> None:
+        for post in [*self._posts.values(), self._standing]:
+            if post:
+                post.cancel()
+        await self._background.join(_BRIEF_SECONDS)  # Cancellations may still be on their way.
+        session, self._session = self._session, {}
+        if SESSION_HEADER in session:
+            with suppress(MCPError, TimeoutError):
+                async with asyncio.timeout(_BRIEF_SECONDS):
+                    (await self._request("DELETE", session)).release()
+        await super().close()
+
+    async def _notify(self, data: bytes) -> None:
+        try:
+            async with await self._request("POST", _POST_HEADERS | self._session, data) as response:
+                if response.status >= 400:
+                    raise self._refusal(response, await read_body(response))
+        except (MCPError, *NETWORK_ERRORS) as error:
+            log.debug("%s did not take a message: %s", self._name, error)
+
+    async def _call(self, data: bytes, request_id: RequestId, own: dict[str, str] | None) -> None:
+        headers = self._session if own is None else own
+        try:
+            async with await self._request("POST", _POST_HEADERS | headers, data) as response:
+                if own == {}:  # Only `initialize` goes without any.
+                    self._offered_session = response.headers.get(SESSION_HEADER)
+                if response.status != 200 or response.content_type != EVENT_STREAM:
+                    self._take_body(request_id, response, await read_body(response), headers)
+                    return
+                parser = EventParser()
+                await self._take_events(response, parser, request_id)
+            if request_id in self._posts:
+                await self._resume(request_id, parser, None if own else headers)
+        except MCPError as error:
+            self._receiver.request_failed(request_id, error)
+        except NETWORK_ERRORS as error:
+            self._receiver.request_failed(request_id, self._failure(error))
+        finally:
+            self._posts.pop(request_id, None)
+
+    def _take_body(
+        self,
+        request_id: RequestId,
+        response: aiohttp.ClientResponse,
+        body: bytes,
+        headers: dict[str, str],
+    ) -> None:
+        if self._shows_expiry(response.status, body, headers):
+            raise SessionExpired
+        if response.status == 202 and SESSION_HEADER in headers:
+            return  # Not allowed, but some servers then answer on the standing stream.
+        reply = decode(body)
+        if isinstance(reply, Malformed) and reply.is_response:
+            raise MCPError(f"{self._name} sent a response that cannot be read. {reply.error}")
+        if not isinstance(reply, Message) or reply.method is not None:
+            raise self._refusal(response, body)
+        if response.status >= 300:
+            considered = reply.error and reply.error.code in _CONSIDERED
+            if response.status in (401, 403) or not (considered or reply.request_id == request_id):
+                raise self._refusal(response, body)
+        reply.id = request_id
+        self._receiver.received(reply, request_id)
+
+    def _shows_expiry(self, status: int, body: bytes, headers: dict[str, str]) -> bool:
+        """The specification says 404, but a widely copied example says 400."""
+        if SESSION_HEADER not in headers:
+            return False
+        if status != 404 and not (status == 400 and b"session" in body[:1024].lower()):
+            return False
+        if headers is self._session:
+            self._receiver.session_expired()
+        return True
+
+    async def _take_events(
+        self, response: aiohttp.ClientResponse, parser: EventParser, request_id: RequestId | None
+    ) -> None:
+        with suppress(*NETWORK_ERRORS):  # To the caller, a broken stream is one that ended early.
+            async for event in read_events(response, parser):
+                if event.name != "message":
+                    continue
+                incoming = decode(event.data)
+                self._receiver.received(incoming, request_id)
+                answered = isinstance(incoming, Message) and incoming.method is None
+                if answered and request_id in self._posts:
+                    del self._posts[request_id]
+                    # Reading to the end keeps the connection for reuse, if the server does end it.
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(_BRIEF_SECONDS):
+                            while await response.content.readany():
+                                pass
+                    return
+
+    async def _resume(
+        self, request_id: RequestId, parser: EventParser, session: dict[str, str] | None
+    ) -> None:
+        """Fetch the rest of a stream. The request itself is never sent again."""
+        failures = 0
+        while session is not None and parser.last_id and failures < _MAX_RESUMPTIONS:
+            failures += 1
+            await asyncio.sleep(backoff(failures) if parser.retry is None else parser.retry)
+            position = parser.last_id
+            try:
+                response = await self._get(session, parser)
+            except ConnectionFailed:
+                continue
+            async with response:
+                if response.status != 200:
+                    break
+                await self._take_events(response, parser, request_id)
+            if request_id not in self._posts:
+                return
+            if parser.last_id != position:
+                failures = 0
+        raise ConnectionFailed(f"The stream from {self._name} ended before the response came.")
+
+    async def _get(self, session: dict[str, str], parser: EventParser) -> aiohttp.ClientResponse:
+        position = {"last-event-id": parser.last_id} if parser.last_id else {}
+        return await self._request("GET", {"accept": EVENT_STREAM, **session, **position})
+
+    async def _listen(self, session: dict[str, str], opened: asyncio.Event) -> None:
+        """Hold the stream for messages that belong to no request, if the server has one."""
+        parser, failures, ever_open = EventParser(), 0, False
+        while True:
+            failures += 1
+            with suppress(MCPError, *NETWORK_ERRORS):
+                async with await self._get(session, parser) as response:
+                    opened.set()
+                    if response.status == 200 and response.content_type == EVENT_STREAM:
+                        ever_open, position = True, parser.last_id
+                        began = asyncio.get_running_loop().time()
+                        await self._take_events(response, parser, None)
+                        lasted = asyncio.get_running_loop().time() - began
+                        if lasted > _BRIEF_SECONDS or parser.last_id != position:
+                            failures = 1
+                    elif response.status < 500 and response.status != 409:
+                        body = await read_body(response)
+                        if not ever_open or self._shows_expiry(response.status, body, session):
+                            return
+                        parser.last_id = None  # It cannot resume, but may start afresh.
+            opened.set()
+            await asyncio.sleep(max(backoff(failures), parser.retry or 0))

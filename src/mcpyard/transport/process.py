@@ -1,0 +1,229 @@
+"""Talking to a server that runs as our child process."""
+
+import asyncio
+import logging
+import os
+import shutil
+import signal
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import cast
+
+from mcpyard.era.outbound.channel import Channel, Receiver
+from mcpyard.transport.pipes import LineWriter
+from mcpyard.wire.errors import ConnectionFailed
+from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, Malformed, RequestId, decode
+from mcpyard.wire.lines import LineSplitter
+
+log = logging.getLogger("mcpyard")
+
+# What programs need to find their files, their network and their screen. No credentials.
+_INHERITED = frozenset(
+    """
+    HOME LOGNAME PATH SHELL TERM USER LANG LANGUAGE TZ TMPDIR DISPLAY WAYLAND_DISPLAY XAUTHORITY
+    HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE
+    CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS APPDATA COMSPEC HOMEDRIVE HOMEPATH LOCALAPPDATA PATHEXT
+    PROCESSOR_ARCHITECTURE PROGRAMDATA PROGRAMFILES SYSTEMDRIVE SYSTEMROOT TEMP TMP USERNAME
+    USERPROFILE WINDIR
+    """.split()  # noqa: SIM905
+)
+_INHERITED_PREFIXES = ("LC_", "XDG_")
+_GRACE_SECONDS = 1.0
+_LAST_WORDS_SECONDS = 0.1
+_STDERR_LINES = 10
+_SHOWN_BYTES = 2000
+
+
+def child_environment(own: Mapping[str, str]) -> dict[str, str]:
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name.upper() in _INHERITED or name.startswith(_INHERITED_PREFIXES)
+    }
+    return inherited | dict(own)
+
+
+class ProcessChannel(Channel, asyncio.SubprocessProtocol):
+    def __init__(
+        self,
+        name: str,
+        argv: Sequence[str],
+        env: Mapping[str, str],
+        cwd: str | None,
+        redact: Callable[[str], str],
+    ) -> None:
+        self._name = name
+        self._argv = argv
+        self._env = child_environment(env)
+        self._cwd = cwd
+        self._redact = redact
+        self._lines = LineSplitter()
+        self._stderr_rest = b""
+        self._stderr: deque[str] = deque(maxlen=_STDERR_LINES)
+        self._process: asyncio.SubprocessTransport | None = None
+        self._exited = asyncio.Event()
+        self._drained = asyncio.Event()
+        self._closing: asyncio.Task[None] | None = None
+
+    async def open(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+        self._writer = LineWriter(self._write)
+        loop = asyncio.get_running_loop()
+        try:
+            # A session of its own lets us end the child's children with it.
+            await loop.subprocess_exec(
+                lambda: self,
+                self._locate(),
+                *self._argv[1:],
+                env=self._env,
+                cwd=self._cwd,
+                start_new_session=os.name == "posix",
+            )
+        except (OSError, ValueError) as error:
+            reason = f"The command {self._argv[0]!r} cannot be run: {error}."
+            raise ConnectionFailed(self._redact(reason), sent=False) from None
+
+    def _locate(self) -> str:
+        command, path = self._argv[0], self._env.get("PATH", os.defpath)
+        if self._cwd and not os.path.isdir(self._cwd):
+            reason = f"The working directory {self._cwd} does not exist."
+        elif os.path.dirname(command):
+            file = os.path.abspath(os.path.join(self._cwd or "", command))
+            if found := shutil.which(file):
+                return found
+            fault = "is not executable" if os.path.exists(file) else "does not exist"
+            reason = f"The command {file} {fault}."
+        elif found := shutil.which(command, path=path):
+            return os.path.abspath(found)
+        else:
+            reason = f"The command {command!r} was not found. Install it, or give its full path."
+            reason += f" Searched: {path}"
+        if " " in command:
+            reason += ' If it includes arguments, move them to "args".'
+        raise ConnectionFailed(self._redact(reason), sent=False)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._process = cast(asyncio.SubprocessTransport, transport)
+        self._stdin = cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
+
+    def send(
+        self,
+        data: bytes,
+        request_id: RequestId | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        if self._stdin.get_write_buffer_size() <= 2 * MAX_MESSAGE_BYTES:
+            self._writer.send(data)
+        elif request_id is not None:
+            error = ConnectionFailed(f"{self._name} has stopped reading its input.", sent=False)
+            self._receiver.request_failed(request_id, error)
+
+    def _write(self, data: bytes) -> None:
+        if not self._stdin.is_closing():
+            self._stdin.write(data)
+
+    def pipe_data_received(self, fd: int, data: bytes) -> None:
+        if fd == 2:
+            self._read_stderr(data)
+            return
+        for line in self._lines.feed(data):
+            incoming = decode(line) if isinstance(line, bytes) else line
+            if isinstance(line, bytes) and _is_noise(incoming):
+                self._skip_noise(line)
+            else:
+                self._receiver.received(incoming)
+
+    def _skip_noise(self, line: bytes) -> None:
+        """A banner printed without a line break runs into the message that follows it."""
+        start = max(line.find(b'{"jsonrpc"'), line.find(b'{"result"'))
+        incoming = decode(line[start:]) if start > 0 else None
+        if incoming is not None and not _is_noise(incoming):
+            line = line[:start]
+            self._receiver.received(incoming)
+        log.warning(
+            "%s wrote to stdout what is not MCP (skipped): %s", self._name, self._text(line)
+        )
+
+    def _read_stderr(self, data: bytes) -> None:
+        *lines, rest = (self._stderr_rest + data).split(b"\n")
+        self._stderr_rest = rest[: 2 * _SHOWN_BYTES]
+        for line in lines:
+            if text := self._text(line):
+                self._stderr.append(text)
+                log.getChild("stderr").info("%s: %s", self._name, text)
+
+    def _text(self, line: bytes) -> str:
+        text = self._redact(line[: 2 * _SHOWN_BYTES].decode(errors="replace"))
+        return text[:_SHOWN_BYTES].rstrip()
+
+    def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
+        if fd == 1:
+            self._begin_closing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._drained.set()
+
+    def process_exited(self) -> None:
+        self._exited.set()
+        self._begin_closing()
+
+    def _begin_closing(self) -> asyncio.Task[None]:
+        if self._closing is None:
+            self._closing = asyncio.get_running_loop().create_task(self._shut_down())
+        return self._closing
+
+    async def close(self) -> None:
+        if self._process:
+            await asyncio.shield(self._begin_closing())
+
+    async def _shut_down(self) -> None:
+        """Close its input, then ask, then force, as the specification says."""
+        assert self._process is not None
+        try:
+            self._writer.flush()
+            self._stdin.close()
+            if not await self._exits_within(_GRACE_SECONDS):
+                self._receiver.closed(ConnectionFailed(f"{self._name} closed its output."))
+                self._signal(force=False)
+                await self._exits_within(_GRACE_SECONDS)
+            self._signal(force=True)
+            await self._exits_within(_GRACE_SECONDS)
+            await self._last_words()
+            self._receiver.closed(ConnectionFailed(self._obituary()))
+        finally:
+            self._signal(force=True)
+            self._process.close()
+
+    async def _exits_within(self, seconds: float) -> bool:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._exited.wait(), seconds)
+        return self._exited.is_set()
+
+    async def _last_words(self) -> None:
+        """What it wrote before it died may still be in the pipes."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._drained.wait(), _LAST_WORDS_SECONDS)
+        self._read_stderr(b"\n")
+
+    def _signal(self, *, force: bool) -> None:
+        assert self._process is not None
+        with suppress(ProcessLookupError, PermissionError):
+            if sys.platform == "win32":
+                self._process.kill()
+            else:
+                os.killpg(self._process.get_pid(), signal.SIGKILL if force else signal.SIGTERM)
+
+    def _obituary(self) -> str:
+        assert self._process is not None
+        code = self._process.get_returncode() or 0
+        how = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
+        last_lines = "".join(f"\n  {line}" for line in self._stderr)
+        return f"{self._name} {how}." + (f" Its last output:{last_lines}" if last_lines else "")
+
+
+def _is_noise(incoming: object) -> bool:
+    if isinstance(incoming, list):
+        return all(map(_is_noise, incoming))
+    return isinstance(incoming, Malformed) and not incoming.is_response

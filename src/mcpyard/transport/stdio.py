@@ -1,0 +1,155 @@
+"""Serving on this process's standard input and output."""
+
+import asyncio
+import os
+import signal
+import stat
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+from mcpyard.core.call import OWNER
+from mcpyard.era.inbound.duplex import Duplex
+from mcpyard.era.inbound.service import Service
+from mcpyard.transport.pipes import LineWriter
+from mcpyard.wire.jsonrpc import decode
+from mcpyard.wire.lines import LineSplitter
+
+DRAIN_SECONDS = 10.0
+_MAX_UNREAD_BYTES = 16 * 1024 * 1024
+_CHUNK_BYTES = 256 * 1024
+
+
+@cache
+def claim_stdio() -> tuple[int, int]:
+    """Move the protocol to private descriptors, and return them.
+
+    From here on `print`, and any child process, writes to stderr and reads nothing.
+    """
+    private = os.dup(0), os.dup(1)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    os.dup2(2, 1)
+    sys.stdout.flush()
+    sys.stdout = sys.stderr
+    return private
+
+
+class Stdio(asyncio.Protocol):
+    """Lines in and out of the claimed descriptors. `finished` is set when either side ends."""
+
+    def __init__(self, on_data: Callable[[bytes], None]) -> None:
+        self.congested = False
+        self.finished = asyncio.Event()
+        self._on_data = on_data
+        self._reader: asyncio.ReadTransport | None = None
+        self._pipe: asyncio.WriteTransport | None = None
+        self._flushed = asyncio.Event()
+        self._writer = LineWriter(self._write)
+        self.send = self._writer.send
+
+    async def open(self) -> None:
+        loop = asyncio.get_running_loop()
+        source, self._sink = claim_stdio()
+        if _are_pipes(source, self._sink):
+            self._pipe, _ = await loop.connect_write_pipe(
+                lambda: _Output(self), os.fdopen(self._sink, "wb", 0)
+            )
+            self._pipe.set_write_buffer_limits(_MAX_UNREAD_BYTES)
+            self._reader, _ = await loop.connect_read_pipe(lambda: self, os.fdopen(source, "rb", 0))
+        else:
+            threading.Thread(target=self._read_blocking, args=(source, loop), daemon=True).start()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            with suppress(NotImplementedError, RuntimeError, ValueError):
+                loop.add_signal_handler(number, self.finished.set)
+
+    def _read_blocking(self, source: int, loop: asyncio.AbstractEventLoop) -> None:
+        async def deliver(chunk: bytes) -> None:
+            self.data_received(chunk)
+
+        with suppress(OSError, RuntimeError):
+            while chunk := os.read(source, _CHUNK_BYTES):
+                asyncio.run_coroutine_threadsafe(deliver(chunk), loop).result()
+        with suppress(RuntimeError):
+            loop.call_soon_threadsafe(self.connection_lost, None)
+
+    def data_received(self, data: bytes) -> None:
+        self._on_data(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._on_data(b"\n")  # The last line may lack its line break.
+        self.finished.set()
+
+    def _write(self, data: bytes) -> None:
+        if self._pipe is not None:
+            if not self._pipe.is_closing():
+                self._pipe.write(data)
+            return
+        try:
+            with open(self._sink, "wb", closefd=False) as sink:
+                sink.write(data)
+        except OSError:
+            self.finished.set()
+
+    def set_congested(self, congested: bool) -> None:
+        """While the client does not read, neither do we."""
+        self.congested = congested
+        if self._reader and not self._reader.is_closing():
+            (self._reader.pause_reading if congested else self._reader.resume_reading)()
+
+    def output_closed(self) -> None:
+        self._flushed.set()
+        self.finished.set()
+
+    def stop_reading(self) -> None:
+        if self._reader:
+            self._reader.close()
+
+    async def close(self) -> None:
+        self._writer.flush()
+        self.stop_reading()
+        if self._pipe:
+            self._pipe.close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._flushed.wait(), DRAIN_SECONDS)
+
+
+class _Output(asyncio.Protocol):
+    def __init__(self, stdio: Stdio) -> None:
+        self._stdio = stdio
+
+    def pause_writing(self) -> None:
+        self._stdio.set_congested(True)
+
+    def resume_writing(self) -> None:
+        self._stdio.set_congested(False)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stdio.output_closed()
+
+
+def _are_pipes(source: int, sink: int) -> bool:
+    """Files, terminals and Windows handles cannot be watched by the event loop."""
+    modes = [os.fstat(descriptor).st_mode for descriptor in (source, sink)]
+    pipes = all(stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) for mode in modes)
+    return os.name == "posix" and pipes and not os.path.sameopenfile(source, sink)
+
+
+async def serve_stdio(service: Service) -> None:
+    """Serve until the input ends or a signal comes, then let running calls finish."""
+    lines = LineSplitter()
+
+    def on_data(data: bytes) -> None:
+        for line in lines.feed(data):
+            duplex.receive(decode(line) if isinstance(line, bytes) else line)
+
+    stdio = Stdio(on_data)
+    duplex = Duplex(service, OWNER, stdio)
+    await stdio.open()
+    try:
+        await stdio.finished.wait()
+        await duplex.drain(DRAIN_SECONDS)
+    finally:
+        await stdio.close()

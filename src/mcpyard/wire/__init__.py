@@ -1,0 +1,1 @@
+"""Messages as bytes and as types. Nothing here does I/O."""
