@@ -1,0 +1,103 @@
+"""Putting a server's questions and notifications to the host's callbacks."""
+
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from mcpyard.core.background import Background
+from mcpyard.core.call import Question
+from mcpyard.wire import methods
+from mcpyard.wire.errors import INVALID_PARAMS, MCPError, unknown_method
+from mcpyard.wire.fields import Fields, encode, plain
+from mcpyard.wire.types import ElicitRequest, ElicitResult, SamplingRequest, SamplingResult, Text
+
+T = TypeVar("T")
+
+log = logging.getLogger("mcpyard")
+
+ElicitReply = ElicitResult | dict[str, Any] | bool | None
+SampleReply = SamplingResult | str
+OnElicit = Callable[[ElicitRequest], ElicitReply | Awaitable[ElicitReply]]
+OnSample = Callable[[SamplingRequest], SampleReply | Awaitable[SampleReply]]
+
+_MAX_PENDING_CALLBACKS = 1024
+
+
+def typed(fields: Any, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(encode(fields), type=kind)
+    except msgspec.DecodeError as error:
+        raise MCPError(
+            f"The server sent an invalid {kind.__name__}: {error}.", INVALID_PARAMS
+        ) from None
+
+
+async def _settled(value: T | Awaitable[T]) -> T:
+    return await value if inspect.isawaitable(value) else value
+
+
+class Answering:
+    def __init__(
+        self, on_elicit: OnElicit | None, on_sample: OnSample | None, roots: Sequence[str | Path]
+    ) -> None:
+        self._on_elicit = on_elicit
+        self._on_sample = on_sample
+        self.roots: list[Fields] = [
+            {"uri": root} if "://" in str(root) else {"uri": Path(root).resolve().as_uri()}
+            for root in roots
+        ]
+        self.capabilities: dict[str, Any] = {}
+        if on_elicit:
+            self.capabilities["elicitation"] = {"form": {}, "url": {}}
+        if on_sample:
+            self.capabilities["sampling"] = {"tools": {}}
+        if roots:
+            self.capabilities["roots"] = {}
+
+    async def __call__(self, question: Question) -> Fields:
+        answer: Fields
+        if question.method == methods.ELICIT and self._on_elicit:
+            request = typed(question.params, ElicitRequest)
+            answer = plain(_elicit_result(request, await _settled(self._on_elicit(request))))
+        elif question.method == methods.SAMPLE and self._on_sample:
+            reply = await _settled(self._on_sample(typed(question.params, SamplingRequest)))
+            if isinstance(reply, str):
+                reply = SamplingResult("assistant", Text(reply), "unknown", "endTurn")
+            answer = plain(reply)
+        elif question.method == methods.LIST_ROOTS:
+            answer = {"roots": self.roots}
+        else:
+            raise unknown_method(question.method)
+        return answer
+
+
+def _elicit_result(request: ElicitRequest, reply: ElicitReply) -> ElicitResult:
+    if not isinstance(reply, ElicitResult):
+        if reply is None or reply is False:
+            return ElicitResult("decline")
+        reply = ElicitResult("accept", {} if reply is True else reply)
+    if reply.action != "accept" or request.mode == "url":
+        return ElicitResult(reply.action, meta=reply.meta)
+    properties = (request.requested_schema or {}).get("properties", {})
+    defaults = {name: p["default"] for name, p in properties.items() if "default" in p}
+    return ElicitResult("accept", defaults | (reply.content or {}), meta=reply.meta)
+
+
+def notify(
+    callback: Callable[[T], object], params: Fields, kind: type[T], tasks: Background
+) -> None:
+    """A notification has no caller to raise at, so a failing callback is logged."""
+    try:
+        outcome = callback(typed(params, kind))
+    except Exception:
+        log.exception("The callback for %s failed.", kind.__name__)
+        return
+    if inspect.iscoroutine(outcome):
+        if len(tasks) < _MAX_PENDING_CALLBACKS:
+            tasks.spawn(outcome)
+        else:
+            outcome.close()

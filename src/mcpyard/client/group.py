@@ -1,0 +1,66 @@
+"""Clients for all the servers of one `mcpServers` file."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from mcpyard.client.client import Client
+from mcpyard.config.launch import Launch
+from mcpyard.config.reading import read_config
+from mcpyard.wire.errors import MCPError
+
+log = logging.getLogger("mcpyard")
+
+
+class ClientGroup(Mapping[str, Client]):
+    """Maps each server's key to its open client. `options` are those of `Client`, for all of them.
+
+    The servers connect together. One that cannot is left out, and its error is in `failures`.
+    """
+
+    def __init__(self, config: str | Path, **options: Any) -> None:
+        self.failures: dict[str, MCPError] = {}
+        self._config = read_config(Path(config))
+        self._options = options
+        self._clients: dict[str, Client] = {}
+
+    async def __aenter__(self) -> Self:
+        self.failures.clear()
+        try:
+            async with asyncio.TaskGroup() as group:
+                for key in self._config.enabled:
+                    group.create_task(self._open(key))
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def _open(self, key: str) -> None:
+        launch = Launch(self._config.path, key, self._config.servers[key], os.getcwd())
+        try:
+            options = {"roots": [root["uri"] for root in launch.roots()], **self._options}
+            self._clients[key] = await Client(launch.target(), **options).__aenter__()
+        except MCPError as error:
+            log.warning("%s is left out. %s", key, error.message)
+            self.failures[key] = error
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        clients, self._clients = self._clients, {}
+        await asyncio.gather(*(client.close() for client in clients.values()))
+
+    def __getitem__(self, key: str) -> Client:
+        if key in self.failures:
+            raise KeyError(f"{key} did not connect. {self.failures[key].message}")
+        return self._clients[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self._config.servers if key in self._clients)
+
+    def __len__(self) -> int:
+        return len(self._clients)

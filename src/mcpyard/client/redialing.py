@@ -1,0 +1,73 @@
+"""A connection that comes back by itself, and never repeats a call that may have had effects."""
+
+import asyncio
+from pathlib import Path
+
+from mcpyard.core.call import Call, Outcome
+from mcpyard.era.outbound.connection import Connection, Introduction
+from mcpyard.era.questions import asking_for_urls
+from mcpyard.transport.dialing import Target, dial
+from mcpyard.wire.errors import ConnectionFailed
+from mcpyard.wire.methods import WITHOUT_EFFECTS
+
+
+class Redialing:
+    def __init__(self, target: Target, introduction: Introduction, cache: Path | None) -> None:
+        self.is_open = False
+        self.current: Connection | None = None
+        self._target = target
+        self._introduction = introduction
+        self._cache = cache
+        self._dialing: asyncio.Task[Connection | ConnectionFailed] | None = None
+
+    async def open(self) -> None:
+        self.is_open = True
+        try:
+            await self._connection()
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        self.is_open = False
+        if dialing := self._dialing:
+            dialing.cancel()
+            await asyncio.wait([dialing])
+        if self.current:
+            await self.current.close()
+
+    async def __call__(self, call: Call) -> Outcome:
+        connection = await self._connection()
+        try:
+            return await asking_for_urls(connection, call)
+        except ConnectionFailed as error:
+            harmless = not error.sent or (call.method in WITHOUT_EFFECTS and call.state is None)
+            if not (harmless and self.is_open):
+                raise
+        return await asking_for_urls(await self._connection(), call)
+
+    async def _connection(self) -> Connection:
+        if not self.is_open:
+            reason = "The client is not connected. Use it inside `async with Client(…) as client`."
+            raise ConnectionFailed(reason, sent=False)
+        if self.current and not self.current.link.ended.done():
+            return self.current
+        # One task dials for all callers, so that none of them can cancel it for the others.
+        if self._dialing is None or self._dialing.done():
+            self._dialing = asyncio.create_task(self._dial())
+        dialing = self._dialing
+        await asyncio.wait([dialing])
+        if dialing.cancelled():
+            raise ConnectionFailed("The client was closed while it was connecting.", sent=False)
+        if isinstance(outcome := dialing.result(), ConnectionFailed):
+            raise outcome
+        return outcome
+
+    async def _dial(self) -> Connection | ConnectionFailed:
+        if self.current:
+            await self.current.close()
+        try:
+            self.current = await dial(self._target, self._introduction, self._cache)
+        except ConnectionFailed as error:
+            return error
+        return self.current

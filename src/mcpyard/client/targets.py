@@ -1,0 +1,69 @@
+"""The ways in which a program may name a server."""
+
+import os
+import shlex
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from mcpyard.core.call import Handler
+from mcpyard.era.inbound.service import Service
+from mcpyard.era.revisions import REVISIONS
+from mcpyard.server.server import Server
+from mcpyard.transport.dialing import Address, Command, Target, is_url
+
+AnyTarget = str | Path | Sequence[str] | Server | Handler
+
+
+def resolve(
+    target: AnyTarget,
+    headers: Mapping[str, str],
+    env: Mapping[str, str],
+    cwd: str | Path | None,
+    transport: Literal["http", "sse"] | None,
+    protocol: str | None,
+) -> Target:
+    if protocol is not None and protocol not in REVISIONS:
+        raise ValueError(f"protocol must be one of {', '.join(REVISIONS)}, not {protocol!r}.")
+    if isinstance(target, Server):
+        return Target(target.name, target._serving, protocol)
+    if callable(target):
+        return Target("The handler", partial(_serving_handler, target), protocol)
+    if isinstance(target, str) and "://" in target.partition(" ")[0]:
+        if not is_url(target):
+            raise ValueError("A server's URL must be a valid http:// or https:// address.")
+        secrets = tuple(value.rpartition(" ")[2] for value in headers.values())
+        address = Address(target, dict(headers), transport)
+        return Target(str(urlsplit(target).hostname), address, protocol, secrets=secrets)
+    words = _words(target)
+    if not words:
+        raise ValueError("Name a server: a URL, a command, or a Server.")
+    command = Command(_runnable(words, cwd), dict(env), None if cwd is None else str(cwd))
+    return Target(os.path.basename(words[0]), command, protocol)
+
+
+@asynccontextmanager
+async def _serving_handler(handler: Handler) -> AsyncIterator[Service]:
+    yield Service(handler, {"name": "handler", "version": "0"})
+
+
+def _words(target: str | Path | Sequence[str]) -> list[str]:
+    if isinstance(target, Path) or (isinstance(target, str) and os.path.isfile(target)):
+        return [str(target)]
+    if isinstance(target, str):
+        return [word.strip('"') for word in shlex.split(target, posix=os.name == "posix")]
+    return [str(word) for word in target]
+
+
+def _runnable(words: list[str], cwd: str | Path | None) -> tuple[str, ...]:
+    """A lone Python file is run by this interpreter; one of ours need not call `run` itself."""
+    script = Path(cwd or "", words[0])
+    if script.suffix != ".py" or not script.is_file():
+        return tuple(words)
+    if len(words) == 1 and b"mcpyard" in script.read_bytes():
+        return sys.executable, "-m", "mcpyard", "run", words[0]
+    return sys.executable, *words

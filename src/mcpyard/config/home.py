@@ -1,0 +1,57 @@
+"""Where the default configuration and all state are kept."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from msgspec import Struct
+
+
+class Home(Struct, frozen=True):
+    settings: Path
+    state: Path
+    cache: Path
+
+    @classmethod
+    def find(cls) -> "Home":
+        if chosen := os.environ.get("MCPYARD_HOME"):
+            folder = Path(chosen).expanduser().absolute()
+            return cls(folder, folder, folder / "cache")
+        import platformdirs
+
+        folders = platformdirs.PlatformDirs("mcpyard", appauthor=False)
+        return cls(folders.user_config_path, folders.user_state_path, folders.user_cache_path)
+
+    @property
+    def config_file(self) -> Path:
+        return self.settings / "mcp.json"
+
+    @property
+    def token_file(self) -> Path:
+        return self.state / "token"
+
+    @property
+    def hub_file(self) -> Path:
+        """Holds the address of the running hub."""
+        return self.state / "hub.json"
+
+    @property
+    def era_cache(self) -> Path:
+        return self.cache / "revisions"
+
+
+def write_private(path: Path, data: bytes, *, replace: bool = True) -> None:
+    """Write a whole file or nothing, readable by its owner alone.
+
+    Without `replace`, raises FileExistsError if another process got there first.
+    """
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        (os.replace if replace else os.link)(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)

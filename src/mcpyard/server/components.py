@@ -1,0 +1,163 @@
+"""What a server offers, its own and mounted, and answering calls for it."""
+
+from functools import partial
+from typing import Any
+
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from mcpyard.core.call import Call, Handler, Outcome, Result
+from mcpyard.core.paging import read_list
+from mcpyard.server.lifespan import Lifespan
+from mcpyard.server.prompts import Completer, PromptHandler, complete_from_schema
+from mcpyard.server.resources import ResourceHandler
+from mcpyard.server.runs import Runner
+from mcpyard.server.tools import ToolHandler
+from mcpyard.wire import methods
+from mcpyard.wire.errors import ResourceNotFound, unknown_cursor, unknown_name
+from mcpyard.wire.fields import Fields, RawFields, field, required
+from mcpyard.wire.methods import PROMPTS, RESOURCES, TEMPLATES, TOOLS, ListKind
+
+
+class Mount(Struct):
+    prefix: str  # With its separator.
+    handler: Handler  # The mounted server, behind its own middleware.
+    components: "Components"
+
+
+class Components:
+    def __init__(
+        self, runner: Runner, lifespan: Lifespan, timeout: float | None, page_size: int | None
+    ) -> None:
+        self.tools: dict[str, ToolHandler] = {}
+        self.prompts: dict[str, PromptHandler] = {}
+        self.resources: dict[str, ResourceHandler] = {}
+        self.templates: dict[str, ResourceHandler] = {}
+        self.completers: dict[tuple[str, str], Completer] = {}  # By owner and argument.
+        self.mounts: list[Mount] = []
+        self._runner = runner
+        self._lifespan = lifespan
+        self._timeout = timeout
+        self._page_size = page_size
+
+    def table(self, kind: ListKind) -> dict[str, Any]:
+        tables: dict[ListKind, dict[str, Any]] = {
+            TOOLS: self.tools,
+            PROMPTS: self.prompts,
+            RESOURCES: self.resources,
+            TEMPLATES: self.templates,
+        }
+        return tables[kind]
+
+    def names(self, kind: ListKind) -> list[str]:
+        names = list(self.table(kind))
+        for mount in self.mounts:
+            prefix = mount.prefix if kind.identifier == "name" else ""
+            names += [prefix + name for name in mount.components.names(kind)]
+        return names
+
+    def _mounted(self, kind: ListKind, name: str) -> tuple[Mount, str]:
+        for mount in self.mounts:
+            inner = name.removeprefix(mount.prefix)
+            if name.startswith(mount.prefix) and mount.components._has(kind, inner):
+                return mount, inner
+        raise unknown_name(kind.key.removesuffix("s"), name, self.names(kind))
+
+    def _has(self, kind: ListKind, name: str) -> bool:
+        return name in self.table(kind) or any(
+            name.startswith(mount.prefix) and mount.components._has(kind, name[len(mount.prefix) :])
+            for mount in self.mounts
+        )
+
+    def _resource(self, uri: str) -> ResourceHandler | Mount | None:
+        if uri in self.resources:
+            return self.resources[uri]
+        own = (h for h in list(self.templates.values()) if h.template.match(uri) is not None)
+        mounted = (mount for mount in self.mounts if mount.components._resource(uri))
+        return next(own, None) or next(mounted, None)
+
+    def _has_task(self, task_id: str) -> bool:
+        mounted = (mount.components._has_task(task_id) for mount in self.mounts)
+        return task_id in self._runner.tasks or any(mounted)
+
+    async def call_tool(self, call: Call) -> Outcome:
+        name = required(call.params, "name", str)
+        tool = self.tools.get(name)
+        if tool is None:
+            mount, inner = self._mounted(TOOLS, name)
+            return await mount.handler(call.with_params(name=inner))
+        tool.check_headers(call)
+        return await self._run(tool, call, as_task=tool.task is not None)
+
+    async def get_prompt(self, call: Call) -> Outcome:
+        name = required(call.params, "name", str)
+        if prompt := self.prompts.get(name):
+            return await self._run(prompt, call)
+        mount, inner = self._mounted(PROMPTS, name)
+        return await mount.handler(call.with_params(name=inner))
+
+    async def read_resource(self, call: Call) -> Outcome:
+        uri = required(call.params, "uri", str)
+        found = self._resource(uri)
+        if found is None:
+            raise ResourceNotFound(uri)
+        return await (found.handler(call) if isinstance(found, Mount) else self._run(found, call))
+
+    async def _run(
+        self,
+        component: ToolHandler | PromptHandler | ResourceHandler,
+        call: Call,
+        as_task: bool = False,
+    ) -> Outcome:
+        work, timeout = partial(component.perform, call), component.timeout or self._timeout
+        if component.function.context_parameter or as_task or call.state is not None:
+            return await self._runner.run(call, work, self._lifespan.state, timeout)
+        return await self._runner.run_plain(call, work, timeout)
+
+    async def manage_task(self, call: Call) -> Outcome:
+        task_id = field(call.params, "taskId", str, "")
+        for mount in self.mounts:
+            if mount.components._has_task(task_id):
+                return await mount.handler(call)
+        return self._runner.tasks.handle(call)
+
+    async def complete(self, call: Call) -> Outcome:
+        reference = required(call.params, "ref", dict)
+        is_prompt = reference.get("type") == "ref/prompt"
+        owner = required(reference, "name" if is_prompt else "uri", str)
+        component = self.prompts.get(owner) if is_prompt else self.templates.get(owner)
+        if component := component or (None if is_prompt else self.resources.get(owner)):
+            argument = required(required(call.params, "argument", dict), "name", str)
+            if completer := self.completers.get((owner, argument)):
+                return await completer.complete(call)
+            return complete_from_schema(component.function, call)
+        if is_prompt:
+            mount, inner = self._mounted(PROMPTS, owner)
+            return await mount.handler(call.with_params(ref=reference | {"name": inner}))
+        for mount in self.mounts:
+            if owner in mount.components.names(TEMPLATES):
+                return await mount.handler(call)
+        raise unknown_name("resource template", owner, self.names(TEMPLATES))
+
+    async def list_page(self, call: Call) -> Result:
+        kind = methods.LISTS[call.method]
+        items: list[Any] = [component.definition for component in list(self.table(kind).values())]
+        for mount in self.mounts:
+            whole = await read_list(mount.handler, replace(call, params={}), "A mounted server")
+            items += [_prefixed(kind, mount.prefix, item) for item in whole.items]
+        cursor = field(call.params, "cursor", str) or "0"
+        if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
+            raise unknown_cursor()
+        start = int(cursor)
+        stop = start + (self._page_size or len(items))
+        return {
+            kind.key: items[start:stop],
+            **({"nextCursor": str(stop)} if stop < len(items) else {}),
+        }
+
+
+def _prefixed(kind: ListKind, prefix: str, item: Raw) -> Fields | Raw:
+    if kind.identifier != "name":
+        return item
+    fields = required({"item": item}, "item", RawFields)
+    return {**fields, "name": prefix + required(fields, "name", str)}

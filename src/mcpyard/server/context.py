@@ -1,0 +1,176 @@
+"""What a tool, prompt or resource can do from inside a call."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, Generic, Literal, Protocol, TypeVar, overload
+
+import msgspec
+from msgspec import Raw, Struct
+
+from mcpyard.core.call import Call, Caller, Question
+from mcpyard.core.questions import supports
+from mcpyard.server.codecs import dump
+from mcpyard.server.forms import Form
+from mcpyard.wire import methods
+from mcpyard.wire.errors import ToolError
+from mcpyard.wire.fields import Fields, encode, present
+from mcpyard.wire.types import (
+    ElicitResult,
+    LogLevel,
+    Root,
+    SamplingMessage,
+    SamplingResult,
+    Text,
+    Tool,
+)
+
+T = TypeVar("T")
+
+
+class Answer(Struct, Generic[T]):
+    """What the user made of a form. `data` is None unless they accepted."""
+
+    action: Literal["accept", "decline", "cancel"]
+    data: T | None = None
+
+    def __bool__(self) -> bool:
+        raise TypeError("A refusal is an Answer too. Test `.action` or `.data`, or use confirm().")
+
+
+class Conversation(Protocol):
+    @property
+    def call(self) -> Call: ...
+
+    def emit(self, method: str, params: Fields) -> None: ...
+
+    async def ask(self, question: Question, key: str | None) -> Fields: ...
+
+    def become_task(self, *, required: bool) -> bool: ...
+
+
+class Context:
+    """Add a parameter of this type to a function to be given one.
+
+    `progress` and `log` work from any thread. Questions that are awaited together, as with
+    `asyncio.gather`, are asked in one round. A question's `key` names it on the wire, and lets a
+    client send the answer along with its first request.
+    """
+
+    def __init__(self, conversation: Conversation, state: Any) -> None:
+        self._conversation = conversation
+        self._loop = asyncio.get_running_loop()
+        self.state = state
+        """What the server's lifespan yielded."""
+
+    @property
+    def caller(self) -> Caller:
+        return self._conversation.call.caller
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """The request's `_meta`, such as `traceparent`."""
+        return self._conversation.call.meta or {}
+
+    def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
+        self._emit(methods.PROGRESS, present(progress=done, total=total, message=message))
+
+    def log(self, data: Any, level: LogLevel = "info", *, logger: str | None = None) -> None:
+        if self._conversation.call.wants_log(level):
+            self._emit(methods.LOG, present(level=level, data=Raw(dump(data)), logger=logger))
+
+    def _emit(self, method: str, params: Fields) -> None:
+        on_loop(self._loop, self._conversation.emit, method, params)
+
+    def can(self, question: Literal["elicit", "elicit_url", "sample", "roots"]) -> bool:
+        """Whether the client can answer that kind of question. Asking anyway fails the call."""
+        return supports(self.caller, *_NEEDS[question])
+
+    @overload
+    async def elicit(self, message: str, form: type[T], *, key: str | None = None) -> Answer[T]: ...
+    @overload
+    async def elicit(self, message: str, form: Any, *, key: str | None = None) -> Answer[Any]: ...
+    async def elicit(self, message: str, form: Any, *, key: str | None = None) -> Answer[Any]:
+        """Have the user fill in a form: a flat class, one simple type, or a JSON Schema."""
+        fields = Form(form)
+        params = {"message": message, "requestedSchema": fields.schema}
+        reply = await self._ask(methods.ELICIT, params, key, ElicitResult)
+        if reply.action != "accept":
+            return Answer(reply.action)
+        return Answer("accept", fields.read(reply.content or {}))
+
+    async def confirm(self, message: str, *, key: str | None = None) -> bool:
+        """Whether the user accepts."""
+        answer = await self.elicit(message, {"type": "object", "properties": {}}, key=key)
+        return answer.action == "accept"
+
+    async def elicit_url(self, message: str, url: str, *, key: str | None = None) -> bool:
+        """Whether the user agrees to open a page. Use it for secrets, which forms must not ask."""
+        params = {"mode": "url", "message": message, "url": url}
+        return (await self._ask(methods.ELICIT, params, key, ElicitResult)).action == "accept"
+
+    async def sample(
+        self,
+        prompt: str | Sequence[SamplingMessage],
+        *,
+        max_tokens: int = 1024,
+        system_prompt: str | None = None,
+        temperature: float | None = None,
+        stop_sequences: Sequence[str] | None = None,
+        model_preferences: dict[str, Any] | None = None,
+        tools: Sequence[Tool] | None = None,
+        key: str | None = None,
+    ) -> SamplingResult:
+        """Ask the client's model."""
+        params = present(
+            messages=[SamplingMessage("user", Text(prompt))] if isinstance(prompt, str) else prompt,
+            maxTokens=max_tokens,
+            systemPrompt=system_prompt,
+            temperature=temperature,
+            stopSequences=stop_sequences,
+            modelPreferences=model_preferences,
+            tools=tools,
+        )
+        return await self._ask(methods.SAMPLE, params, key, SamplingResult)
+
+    async def roots(self, *, key: str | None = None) -> list[Root]:
+        """The folders that the client works in."""
+        return (await self._ask(methods.LIST_ROOTS, {}, key, _Roots)).roots
+
+    async def become_task(self, *, required: bool = False) -> bool:
+        """Go on as a task, which the client polls. False if the client cannot do that.
+
+        With `required`, such a client is refused instead, or has the task polled on its behalf
+        from a fresh run; so call this before anything that has effects.
+        """
+        return self._conversation.become_task(required=required)
+
+    async def _ask(self, method: str, params: Fields, key: str | None, kind: type[T]) -> T:
+        reply = await self._conversation.ask(Question(method, params), key)
+        try:
+            return msgspec.json.decode(encode(reply), type=kind)
+        except msgspec.DecodeError as error:
+            raise ToolError(f"The client's answer to {method} is not valid: {error}.") from None
+
+
+class _Roots(Struct):
+    roots: list[Root]
+
+
+_NEEDS: dict[str, tuple[str, str | None]] = {
+    "elicit": ("elicitation", "form"),
+    "elicit_url": ("elicitation", "url"),
+    "sample": ("sampling", None),
+    "roots": ("roots", None),
+}
+
+
+def on_loop(loop: asyncio.AbstractEventLoop, function: Any, *arguments: Any) -> None:
+    """Call it now if this is the loop's thread, and otherwise have the loop call it."""
+    try:
+        here = asyncio.get_running_loop()
+    except RuntimeError:
+        here = None
+    if here is loop:
+        function(*arguments)
+    elif not loop.is_closed():
+        loop.call_soon_threadsafe(function, *arguments)

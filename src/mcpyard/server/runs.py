@@ -1,0 +1,202 @@
+"""Running an author's function so that it can ask questions, in either of two ways.
+
+By default a run is parked while the client is away, and goes on where it stood. On a stateless
+server it is cancelled instead; the retry runs it again from the top, and the answers so far come
+back in the sealed state, so any replica can take it.
+"""
+
+import asyncio
+import hashlib
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from mcpyard.core.background import Background
+from mcpyard.core.call import Call, InputRequired, Outcome, Question, Result
+from mcpyard.core.parking import LiveCall, Parking
+from mcpyard.core.questions import refusal
+from mcpyard.core.sealing import Sealer
+from mcpyard.era.inbound.service import as_error
+from mcpyard.server.context import Context
+from mcpyard.server.tasks import Task, TaskTable
+from mcpyard.wire.errors import CallTimeout, MCPError, ToolError, needs_tasks
+from mcpyard.wire.fields import Fields, encode, encode_sorted
+from mcpyard.wire.methods import CALL_TOOL, TASKS_EXTENSION
+
+Work = Callable[[Context | None], Awaitable[Result]]
+
+
+class _Entry(Struct, array_like=True):
+    """A question that was shown, and what came back: an answer, a refusal, or nothing yet."""
+
+    digest: str
+    reply: Fields | str | None = None
+
+
+class Run:
+    def __init__(self, runner: "Runner", call: Call, record: dict[str, _Entry]) -> None:
+        self.record = record
+        self.live = LiveCall(call, self._stop)
+        self._runner = runner
+        self._sent_ahead = dict(call.answers or {}) if call.state is None else {}
+        self._keys: Counter[str] = Counter()
+        self._clock: asyncio.Timeout | None = None
+
+    @property
+    def call(self) -> Call:
+        return self.live.call
+
+    def start(self, work: Work, state: Any, timeout: float | None) -> None:
+        self._timeout = timeout
+        self._task = self._runner.background.spawn(self._perform(work, Context(self, state)))
+        self._task.add_done_callback(self._ended)
+
+    async def _perform(self, work: Work, context: Context) -> None:
+        self._clock = asyncio.timeout(self._timeout)
+        try:
+            result = await _within(self._clock, self._timeout, self.call, work(context))
+        except Exception as error:
+            self.live.settle(as_error(error, self.call.method))
+        else:
+            self.live.settle(result)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._clock = None
+        self.live.settle(MCPError("The call was cancelled."))
+        if isinstance(self.live, Task):
+            self._runner.tasks.retire(self.live)
+
+    def _stop(self) -> None:
+        self._task.cancel()
+
+    def emit(self, method: str, params: Fields) -> None:
+        if self.live.outcome is None:
+            self.live.emit(method, params)
+
+    async def ask(self, question: Question, key: str | None) -> Fields:
+        digest = hashlib.sha256(encode_sorted(question)).hexdigest()[:16]
+        name = key or f"question-{digest}"
+        self._keys[name] += 1
+        if self._keys[name] > 1:
+            name = f"{name}-{self._keys[name]}"
+        known = self.record.get(name)
+        reply = known.reply if known and known.digest == digest else None
+        if reply is None and key and name in self._sent_ahead:
+            reply = _as_reply(self._sent_ahead.pop(name))
+        if reply is None:
+            if reason := refusal(self.call.caller, question):
+                raise reason
+            self.record[name] = _Entry(digest)
+            reply = await self._put(question, name)
+        self.record[name] = _Entry(digest, reply)
+        if isinstance(reply, str):
+            raise ToolError(f"The client refused {question.method}: {reply}")
+        return reply
+
+    async def _put(self, question: Question, name: str) -> Fields | str:
+        """The time limit is for the function's own work, so it stops while the client thinks."""
+        answer = self.live.ask(question, name)
+        self._set_clock(None)
+        try:
+            if isinstance(self.live, Task):  # Nothing else ends a task whose client has left.
+                return await asyncio.wait_for(answer, self._runner.question_timeout)
+            return await answer
+        except MCPError as error:
+            return error.message
+        except TimeoutError:
+            return "no answer came in time."
+        finally:
+            if all(future.done() for _, future in self.live.open.values()):
+                self._set_clock(self._timeout)
+
+    def _set_clock(self, seconds: float | None) -> None:
+        if (
+            self._clock
+            and self._timeout
+            and not self._clock.expired()
+            and self.live.outcome is None
+        ):
+            now = asyncio.get_running_loop().time()
+            self._clock.reschedule(None if seconds is None else now + seconds)
+
+    def become_task(self, *, required: bool) -> bool:
+        if isinstance(self.live, Task):
+            return True
+        if self.call.method != CALL_TOOL or self.live.open:
+            raise RuntimeError("Only a tool with no question open can become a task.")
+        if not self.call.caller.has_extension(TASKS_EXTENSION):
+            if required:
+                raise needs_tasks()
+            return False
+        task = Task(self.call, self._stop)
+        self._runner.tasks.add(task)
+        self.live.settle({"resultType": "task", **task.describe()})
+        self.live = task
+        return True
+
+
+def _as_reply(answer: Fields | MCPError) -> Fields | str:
+    return answer.message if isinstance(answer, MCPError) else answer
+
+
+async def _within(
+    clock: asyncio.Timeout, seconds: float | None, call: Call, work: Awaitable[Result]
+) -> Result:
+    try:
+        async with clock:
+            return await work
+    except TimeoutError:
+        if not clock.expired():
+            raise
+    reason = f"It was stopped after its time limit of {seconds:g} s."
+    if call.method != CALL_TOOL:
+        raise CallTimeout(reason)
+    return {"content": [{"type": "text", "text": reason}], "isError": True}
+
+
+class Runner:
+    def __init__(self, sealer: Sealer | None, question_timeout: float) -> None:
+        """With a sealer, runs are replayed; without one, parked."""
+        self.tasks = TaskTable()
+        self.background = Background()
+        self.question_timeout = question_timeout
+        self._parking = Parking(question_timeout)
+        self._sealer = sealer
+
+    async def run_plain(self, call: Call, work: Work, timeout: float | None) -> Outcome:
+        """A function without a `Context` cannot ask, so it needs no task of its own."""
+        if timeout is None:
+            return await work(None)
+        return await _within(asyncio.timeout(timeout), timeout, call, work(None))
+
+    async def run(self, call: Call, work: Work, state: Any, timeout: float | None) -> Outcome:
+        if self._sealer is None and call.state is not None:
+            return await self._parking.resume(call)
+        run = Run(self, call, self._recorded(call))
+        live = run.live
+        run.start(work, state, timeout)
+        if self._sealer is None:
+            return await self._parking.attend(live)
+        if (result := await live.wait()) is not None:
+            return result
+        sealed = self._sealer.seal(encode(run.record), call, self.question_timeout)
+        asked = InputRequired(live.questions, sealed)
+        live.abandon()
+        return asked
+
+    def _recorded(self, call: Call) -> dict[str, _Entry]:
+        if self._sealer is None or call.state is None:
+            return {}
+        record = msgspec.json.decode(self._sealer.open(call), type=dict[str, _Entry])
+        for key, answer in (call.answers or {}).items():
+            if key in record and record[key].reply is None:
+                record[key].reply = _as_reply(answer)
+        return record
+
+    async def close(self) -> None:
+        self._parking.close()
+        await self.background.close()
+        self.tasks.clear()

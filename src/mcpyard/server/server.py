@@ -1,0 +1,271 @@
+"""`Server`: decorators in, a `Handler` out."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
+
+from mcpyard.core.call import Call, Handler, Middleware, Outcome, Result
+from mcpyard.core.parking import QUESTION_TIMEOUT
+from mcpyard.core.sealing import Sealer
+from mcpyard.core.subscriptions import Broadcast, Interests
+from mcpyard.era.inbound.service import Service
+from mcpyard.server.components import Components, Mount
+from mcpyard.server.context import on_loop
+from mcpyard.server.lifespan import Lifespan
+from mcpyard.server.prompts import Completer, PromptHandler
+from mcpyard.server.resources import ResourceHandler, ResourceOptions
+from mcpyard.server.runs import Runner
+from mcpyard.server.tools import Described, ToolHandler, ToolOptions
+from mcpyard.wire import methods
+from mcpyard.wire.errors import unknown_method
+from mcpyard.wire.fields import Fields, plain, present
+from mcpyard.wire.methods import PROMPTS, RESOURCES, TEMPLATES, TOOLS, ListKind
+from mcpyard.wire.types import Icon
+
+if TYPE_CHECKING:
+    from mcpyard.transport.http.asgi import App
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Components may be added at any time, so everything is declared from the start.
+_CAPABILITIES = {
+    "tools": {"listChanged": True},
+    "prompts": {"listChanged": True},
+    "resources": {"listChanged": True, "subscribe": True},
+    "completions": {},
+    "logging": {},
+    "extensions": {methods.TASKS_EXTENSION: {}},
+}
+
+
+class Server:
+    """An MCP server for clients of every revision.
+
+    Args:
+        lifespan: Called with the server; an async context manager around its life, whose value
+            becomes `Context.state`.
+        timeout: Seconds that a function may work, unless it has a `timeout` of its own.
+        page_size: Items in one page of a list. By default a list is one page.
+        cache_seconds: How long clients may keep lists and resources without asking again.
+        stateless: Replay a function that asks questions, instead of keeping it waiting in memory.
+        secret: Seals the state of a stateless server. Replicas need the same one.
+        question_timeout: Seconds that a client has to answer a question.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        version: str = "0.0.0",
+        title: str | None = None,
+        instructions: str | None = None,
+        icons: Sequence[Icon] = (),
+        lifespan: Callable[["Server"], AbstractAsyncContextManager[Any]] | None = None,
+        timeout: float | None = None,
+        page_size: int | None = None,
+        cache_seconds: float = 0,
+        stateless: bool = False,
+        secret: str | bytes | None = None,
+        question_timeout: float = QUESTION_TIMEOUT,
+    ) -> None:
+        self.name = name
+        self.instructions = instructions
+        self._info = plain(present(name=name, version=version, title=title, icons=icons or None))
+        self._author_lifespan = lifespan
+        self._ttl_ms = int(cache_seconds * 1000)
+        self._runner = Runner(Sealer(secret) if stateless else None, question_timeout)
+        self._lifespan = Lifespan(self._life)
+        self._components = components = Components(self._runner, self._lifespan, timeout, page_size)
+        self._broadcast = Broadcast()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._parents: list[Server] = []
+        self._children: list[Server] = []
+        self._middleware: list[Middleware] = []
+        self._handler: Handler = self._dispatch
+        self._routes: dict[str, Handler] = {
+            methods.DISCOVER: self._discover,
+            methods.LISTEN: self._listen,
+            methods.CALL_TOOL: components.call_tool,
+            methods.GET_PROMPT: components.get_prompt,
+            methods.READ_RESOURCE: components.read_resource,
+            methods.COMPLETE: components.complete,
+            **dict.fromkeys(methods.LISTS, components.list_page),
+            **dict.fromkeys(methods.TASK_METHODS, components.manage_task),
+        }
+
+    @overload
+    def tool(self, function: F, /, **options: Unpack[ToolOptions]) -> F: ...
+    @overload
+    def tool(self, /, **options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
+    def tool(self, function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
+        """Offer a function as a tool. The function itself is left as it is."""
+
+        def add(function: F) -> F:
+            handler = ToolHandler(_checked(function, "tool"), options)
+            self._add(TOOLS, handler.definition.name, handler)
+            return function
+
+        return add if function is None else add(function)
+
+    @overload
+    def prompt(self, function: F, /, **options: Unpack[Described]) -> F: ...
+    @overload
+    def prompt(self, /, **options: Unpack[Described]) -> Callable[[F], F]: ...
+    def prompt(self, function: Any = None, /, **options: Unpack[Described]) -> Any:
+        """Offer a function as a prompt. It returns text, content, messages, or a list of those."""
+
+        def add(function: F) -> F:
+            handler = PromptHandler(_checked(function, "prompt"), options)
+            self._add(PROMPTS, handler.definition.name, handler)
+            return function
+
+        return add if function is None else add(function)
+
+    def resource(self, uri: str, /, **options: Unpack[ResourceOptions]) -> Callable[[F], F]:
+        """Offer a function as a resource, or as a template if the URI has `{variables}`."""
+        if not isinstance(uri, str) or ":" not in uri:
+            raise TypeError(
+                'A resource needs a URI with a scheme: @server.resource("notes://all").'
+            )
+
+        def add(function: F) -> F:
+            handler = ResourceHandler(uri, function, options)
+            self._add(TEMPLATES if handler.template.names else RESOURCES, uri, handler)
+            return function
+
+        return add
+
+    def completion(self, prompt_or_template: str, argument: str) -> Callable[[F], F]:
+        """Suggest values for one argument.
+
+        The function takes the text so far, then by name any other arguments that it depends on.
+        """
+
+        def add(function: F) -> F:
+            self._components.completers[prompt_or_template, argument] = Completer(function)
+            return function
+
+        return add
+
+    def remove_tool(self, name: str) -> None:
+        self._remove(TOOLS, name)
+
+    def remove_prompt(self, name: str) -> None:
+        self._remove(PROMPTS, name)
+
+    def remove_resource(self, uri: str) -> None:
+        self._remove(TEMPLATES if uri in self._components.templates else RESOURCES, uri)
+
+    def resource_updated(self, uri: str) -> None:
+        """Tell the clients that watch this resource. Works from any thread."""
+        self._publish(methods.RESOURCE_UPDATED, {"uri": uri})
+
+    def middleware(self, middleware: Middleware) -> Middleware:
+        """Wrap every request, of any method. The first one added is the outermost."""
+        self._middleware.append(middleware)
+        self._handler = self._dispatch
+        for wrap in reversed(self._middleware):
+            self._handler = wrap(self._handler)
+        return middleware
+
+    def mount(self, server: "Server", prefix: str = "") -> None:
+        """Offer all that another server has. Its tools and prompts appear as `PREFIX__NAME`."""
+        if server._contains(self):
+            raise ValueError(f"{server.name} cannot be mounted inside itself.")
+        if server._author_lifespan and self._lifespan.ready:
+            raise RuntimeError(f"{server.name} has a lifespan, so mount it before serving starts.")
+        start = prefix + methods.SEPARATOR if prefix else ""
+        self._components.mounts.append(Mount(start, server, server._components))
+        self._children.append(server)
+        server._parents.append(self)
+        for change in methods.CHANGE_FILTERS:
+            self._publish(change, {})
+
+    def run(
+        self, port: int | None = None, *, host: str = "127.0.0.1", allowed_hosts: Iterable[str] = ()
+    ) -> None:
+        """Serve on stdio, or over HTTP if given a port, until stopped."""
+        from mcpyard.server.serving import run
+
+        run(self.name, self._serving, port, host, allowed_hosts)
+
+    def asgi(self, *, allowed_hosts: Iterable[str] = ()) -> "App":
+        """An application with `/mcp` and `/sse`. Name the hosts that it is reached by, or `"*"`."""
+        from mcpyard.server.asgi import ServerApp
+
+        return ServerApp(self._service(), self._lifespan, allowed_hosts)
+
+    async def __call__(self, call: Call) -> Outcome:
+        return await self._handler(call)
+
+    async def __aenter__(self) -> Self:
+        """Hold the lifespan open. Serving does this by itself."""
+        await self._lifespan.acquire()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._lifespan.release()
+
+    def _service(self) -> Service:
+        return Service(self, self._info)
+
+    @asynccontextmanager
+    async def _serving(self) -> AsyncIterator[Service]:
+        async with self:
+            yield self._service()
+
+    @asynccontextmanager
+    async def _life(self) -> AsyncIterator[Any]:
+        async with AsyncExitStack() as stack:
+            state = None
+            if self._author_lifespan:
+                state = await stack.enter_async_context(self._author_lifespan(self))
+            for child in self._children:
+                await stack.enter_async_context(child)
+            stack.push_async_callback(self._runner.close)
+            yield state
+
+    def _contains(self, other: "Server") -> bool:
+        return self is other or any(child._contains(other) for child in self._children)
+
+    def _add(self, kind: ListKind, name: str, component: object) -> None:
+        table = self._components.table(kind)
+        if name in table:
+            raise ValueError(f"{self.name} already has {name!r}. Remove it first, or rename one.")
+        table[name] = component
+        self._publish(kind.changed, {})
+
+    def _remove(self, kind: ListKind, name: str) -> None:
+        if self._components.table(kind).pop(name, None) is None:
+            raise KeyError(f"{self.name} has no {name!r} among its {kind.capability}.")
+        self._publish(kind.changed, {})
+
+    def _publish(self, method: str, params: Fields) -> None:
+        if self._loop:
+            on_loop(self._loop, self._broadcast.publish, method, params)
+        for parent in self._parents:
+            parent._publish(method, params)
+
+    async def _dispatch(self, call: Call) -> Outcome:
+        route = self._routes.get(call.method)
+        if route is None:
+            raise unknown_method(call.method)
+        outcome = await route(call)
+        if self._ttl_ms and call.method in methods.CACHEABLE and isinstance(outcome, dict):
+            return {"ttlMs": self._ttl_ms, **outcome}
+        return outcome
+
+    async def _discover(self, call: Call) -> Result:
+        return present(capabilities=_CAPABILITIES, instructions=self.instructions)
+
+    async def _listen(self, call: Call) -> Result:
+        self._loop = asyncio.get_running_loop()
+        return await self._broadcast.serve(call, Interests.of(call.params))
+
+
+def _checked(function: Any, kind: str) -> Callable[..., Any]:
+    if not callable(function):
+        raise TypeError(f"To name a {kind}, write @server.{kind}(name={function!r}).")
+    checked: Callable[..., Any] = function
+    return checked

@@ -1,0 +1,189 @@
+"""A function as a tool: its definition, its arguments and its result."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypedDict, get_args
+
+from msgspec import Raw
+
+from mcpyard.core.call import Call, Result
+from mcpyard.core.validation import SchemaCheck
+from mcpyard.server.codecs import Codec, Schema, codec_for, dump, object_schema
+from mcpyard.server.context import Context
+from mcpyard.server.function import Function, InvalidArguments
+from mcpyard.wire import headers
+from mcpyard.wire.errors import ConnectionFailed, MCPError, ToolError
+from mcpyard.wire.fields import Fields, RawFields, field, plain, present
+from mcpyard.wire.types import Content, Icon, Text, Tool, ToolAnnotations, ToolResult
+
+log = logging.getLogger("mcpyard")
+
+BLOCKS: tuple[type, ...] = get_args(Content)
+REPLACED_BY = "mcpyard/replacedBy"
+_WRAPPER = "result"
+
+
+class Described(TypedDict, total=False):
+    """Options that tools, prompts and resources share."""
+
+    name: str
+    title: str
+    description: str
+    icons: Sequence[Icon]
+    meta: dict[str, Any]
+    timeout: float
+
+
+class ToolOptions(Described, total=False):
+    hint: str
+    annotations: ToolAnnotations
+    input_schema: Schema
+    output_schema: Schema
+    replaced_by: str
+    task: Literal["optional", "required"]
+
+
+def labels(function: Function, options: Described, allowed: type) -> dict[str, Any]:
+    """The fields that every listed thing has."""
+    if unknown := options.keys() - allowed.__annotations__.keys():
+        known = ", ".join(allowed.__annotations__)
+        raise TypeError(f"{function.name}: unknown option {min(unknown)!r}. Known: {known}.")
+    return {
+        "name": options.get("name", function.name),
+        "title": options.get("title"),
+        "description": options.get("description", function.description),
+        "icons": list(options.get("icons", ())) or None,
+        "meta": options.get("meta"),
+    }
+
+
+def error_result(message: str) -> Result:
+    return {"content": [Text(message)], "isError": True}
+
+
+class ToolHandler:
+    def __init__(self, implementation: Callable[..., Any], options: ToolOptions) -> None:
+        self.function = function = Function(implementation)
+        self.timeout = options.get("timeout")
+        self.task = options.get("task")
+        if self.task not in (None, "optional", "required"):
+            raise TypeError(f'{function.name}: task must be "optional" or "required".')
+        own_schema = options.get("input_schema")
+        self._input_check = None if own_schema is None else SchemaCheck(own_schema)
+        self._output = _Output(function, options.get("output_schema"))
+        described = labels(function, options, ToolOptions)
+        successor = options.get("replaced_by")
+        notice = successor and f"Deprecated: use {successor} instead."
+        paragraphs = notice, described["description"], options.get("hint")
+        described["description"] = "\n\n".join(filter(None, paragraphs)) or None
+        if successor:
+            described["meta"] = {**options.get("meta", {}), REPLACED_BY: successor}
+        self.definition = Tool(
+            input_schema=function.schema
+            if own_schema is None
+            else {"type": "object", **own_schema},
+            output_schema=self._output.schema,
+            annotations=options.get("annotations"),
+            **described,
+        )
+        self._mirrored = headers.param_paths(self.definition.input_schema)
+
+    def check_headers(self, call: Call) -> None:
+        if self._mirrored and call.param_headers is not None:
+            headers.check_param_headers(self._mirrored, call.param("arguments"), call.param_headers)
+
+    async def perform(self, call: Call, context: Context | None) -> Result:
+        name = self.definition.name
+        arguments = field(call.params, "arguments", RawFields, {})
+        try:
+            if self._input_check and (problems := self._input_check.problems(plain(arguments))):
+                raise InvalidArguments(" ".join(problems))
+            values = self.function.bind(arguments)
+        except InvalidArguments as fault:
+            return error_result(f"Invalid arguments for {name}. {fault}")
+        try:
+            if self.task and context:
+                await context.become_task(required=self.task == "required")
+            return self._output.result(await self.function(values, context))
+        except ToolError as error:
+            return error_result(error.message)
+        except Exception as error:
+            if isinstance(error, MCPError) and not isinstance(error, ConnectionFailed):
+                raise
+            log.exception("The tool %s failed.", name)
+            return error_result(f"{name} failed unexpectedly. The server's log has the details.")
+
+
+class _Output:
+    """Structured content is always an object, as that is all that older revisions can carry."""
+
+    def __init__(self, function: Function, own_schema: Schema | None) -> None:
+        self.schema = own_schema
+        self._check = None if own_schema is None else SchemaCheck(own_schema)
+        self._codec: Codec | None = None
+        self._wrapped = False
+        if own_schema is None and _is_data(function.returns):
+            self._codec = codec_for(function.returns)
+            try:
+                self.schema = self._codec.schema(output=True)
+            except TypeError as error:
+                raise TypeError(f"{function.name}: its result has no JSON form. {error}") from None
+            if self.schema.get("type") != "object":
+                self._wrapped = True
+                self.schema = object_schema({_WRAPPER: self.schema}, [_WRAPPER])
+
+    def result(self, value: Any) -> Result:
+        if isinstance(value, ToolResult):
+            return _fields_of(value)
+        if self.schema is None:
+            if type(value) is str:
+                return {"content": [Text(value)]}
+            if (blocks := _as_blocks(value)) is not None:
+                return {"content": blocks}
+        data = dump(value)
+        if self._codec:
+            self._codec.check_output(data)
+        elif self._check and (problems := self._check.problems(plain(Raw(data)))):
+            raise ValueError(f"The result does not fit the output schema. {' '.join(problems)}")
+        text = plain(Raw(data)) if data.startswith(b'"') else data.decode()
+        result: Fields = {"content": [Text(text)]}
+        if self._wrapped:
+            result["structuredContent"] = {_WRAPPER: Raw(data)}
+        elif self.schema is not None or data.startswith(b"{"):
+            result["structuredContent"] = Raw(data)
+        return result
+
+
+def _fields_of(result: ToolResult) -> Result:
+    structured = result.structured_content
+    return present(
+        content=result.content,
+        structuredContent=None if structured is None else Raw(dump(structured)),
+        isError=result.is_error or None,
+        _meta=result.meta,
+    )
+
+
+def _is_data(hint: Any) -> bool:
+    if hint in (Any, str, type(None), str | None, list):
+        return False
+    return not _mentions(hint, (ToolResult, *BLOCKS))
+
+
+def _mentions(hint: Any, kinds: tuple[type, ...]) -> bool:
+    return hint in kinds or any(_mentions(part, kinds) for part in get_args(hint))
+
+
+def _as_blocks(value: Any) -> list[Any] | None:
+    if value is None:
+        return []
+    items = value if isinstance(value, list | tuple) else [value]
+    if not any(isinstance(item, BLOCKS) for item in items):
+        return None
+    return [as_block(item) for item in items]
+
+
+def as_block(item: Any) -> Any:
+    if isinstance(item, BLOCKS):
+        return item
+    return Text(item if isinstance(item, str) else dump(item).decode())
