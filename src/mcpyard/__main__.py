@@ -1,0 +1,3 @@
+from mcpyard.cli.main import main
+
+main(prog_name="mcpyard")

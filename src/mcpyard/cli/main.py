@@ -1,0 +1,44 @@
+"""The `mcpyard` command. Each subcommand is imported only when it runs."""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from mcpyard.cli.terminal import printable
+from mcpyard.version import VERSION
+from mcpyard.wire.errors import MCPError
+
+_COMMANDS = {
+    "serve": "serve:serve",
+    "run": "run:run",
+    "list": "calling:list_",
+    "call": "calling:call",
+    "read": "calling:read",
+    "prompt": "calling:prompt",
+    "token": "token:token",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module, name = _COMMANDS[cmd_name].split(":")
+        command: click.Command = getattr(import_module(f"mcpyard.cli.{module}"), name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except MCPError as error:
+            raise click.ClickException(printable(error.message)) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="mcpyard")
+def main() -> None:
+    """All your MCP servers behind one endpoint, for any client."""

@@ -1,0 +1,116 @@
+"""The options that say which server a command talks to, and the client that they make."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+from msgspec import Struct
+
+from mcpyard.auth.owner import TOKEN_VARIABLE, owner_token
+from mcpyard.cli.terminal import json_option, verbose_option
+from mcpyard.client.client import Client
+from mcpyard.config.home import Home
+from mcpyard.config.reading import read_config
+from mcpyard.config.running import running_hub
+from mcpyard.era.revisions import REVISIONS
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.headers import TOKEN
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_OPTIONS = [
+    click.option(
+        "-s",
+        "--server",
+        metavar="TARGET",
+        help="A URL, a command in quotes, a Python file or an mcpServers file. "
+        "The default is the running hub.",
+    ),
+    click.option(
+        "-H", "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="For a URL."
+    ),
+    click.option("--protocol", type=click.Choice(list(REVISIONS)), help="Skip detection."),
+    click.option(
+        "--root", "roots", multiple=True, metavar="FOLDER", help="Offer the server this root."
+    ),
+    click.option(
+        "--timeout",
+        type=click.FloatRange(0, min_open=True),
+        default=60,
+        show_default=True,
+        metavar="SECONDS",
+        help="How long to wait without any progress.",
+    ),
+    json_option,
+    verbose_option,
+]
+
+
+def server_options(command: F) -> F:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+class Reach(Struct):
+    server: str | None
+    headers: tuple[str, ...]
+    protocol: str | None
+    roots: tuple[str, ...]
+    timeout: float
+    as_json: bool
+    verbose: bool
+
+    def client(self, **callbacks: Any) -> Client:
+        home = Home.find()
+        target: str | list[str] = self.server or f"{_hub_origin(home)}/mcp"
+        headers = dict(map(_header, self.headers))
+        # The person typed this command themselves, so it gets their whole environment.
+        env = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+        if self.server and _names_config(self.server):
+            read_config(Path(self.server))  # Its mistakes read better from here than from a child.
+            target = [sys.executable, "-m", "mcpyard", "serve", "--stdio", self.server]
+        if isinstance(target, str) and _is_own_hub(target, home):
+            headers.setdefault("authorization", f"Bearer {owner_token(home)}")
+        try:
+            return Client(
+                target,
+                headers=headers,
+                env=env,
+                protocol=self.protocol,
+                roots=self.roots,
+                timeout=self.timeout,
+                **callbacks,
+            )
+        except ValueError as error:
+            raise click.BadParameter(str(error), param_hint="--server") from None
+
+
+def _names_config(target: str) -> bool:
+    is_one_path = os.path.isfile(target) or not (" " in target or "://" in target)
+    return is_one_path and target.endswith((".json", ".jsonc"))
+
+
+def _hub_origin(home: Home) -> str:
+    hub = running_hub(home)
+    if hub is None:
+        raise MCPError("No hub is running. Start one with `mcpyard serve`, or name a --server.")
+    return hub.origin
+
+
+def _is_own_hub(url: str, home: Home) -> bool:
+    """The owner's token goes to the owner's hub, and nowhere else."""
+    hub = running_hub(home)
+    return hub is not None and url.replace("//localhost:", "//127.0.0.1:", 1).startswith(
+        f"{hub.origin}/"
+    )
+
+
+def _header(text: str) -> tuple[str, str]:
+    name, colon, value = text.partition(":")
+    if not (colon and TOKEN.fullmatch(name.strip()) and value.isprintable()):
+        raise click.BadParameter("write it as 'Name: value'.", param_hint="--header")
+    return name.strip().lower(), value.strip()

@@ -1,0 +1,47 @@
+"""Writing to a terminal. Text from servers must not be able to steer it."""
+
+import json
+import logging
+import re
+from typing import Any
+
+import click
+
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+verbose_option = click.option(
+    "-v", "--verbose", is_flag=True, help="Also show what servers write to stderr."
+)
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub(lambda m: ascii(m[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def show(text: str) -> None:
+    click.echo(printable(text))
+
+
+def say(text: str) -> None:
+    """A diagnostic."""
+    click.echo(printable(text), err=True)
+
+
+def show_json(value: Any) -> None:
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    click.echo(re.sub("[\x7f-\x9f]", lambda m: f"\\u{ord(m[0]):04x}", text))
+
+
+class _Diagnostics(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            say(self.format(record))
+        except OSError:  # Whoever read our stderr has gone, which is no reason to stop serving.
+            return
+
+
+def log_to_stderr(*, verbose: bool = False) -> None:
+    logging.getLogger().addHandler(_Diagnostics())
+    logging.getLogger("mcpyard").setLevel(logging.INFO)
+    logging.getLogger("mcpyard.stderr").setLevel(logging.INFO if verbose else logging.WARNING)

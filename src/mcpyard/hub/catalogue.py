@@ -1,0 +1,165 @@
+"""The listings of all servers, merged into what clients see. Built anew at each change."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from mcpyard.config.model import Config
+from mcpyard.core.call import Result
+from mcpyard.hub.listing import Listing
+from mcpyard.hub.names import public_name
+from mcpyard.hub.uris import Links, UriRoutes, markers_for
+from mcpyard.wire import headers
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import Fields, RawFields, encode, field, plain, present
+from mcpyard.wire.methods import LISTS, PROMPTS, RESOURCES, SEPARATOR, TEMPLATES, TOOLS, ListKind
+
+_decode_item = msgspec.json.Decoder(RawFields).decode
+_APP_KEYS = ("ui/resourceUri", "openai/outputTemplate")
+
+
+class Offer(Struct):
+    """Where a public name leads."""
+
+    key: str
+    name: str
+    mirrored: headers.ParamPaths | None = None
+
+
+class Note(Struct, frozen=True):
+    """Something that the hub did to a definition, and why."""
+
+    server: str
+    subject: str
+    action: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.server}: {self.subject} is {self.action}: {self.reason}."
+
+
+class Catalogue:
+    def __init__(
+        self, config: Config, listings: Mapping[str, Listing | None], links: Links
+    ) -> None:
+        self.prefixes = {key: config.prefix_of(key) for key in listings}
+        self.markers = markers_for(list(listings))
+        self.routes = UriRoutes(self.markers, links)
+        self.offers: dict[ListKind, dict[str, Offer]] = {TOOLS: {}, PROMPTS: {}}
+        self.notes: list[Note] = []
+        self._listings = {key: listing for key, listing in listings.items() if listing}
+        self.routes.readers += [
+            k for k, v in self._listings.items() if "resources" in v.capabilities
+        ]
+        # Resources come first, since a tool may point at one.
+        merged = {kind: list(self._merge(kind)) for kind in (RESOURCES, TEMPLATES, TOOLS, PROMPTS)}
+        self.pages: dict[ListKind, Raw] = {
+            kind: Raw(encode(merged[kind])) for kind in LISTS.values()
+        }
+        self.discovery: Result = present(
+            capabilities=self._capabilities(), instructions=self._instructions()
+        )
+
+    def prefix_owner(self, name: str) -> str | None:
+        """The server with the longest prefix that this name begins with."""
+        owners = (k for k, p in self.prefixes.items() if p and name.startswith(p + SEPARATOR))
+        return max(owners, key=lambda key: len(self.prefixes[key]), default=None)
+
+    def _merge(self, kind: ListKind) -> Iterator[Fields]:
+        for key, listing in self._listings.items():
+            for raw in listing.items(kind):
+                subject = f"an entry among its {kind.key}"
+                try:
+                    item: Fields = _decode_item(raw)
+                    original = field(item, kind.identifier, str)
+                    if not original:
+                        raise MCPError(f"it has no `{kind.identifier}`")
+                    subject = repr(original)
+                    item[kind.identifier] = self._admit(kind, key, original, item)
+                except (MCPError, msgspec.DecodeError) as fault:
+                    self.notes.append(Note(key, subject, "set aside", str(fault)))
+                else:
+                    yield item
+
+    def _admit(self, kind: ListKind, key: str, original: str, item: Fields) -> str:
+        """The item's public identifier. Raises why it cannot be offered."""
+        if kind in (RESOURCES, TEMPLATES):
+            claim = self.routes.claim if kind is RESOURCES else self.routes.claim_template
+            public = claim(original, key)
+            if public != original:
+                reason = "another server has that URI"
+                self.notes.append(Note(key, repr(original), f"offered as {public}", reason))
+            return public
+        prefix = self.prefixes[key]
+        public = public_name(prefix, original)
+        mended = public != (prefix + SEPARATOR if prefix else "") + original
+        owner = self.prefix_owner(public)
+        if owner not in (None, key) and not (prefix and mended):
+            raise MCPError(f"its name lies under the prefix of {owner}")
+        if taken := self.offers[kind].get(public):
+            raise MCPError(f"{taken.key} already offers the name {public}")
+        offer = Offer(key, original)
+        if kind is TOOLS:
+            offer.mirrored = _mirrored(item)
+            self._relink_app(key, item)
+        self.offers[kind][public] = offer
+        if mended:
+            reason = "names are limited in length, and to letters, digits, _ and -"
+            self.notes.append(Note(key, repr(original), f"offered as {public}", reason))
+        return public
+
+    def _relink_app(self, key: str, tool: Fields) -> None:
+        """A tool with a user interface names the resource that holds it."""
+        if "_meta" not in tool:
+            return
+        meta = plain(tool["_meta"])
+        if not isinstance(meta, dict):
+            return
+        for holder, name in [
+            (meta.get("ui"), "resourceUri"),
+            *((meta, name) for name in _APP_KEYS),
+        ]:
+            if isinstance(holder, dict) and isinstance(uri := holder.get(name), str):
+                holder[name] = self.routes.claim(uri, key)
+                tool["_meta"] = meta
+
+    def _capabilities(self) -> dict[str, Any]:
+        """Servers come and go, so the basic ones are declared whoever is there at the moment."""
+        capabilities: dict[str, Any] = {
+            "tools": {"listChanged": True},
+            "prompts": {"listChanged": True},
+            "resources": {"listChanged": True, "subscribe": True},
+            "completions": {},
+            "logging": {},
+        }
+        for listing in reversed(self._listings.values()):
+            for group in ("extensions", "experimental"):
+                if isinstance(more := listing.capabilities.get(group), dict) and more:
+                    capabilities[group] = capabilities.get(group, {}) | more
+        return capabilities
+
+    def _instructions(self) -> str | None:
+        sections = []
+        for key, listing in self._listings.items():
+            if text := (listing.instructions or "").strip():
+                prefix = self.prefixes[key]
+                naming = (
+                    f"\n\nIts tools and prompts are named {prefix}{SEPARATOR}NAME."
+                    if prefix
+                    else ""
+                )
+                alone = len(self.prefixes) == 1 and not prefix
+                sections.append(text if alone else f"# Server {key}{naming}\n\n{text}")
+        return "\n\n".join(sections) or None
+
+
+def _mirrored(tool: Fields) -> headers.ParamPaths | None:
+    schema = tool.get("inputSchema")
+    if schema is None or headers.ANNOTATION.encode() not in encode(schema):
+        return None
+    try:
+        return headers.param_paths(plain(schema))
+    except ValueError as fault:
+        raise MCPError(str(fault)) from None

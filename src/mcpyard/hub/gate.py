@@ -1,0 +1,48 @@
+"""A bound on the calls that one server has at once, and on those that wait for a turn."""
+
+import asyncio
+from collections import deque
+
+from mcpyard.wire.errors import MCPError
+
+_WAITING_PER_SLOT = 8
+
+
+class Gate:
+    def __init__(self, name: str, slots: int) -> None:
+        self.inside = 0
+        self._name = name
+        self._slots = slots
+        self._max_waiting = max(slots * _WAITING_PER_SLOT, 64)
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    def try_enter(self) -> bool:
+        if self.inside >= self._slots:
+            return False
+        self.inside += 1
+        return True
+
+    async def wait_to_enter(self) -> None:
+        if len(self._waiting) >= self._max_waiting:
+            raise MCPError(
+                f"{self._name} is busy: {self._slots} calls are running and {self._max_waiting} "
+                'are waiting, which is the limit. Try again later, or raise its "maxCalls".'
+            )
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.append(turn)
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self.leave()
+            elif turn in self._waiting:
+                self._waiting.remove(turn)
+            raise
+
+    def leave(self) -> None:
+        while self._waiting:
+            turn = self._waiting.popleft()
+            if not turn.done():
+                turn.set_result(None)  # The slot passes straight on.
+                return
+        self.inside -= 1

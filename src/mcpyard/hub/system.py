@@ -1,0 +1,67 @@
+"""The built-in `system` server: something to try before any server is configured."""
+
+import heapq
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from mcpyard.server.server import Server
+from mcpyard.version import VERSION
+from mcpyard.wire.errors import ToolError
+from mcpyard.wire.types import ToolAnnotations
+
+MAX_ENTRIES = 10_000
+
+
+class Entry(Struct):
+    name: str
+    type: Literal["file", "folder", "link"]
+
+
+class Folder(Struct):
+    entries: list[Entry]
+    truncated: bool
+
+
+def system_server(project: str) -> Server:
+    server = Server("system", version=VERSION)
+    top = Path(project).resolve()
+
+    @server.resource("system://info/timestamp")
+    async def timestamp() -> str:
+        """The current time in ISO 8601, with this machine's offset from UTC."""
+        return datetime.now().astimezone().isoformat(timespec="seconds")
+
+    @server.tool(annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False))
+    def list_files(directory_path: str = ".") -> Folder:
+        """List a folder, marking each entry as a file or a folder.
+
+        Args:
+            directory_path: A folder inside the working directory.
+        """
+        try:
+            folder = Path(os.path.realpath(top / directory_path))
+            # Checked before anything is opened, so errors say nothing about what lies outside.
+            if not folder.is_relative_to(top):
+                raise ToolError(f"{directory_path!r} is outside the working directory.")
+            with os.scandir(folder) as found:
+                first = heapq.nsmallest(MAX_ENTRIES + 1, found, key=lambda entry: entry.name)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise ToolError(f"{directory_path[:200]!r} cannot be listed: {reason}.") from None
+        entries = [_described(entry, top) for entry in first[:MAX_ENTRIES]]
+        return Folder(entries, truncated=len(first) > MAX_ENTRIES)
+
+    return server
+
+
+def _described(entry: os.DirEntry[str], top: Path) -> Entry:
+    name = os.fsencode(entry.name).decode(errors="replace")
+    if entry.is_symlink():
+        target = Path(os.path.realpath(entry.path))
+        if not (target.is_relative_to(top) and os.path.exists(target)):
+            return Entry(name, "link")
+    return Entry(name, "folder" if entry.is_dir() else "file")

@@ -1,0 +1,269 @@
+"""One running instance of a configured server: started, watched, restarted and stopped."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Literal, Protocol
+
+from mcpyard.config.model import ServerEntry
+from mcpyard.core.background import backoff
+from mcpyard.core.call import Call, Caller, Outcome, Result
+from mcpyard.core.subscriptions import ALL_CHANGES, Subscription, keep_listening
+from mcpyard.era.outbound.connection import Connection
+from mcpyard.hub.gate import Gate
+from mcpyard.hub.listing import Lister, Listing
+from mcpyard.wire import methods
+from mcpyard.wire.errors import ConfigError, ConnectionFailed, MCPError
+from mcpyard.wire.fields import Fields
+
+log = logging.getLogger("mcpyard")
+
+State = Literal["idle", "starting", "ready", "failed"]
+
+_STEADY_SECONDS = 10.0  # A server that ran this long has its earlier failures forgotten.
+_LONGEST_BACKOFF = 60.0
+_CALLS_WAIT_SECONDS = 2.0  # A call waits for a restart that is this close.
+_ACKNOWLEDGE_SECONDS = 1.0
+_SLOW_LIST_SECONDS = 2.0
+
+
+class Observer(Protocol):
+    def listing_changed(self, upstream: "Upstream") -> None: ...
+
+    def state_changed(self, upstream: "Upstream") -> None: ...
+
+    def said(self, upstream: "Upstream", method: str, params: Fields) -> None:
+        """The server sent a notification that belongs to no call."""
+
+
+class Upstream:
+    def __init__(
+        self,
+        key: str,
+        entry: ServerEntry,
+        connect: Callable[[], Awaitable[Connection]],
+        caller: Caller,
+        listing: Listing | None,
+        observer: Observer,
+    ) -> None:
+        """`caller` is who the hub's own requests, such as lists, are made for."""
+        self.key = key
+        self.entry = entry
+        self.listing = listing
+        self.state: State = "idle"
+        self.failure: MCPError | None = None
+        self.revision: str | None = None
+        self.used = False
+        self._connect = connect
+        self._caller = caller
+        self._observer = observer
+        self._gate = Gate(key, entry.max_calls)
+        self._connection: Connection | None = None
+        self._lister: Lister | None = None
+        self._supervisor: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._stirred = asyncio.Event()  # Set, and replaced, at each change of state.
+        self._retry_at = 0.0
+        self._hurry = asyncio.Event()
+        self._needed_until = 0.0
+        self._watchers = 0
+        self._closed = False
+
+    async def __call__(self, call: Call) -> Outcome:
+        self.used = True
+        if not self._gate.try_enter():
+            await self._gate.wait_to_enter()
+        try:
+            call.timeout = self.entry.call_timeout
+            try:
+                return await (self._connection or await self._connected())(call)
+            except ConnectionFailed as error:
+                if error.sent or self._connection is None or not self._connection.link.ended.done():
+                    raise
+            # The connection was already dead, so the call never left.
+            await self._stirred.wait()
+            return await (await self._connected())(call)
+        finally:
+            self._gate.leave()
+            self.keep_for(self.entry.idle_timeout)
+
+    def keep_for(self, seconds: float) -> None:
+        self._needed_until = max(self._needed_until, time.monotonic() + seconds)
+
+    def start(self) -> None:
+        if self._closed or (self._supervisor and not self._supervisor.done()):
+            return
+        self.keep_for(self.entry.idle_timeout)
+        self._enter("starting")
+        self._supervisor = asyncio.create_task(self._supervise(self._stopping))
+
+    async def stop(self) -> None:
+        """End the process or session. The next call starts another."""
+        if self._supervisor and not self._supervisor.done():
+            self._supervisor.cancel()
+            self._stopping, self._supervisor, self._connection = self._supervisor, None, None
+            self._enter("idle")
+        if self._stopping:
+            await asyncio.wait([self._stopping])
+
+    async def close(self, drain_seconds: float = 0) -> None:
+        deadline = time.monotonic() + drain_seconds
+        while self._gate.inside and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        self._closed = True
+        await self.stop()
+
+    @property
+    def unsettled(self) -> bool:
+        """Whether its listing is about to arrive or to change."""
+        if self.state == "starting":
+            return self.listing is None and self.failure is None
+        return bool(self._lister and self._lister.reading)
+
+    async def settled(self) -> None:
+        while self.state == "starting":
+            await self._stirred.wait()
+        if self._lister and (reading := self._lister.reading):
+            await asyncio.wait(reading)
+
+    def refresh_if_stale(self, kind: methods.ListKind) -> None:
+        if self._lister and self.state == "ready":
+            self._lister.refresh_if_stale(kind)
+
+    async def ready(self) -> None:
+        """Start it if need be, and wait for its lists. Raises why it cannot start."""
+        await self._connected()
+        await self.settled()
+
+    async def _connected(self) -> Connection:
+        attempted = False
+        while self._connection is None:
+            if self._closed:
+                raise ConnectionFailed(f"{self.key} has been stopped.", sent=False)
+            if self.state == "failed":
+                wait = self._retry_at - time.monotonic()
+                if attempted or (wait > _CALLS_WAIT_SECONDS and not self.entry.url):
+                    raise self._unavailable(wait)
+                self._hurry.set()  # Trying a URL again costs nothing, and it may well be back.
+            self.start()
+            attempted = attempted or self.state == "starting"
+            await self._stirred.wait()
+        return self._connection
+
+    def _unavailable(self, wait: float) -> ConnectionFailed:
+        retry = f" The next attempt is in {wait:.0f} s." if 1 <= wait <= _LONGEST_BACKOFF else ""
+        return ConnectionFailed(f"{self.key} is not running.{retry} {self.failure}", sent=False)
+
+    def _enter(self, state: State) -> None:
+        self.state = state
+        stirred, self._stirred = self._stirred, asyncio.Event()
+        stirred.set()
+        self._observer.state_changed(self)
+
+    async def _supervise(self, predecessor: asyncio.Task[None] | None) -> None:
+        if predecessor:
+            await asyncio.wait([predecessor])  # It may hold a port or a lock.
+        failures = 0
+        while True:
+            began = time.monotonic()
+            try:
+                await self._live()
+                return
+            except MCPError as error:
+                self.failure = error
+            except Exception as error:
+                log.exception("Unexpected error while running %s.", self.key)
+                self.failure = MCPError(f"Unexpected {type(error).__name__}; see the hub's log.")
+            steady = self.state == "ready" and time.monotonic() - began > _STEADY_SECONDS
+            failures = 1 if steady else failures + 1
+            if not await self._pause(backoff(failures, longest=_LONGEST_BACKOFF)):
+                return
+            self._enter("starting")
+
+    async def _pause(self, seconds: float) -> bool:
+        """Wait out the backoff. False if there is no point in trying again unasked."""
+        hopeless = isinstance(self.failure, ConfigError)
+        self._retry_at = time.monotonic() + (0 if hopeless else seconds)
+        self._hurry.clear()
+        self._enter("failed")
+        if hopeless:
+            return False
+        brief = min(seconds, _CALLS_WAIT_SECONDS)
+        await asyncio.sleep(brief)
+        if self.entry.url:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._hurry.wait(), seconds - brief)
+        else:
+            await asyncio.sleep(seconds - brief)
+        return True
+
+    async def _live(self) -> None:
+        """Connect, and hold the connection until it breaks (which raises) or is idle."""
+        connection = await self._connect()
+        lister = Lister(connection, self._caller, self.listing, self._take_listing)
+        # Listening comes before listing, so that no change falls between the two.
+        durable = partial(
+            keep_listening, connection, is_open=lambda: not connection.link.ended.done()
+        )
+        emit = partial(self._hear, lister)
+        standing = Subscription(
+            durable,
+            Call(methods.LISTEN, ALL_CHANGES.as_params(), self._caller, None, emit, "debug"),
+        )
+        try:
+            with suppress(MCPError, TimeoutError):
+                await asyncio.wait_for(standing.accepted(), _ACKNOWLEDGE_SECONDS)
+            lister.refresh()
+            await asyncio.wait(lister.reading, timeout=_SLOW_LIST_SECONDS)
+            if not connection.link.ended.done():
+                self._connection, self._lister, self.failure = connection, lister, None
+                self.revision = connection.revision.name
+                self._take_listing(lister.listing)
+                self._enter("ready")
+            await self._until_idle(connection)
+            self._stopping, self._supervisor, self._connection = self._supervisor, None, None
+            self._enter("idle")
+        finally:
+            if self._connection is connection:
+                self._connection = None
+            if self._lister is lister:
+                self._lister = None
+            await asyncio.gather(standing.close(), lister.close(), connection.close())
+
+    async def _until_idle(self, connection: Connection) -> None:
+        ended = connection.link.ended
+        while not ended.done():
+            if self.entry.keep_alive or self._watchers or self._gate.inside or connection.busy:
+                self.keep_for(self.entry.idle_timeout)
+            remaining = self._needed_until - time.monotonic()
+            if remaining <= 0:
+                return
+            await asyncio.wait([ended], timeout=remaining)
+        raise ended.result()
+
+    def _take_listing(self, listing: Listing) -> None:
+        if self._lister is not None and listing != self.listing:
+            self.listing = listing
+            self._observer.listing_changed(self)
+
+    def _hear(self, lister: Lister, method: str, params: Fields) -> None:
+        if method in methods.CHANGE_FILTERS:
+            lister.refresh(method)
+        else:
+            self._observer.said(self, method, params)
+
+    async def watch(self, call: Call) -> Result:
+        """A listen call that keeps the server running, and outlives its restarts."""
+
+        async def listen_once(attempt: Call) -> Outcome:
+            return await (await self._connected())(attempt)
+
+        self.used = True
+        self._watchers += 1
+        try:
+            return await keep_listening(listen_once, call, lambda: not self._closed)
+        finally:
+            self._watchers -= 1

@@ -1,0 +1,77 @@
+"""A client's listen call, fed from the hub's own changes and from the servers that it watches."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from mcpyard.core.call import Call, Emit, Result
+from mcpyard.core.subscriptions import MAX_WATCHED, Interests, Subscription
+from mcpyard.hub.upstream import Upstream
+from mcpyard.hub.workspace import Workspace
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import Fields, required
+from mcpyard.wire.methods import ACKNOWLEDGED, LISTEN, RESOURCE_UPDATED
+
+_SUBSCRIBE_SECONDS = 30
+
+
+async def listen(workspace: Workspace, call: Call) -> Result:
+    """Servers are subscribed to first, so that the acknowledgement is true when it is sent."""
+    wanted = Interests.of(call.params)
+    relay = _Relay(call.emit)
+    spellings: dict[
+        tuple[Upstream, bool], dict[str, str]
+    ] = {}  # Each own URI, with its public one.
+    for uri in wanted.uris:
+        for upstream, own_uri in (await workspace.locate(uri))[:1]:
+            spellings.setdefault((upstream, own_uri != uri), {})[own_uri] = uri
+    subscriptions: list[tuple[Subscription, dict[str, str]]] = []
+    try:
+        for (upstream, qualified), uris in spellings.items():
+            routes = workspace.catalogue.routes
+            respell = partial(routes.qualified, key=upstream.key) if qualified else str
+            params = Interests(uris=tuple(uris)).as_params()
+            inner = Call(LISTEN, params, call.caller, None, partial(relay.updated, respell))
+            subscriptions.append((Subscription(upstream.watch, inner), uris))
+        accepted: set[str | None] = set()
+        for subscription, uris in subscriptions:
+            accepted.update(map(uris.get, await _accepted_uris(subscription)))
+        granted = Interests(wanted.changes, tuple(uri for uri in wanted.uris if uri in accepted))
+        return await workspace.broadcast.serve(replace(call, emit=relay.emit), granted)
+    finally:
+        for subscription, _ in subscriptions:
+            subscription.cancel()
+
+
+async def _accepted_uris(subscription: Subscription) -> tuple[str, ...]:
+    try:
+        async with asyncio.timeout(_SUBSCRIBE_SECONDS):
+            return (await subscription.accepted()).uris
+    except (MCPError, TimeoutError):
+        return ()
+
+
+class _Relay:
+    """Holds updates back until the acknowledgement has gone out."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._early: dict[str, Fields] | None = {}
+
+    def emit(self, method: str, params: Fields) -> None:
+        self._emit(method, params)
+        if method == ACKNOWLEDGED and self._early is not None:
+            early, self._early = self._early, None
+            for update in early.values():
+                self._emit(RESOURCE_UPDATED, update)
+
+    def updated(self, respell: Callable[[str], str], method: str, params: Fields) -> None:
+        if method != RESOURCE_UPDATED:
+            return
+        uri = respell(required(params, "uri", str))
+        if self._early is None:
+            self._emit(method, {**params, "uri": uri})
+        elif len(self._early) < MAX_WATCHED:
+            self._early[uri] = {**params, "uri": uri}
