@@ -1,0 +1,118 @@
+"""The official conformance suite. Its exit code overlooks warnings, so its checks are read."""
+
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import peers
+from tests.support.programs import MCPYARD, NEW, OLD, entry
+
+HERE = Path(__file__).parent
+REQUIREMENTS = peers.PEERS / "npm/node_modules/@modelcontextprotocol/conformance/requirements"
+REQUIRED_OF_SERVERS = {OLD: 30, NEW: 37}
+TASK_SCENARIOS = 9
+CLIENT_SCENARIOS = [
+    (OLD, "initialize"),
+    (OLD, "tools_call"),
+    (OLD, "elicitation-sep1034-client-defaults"),
+    (OLD, "sse-retry"),
+    (NEW, "tools_call"),
+    (NEW, "request-metadata"),
+    (NEW, "sep-2322-client-request-state"),
+    (NEW, "http-standard-headers"),
+    (NEW, "http-custom-headers"),
+    (NEW, "http-invalid-tool-headers"),
+    (NEW, "json-schema-ref-no-deref"),
+]
+
+
+def required_scenarios(revision, role):
+    peers.node_program("conformance")
+    text = (REQUIREMENTS / f"{revision}.yaml").read_text()
+    section = re.search(rf"^{role}:\n(.*?)^\w", text, re.MULTILINE | re.DOTALL)[1]
+    return re.findall(r"^\s*- (\S+)", section, re.MULTILINE)
+
+
+def run_suite(folder, *words, wrapper=()):
+    """The checks of each scenario that ran."""
+    command = [*wrapper, *peers.node_program("conformance"), *words, "-o", folder]
+    finished = subprocess.run(command, capture_output=True, text=True, env=peers.node_environment())
+    assert finished.returncode == 0, (finished.stdout + finished.stderr)[-6000:]
+    return {
+        re.sub(r"^server-|-\d{4}-\d\d-\d\dT.*", "", file.parent.name, count=2): json.loads(
+            file.read_text()
+        )
+        for file in folder.rglob("checks.json")
+    }
+
+
+def faults(checks):
+    return [check for check in checks if check["status"] in ("FAILURE", "WARNING")]
+
+
+def passed(checks):
+    return not faults(checks) and any(check["status"] == "SUCCESS" for check in checks)
+
+
+@pytest.mark.parametrize(
+    ("revision", "upstream"),
+    [(OLD, None), (NEW, None), (OLD, NEW), (NEW, NEW), (OLD, OLD)],
+    ids=lambda value: value or "direct",
+)
+def test_server_scenarios(revision, upstream, start_server, start_hub, tmp_path):
+    required = required_scenarios(revision, "server")
+    if upstream is None:
+        served = start_server(HERE / "server.py")
+    else:
+        fixture = entry([*MCPYARD, "run", HERE / "server.py"], prefix="", protocol=upstream)
+        served = start_hub({"fixture": fixture}, "--no-auth")
+        served.wait_for("fixture: ready")
+
+    found = run_suite(tmp_path / "out", "server", "--url", served.url, "--requirements", revision)
+
+    # This one needs a server that hangs up in mid-call on purpose, which ours has no reason to do.
+    found.pop("server-sse-polling", None)
+    assert {name: faults(checks) for name, checks in found.items() if faults(checks)} == {}
+    assert sum(passed(found[name]) for name in required) == REQUIRED_OF_SERVERS[revision]
+    tasks = sum(passed(checks) for name, checks in found.items() if name.startswith("tasks-"))
+    assert tasks == (TASK_SCENARIOS if revision == NEW else 0)
+
+
+@pytest.fixture
+def loopback_only():
+    """In client mode the suite listens on every interface, so it gets a network of its own."""
+    if not (shutil.which("unshare") and shutil.which("ip")):
+        pytest.skip("needs `unshare` and `ip`, from util-linux and iproute2")
+    unshare = ["unshare", "--net"] if os.geteuid() == 0 else ["unshare", "--net", "--map-root-user"]
+    wrapper = [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if subprocess.run([*wrapper, "true"], capture_output=True).returncode:
+        pytest.skip("this system does not allow network namespaces")
+    return wrapper
+
+
+@pytest.mark.parametrize(("revision", "scenario"), CLIENT_SCENARIOS)
+def test_client_scenarios(revision, scenario, loopback_only, tmp_path):
+    command = shlex.join([sys.executable, str(HERE / "client.py")])
+    words = ["client", "--command", command, "--scenario", scenario, "--spec-version", revision]
+
+    (checks,) = run_suite(tmp_path / "out", *words, wrapper=loopback_only).values()
+
+    assert faults(checks) == []
+    assert passed(checks)
+
+
+def test_every_required_client_scenario_outside_authorization_is_run():
+    required = [
+        (revision, scenario)
+        for revision in (OLD, NEW)
+        for scenario in required_scenarios(revision, "client")
+        if not scenario.startswith("auth/")
+    ]
+    assert required == CLIENT_SCENARIOS
