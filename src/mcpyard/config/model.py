@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
 from mcpyard.core.parking import QUESTION_TIMEOUT
@@ -20,10 +21,18 @@ def legal(name: str) -> str:
     return _ILLEGAL.sub("_", name)
 
 
+class ToolOverride(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+    name: str | None = None  # Replaces the tool's own name; the prefix stays.
+    description: str | None = None
+    hint: str | None = None  # Appended to the description.
+    disabled: bool = False
+
+
 class ServerEntry(Struct, rename="camel", omit_defaults=True, kw_only=True):
     command: str | None = None
     args: list[str] = []
     env: dict[str, str] = {}
+    env_file: str | None = None
     cwd: str | None = None
     url: str | None = None
     headers: dict[str, str] = {}
@@ -40,10 +49,32 @@ class ServerEntry(Struct, rename="camel", omit_defaults=True, kw_only=True):
     idle_timeout: Seconds = 900
     keep_alive: bool = False
     max_calls: Annotated[int, Meta(ge=1)] = 128
+    validate: bool = True
+    include_tools: list[str] | None = None  # If given, no other tool is offered.
+    tools: dict[str, ToolOverride] = {}
+
+
+class ClientProfile(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+    """How the hub fits itself to the clients whose name matches a pattern."""
+
+    schemas: Literal["original", "plain", "gemini"] = "original"
+    preview_bytes: Annotated[int, Meta(ge=1024)] | None = None
+    handle_after: Seconds | None = None
+    resources_as_tools: bool = False
+    prompts_as_tools: bool = False
+
+
+class Settings(Struct, rename="camel", omit_defaults=True, kw_only=True):
+    """The keys that may stand beside `mcpServers`."""
+
+    max_name_length: Annotated[int, Meta(ge=24, le=128)] = 48
+    session_timeout: Seconds = 3600
+    clients: dict[str, ClientProfile] = {}  # By pattern; the first that matches applies.
 
 
 class Config(Struct, kw_only=True):
     servers: dict[str, ServerEntry]
+    settings: Settings = msgspec.field(default_factory=Settings)
     path: Path | None = None  # None for the built-in default.
     warnings: list[str] = []
 
