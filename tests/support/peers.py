@@ -1,6 +1,7 @@
 """Published programs, which `make peers` installs. A test that needs a missing one is skipped."""
 
 import os
+import shutil
 
 import pytest
 
@@ -32,3 +33,19 @@ def node_environment():
     """For programs that start `node` themselves, and scripts that load the installed packages."""
     modules = _need(PEERS / "npm" / "node_modules")
     return {**os.environ, "PATH": f"{PEERS}/node/bin:{os.environ['PATH']}", "NODE_PATH": modules}
+
+
+def everything():
+    return [*node_program("mcp-server-everything"), "stdio"]
+
+
+def filesystem(folder):
+    return [*node_program("mcp-server-filesystem"), str(folder)]
+
+
+def git(repository):
+    return [*python_program("sdk2", "mcp-server-git"), "--repository", str(repository)]
+
+
+def system_program(name):
+    return shutil.which(name) or pytest.skip(f"needs `{name}` on the PATH")
