@@ -214,16 +214,30 @@ async def test_its_log_is_heard(connect):
     assert message.data.lower().startswith(message.level)
 
 
-async def test_its_task_only_tool_is_called_like_any_other_and_may_ask(hub):
+async def test_its_task_only_tool_is_called_like_any_other_and_asks_its_own_caller(hub):
+    """The question names its task, so an older call that is still open must not get it."""
+    strays, under_way = [], asyncio.Event()
+
     async def research(protocol, meaning):
         async with hub.client(protocol=protocol, on_elicit=lambda _: meaning) as client:
             arguments = {"topic": "python", "ambiguous": True}
             return (await client.call_tool("all__simulate-research-query", arguments)).text
 
-    new, old = await asyncio.gather(
-        research(NEW, {"interpretation": "snake"}), research(OLD, {"interpretation": "comedy"})
-    )
+    async with hub.client(on_elicit=recording(strays, None)) as bystander:
+        older = asyncio.create_task(
+            bystander.call_tool(
+                "all__trigger-long-running-operation",
+                {"duration": 4, "steps": 20},
+                on_progress=lambda _: under_way.set(),
+            )
+        )
+        await asyncio.wait_for(under_way.wait(), PATIENCE)
+        new, old = await asyncio.gather(
+            research(NEW, {"interpretation": "snake"}), research(OLD, {"interpretation": "comedy"})
+        )
+        await older
 
+    assert strays == []
     assert new.startswith("# Research Report: python (snake)")
     assert old.startswith("# Research Report: python (comedy)")
 
