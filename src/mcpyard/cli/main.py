@@ -16,6 +16,11 @@ _COMMANDS = {
     "call": "calling:call",
     "read": "calling:read",
     "prompt": "calling:prompt",
+    "import": "importing:import_",
+    "install": "install:install",
+    "add": "servers:add",
+    "remove": "servers:remove",
+    "schema": "servers:schema",
     "token": "token:token",
 }
 

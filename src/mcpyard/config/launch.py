@@ -1,9 +1,13 @@
 """From an entry to something that can be dialled: variables expanded, paths made absolute."""
 
+import io
 import os
 import re
+from functools import cached_property
 from pathlib import Path
 
+from mcpyard.config.documents import decoded, read_bytes
+from mcpyard.config.home import Home
 from mcpyard.config.model import ServerEntry
 from mcpyard.transport.dialing import Address, Command, Target, is_url
 from mcpyard.transport.memory import Serving
@@ -11,30 +15,49 @@ from mcpyard.wire.errors import ConfigError
 from mcpyard.wire.fields import Fields
 from mcpyard.wire.headers import TOKEN
 
-_REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")
-_SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|cookie|dsn", re.IGNORECASE)
+_REFERENCE = re.compile(r"\$(\$?)\{((?:[^{}]|\{[^{}]*\})*)\}")
+_MAX_FILE_BYTES = 256 * 1024
+SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|cookie|dsn", re.IGNORECASE)
+
+
+def variables_file(home: Home) -> Path:
+    """For a hub that a desktop client starts, which sees nothing that a shell's profile sets."""
+    return home.settings / ".env"
 
 
 class Launch:
     """One entry, as it applies in one project."""
 
     def __init__(self, source: Path | None, key: str, entry: ServerEntry, project: str) -> None:
-        self._where = f'{source}: server "{key}"'
+        self._where = f'{source}: server "{key}"' if source else f'server "{key}"'
         self._key = key
         self._entry = entry
         self._project = project
         self._secrets: set[str] = set()
+        self._own: dict[str, str] = {}  # The entry's variables, which its other keys may use.
+        self.inherited: set[str] = set()  # The variables that came from this process.
 
     def target(self, builtin: Serving | None = None) -> Target:
         """Raises ConfigError, for instance if a variable is not set."""
         entry = self._entry
+        self._load_environment()
         place = builtin or (self._address(entry.url) if entry.url else self._command())
         secrets = tuple(sorted(self._secrets, key=len, reverse=True))
         return Target(self._key, place, entry.protocol, entry.start_timeout, secrets)
 
     def roots(self) -> list[Fields]:
+        if self._entry.roots:
+            self._load_environment()
         folders = (self._expand(root, "roots") for root in self._entry.roots)
         return [{"uri": f if "://" in f else Path(self._absolute(f)).as_uri()} for f in folders]
+
+    def _load_environment(self) -> None:
+        self._own = {}
+        if file := self._entry.env_file:
+            self._own = self._dotenv(self._absolute(self._expand(file, "envFile")), "envFile")
+            for name, value in self._own.items():
+                self._mask_if_secret(name, value)
+        self._own |= self._expand_all(self._entry.env, "env")
 
     def _command(self) -> Command:
         entry = self._entry
@@ -43,7 +66,7 @@ class Launch:
         command = os.path.expanduser(self._expand(entry.command, "command"))
         arguments = [self._expand(argument, "args") for argument in entry.args]
         cwd = self._absolute(self._expand(entry.cwd or ".", "cwd"))
-        return Command((command, *arguments), self._expand_all(entry.env, "env"), cwd)
+        return Command((command, *arguments), self._own, cwd)
 
     def _address(self, url: str) -> Address:
         url = self._expand(url, "url")
@@ -64,9 +87,12 @@ class Launch:
     def _expand_all(self, values: dict[str, str], key: str) -> dict[str, str]:
         expanded = {name: self._expand(value, f"{key}.{name}") for name, value in values.items()}
         for name, value in expanded.items():
-            if _SECRET_NAME.search(name):
-                self._secrets |= {value, value.rpartition(" ")[2]}
+            self._mask_if_secret(name, value)
         return expanded
+
+    def _mask_if_secret(self, name: str, value: str) -> None:
+        if SECRET_NAME.search(name) or ("://" in value and "@" in value):
+            self._secrets |= {value, value.rpartition(" ")[2]}
 
     def _expand(self, text: str, key: str) -> str:
         return _REFERENCE.sub(lambda m: m[0][1:] if m[1] else self._value(m[2], key), text)
@@ -81,15 +107,60 @@ class Launch:
         }
         if reference in editor_variables:
             return editor_variables[reference]
-        name, has_default, default = reference.removeprefix("env:").partition(":-")
-        value = os.environ.get(name)
-        if has_default and not value:
-            return default
-        if value is None:
-            raise ConfigError(
-                f'{self._where}, key "{key}": the variable {name} is not set. Set it where '
-                f"mcpyard starts, or give a default as ${{{name}:-default}}."
-            )
-        if _SECRET_NAME.search(name) or ("://" in value and "@" in value):
+        name, has_default, default = reference.partition(":-")
+        kind, colon, rest = name.partition(":")
+        if colon and kind == "file":
+            value = self._text_of(self._absolute(self._expand(rest, key)), key).strip()
             self._secrets.add(value)
-        return value
+            return value
+        if colon and kind not in ("env", "input"):
+            raise ConfigError(
+                f'{self._where}, key "{key}": the hub has no value for ${{{kind}:...}}. Write the '
+                "value in its place, or $${ to pass the text on as it is."
+            )
+        is_input = bool(colon) and kind == "input"
+        name = rest if colon else name
+        if is_input:
+            name = f"MCPYARD_INPUT_{re.sub('[^A-Z0-9]', '_', name.upper())}"
+        found = self._variable(name)
+        if has_default and not found:
+            return self._expand(default, key)
+        if found is None:
+            fault = f"the variable {name} is not set"
+            if is_input:
+                fault = f"the hub cannot ask for ${{input:{rest}}}, and {fault}"
+            raise ConfigError(
+                f'{self._where}, key "{key}": {fault}. Set it in {variables_file(Home.find())} or '
+                f"where mcpyard starts, or give a default as ${{{reference}:-default}}."
+            )
+        self._mask_if_secret("secret" if is_input else name, found)
+        return found
+
+    def _variable(self, name: str) -> str | None:
+        if name in self._own:
+            return self._own[name]
+        if name in self._kept:
+            return self._kept[name]
+        if name in os.environ:
+            self.inherited.add(name)
+        return os.environ.get(name)
+
+    @cached_property
+    def _kept(self) -> dict[str, str]:
+        path = variables_file(Home.find())
+        return self._dotenv(str(path), "env") if os.path.exists(path) else {}
+
+    def _dotenv(self, path: str, key: str) -> dict[str, str]:
+        from dotenv import dotenv_values
+
+        # Without interpolation, since a password may well hold a dollar sign.
+        values = dotenv_values(stream=io.StringIO(self._text_of(path, key)), interpolate=False)
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _text_of(self, path: str, key: str) -> str:
+        try:
+            if os.path.exists(path) and not os.path.isfile(path):  # A pipe would block the hub.
+                raise ConfigError(f"{path} is not a regular file.")
+            return decoded(Path(path), read_bytes(Path(path), _MAX_FILE_BYTES))
+        except ConfigError as error:
+            raise ConfigError(f'{self._where}, key "{key}": {error.message}') from None

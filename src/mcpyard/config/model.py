@@ -21,55 +21,83 @@ def legal(name: str) -> str:
     return _ILLEGAL.sub("_", name)
 
 
+def _about(description: str) -> Meta:
+    """Editors show the description, by way of the JSON Schema."""
+    return Meta(description=description)
+
+
 class ToolOverride(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
-    name: str | None = None  # Replaces the tool's own name; the prefix stays.
-    description: str | None = None
-    hint: str | None = None  # Appended to the description.
-    disabled: bool = False
+    """Changes to one tool."""
+
+    name: Annotated[str | None, _about("Replaces the tool's own name. The prefix stays.")] = None
+    description: Annotated[str | None, _about("Replaces the tool's description.")] = None
+    hint: Annotated[str | None, _about("Appended to the tool's description.")] = None
+    disabled: Annotated[bool, _about("The tool is neither listed nor callable.")] = False
 
 
 class ServerEntry(Struct, rename="camel", omit_defaults=True, kw_only=True):
-    command: str | None = None
-    args: list[str] = []
-    env: dict[str, str] = {}
-    env_file: str | None = None
-    cwd: str | None = None
-    url: str | None = None
-    headers: dict[str, str] = {}
-    type: Literal["stdio", "http", "sse"] | None = None
-    builtin: Literal["system"] | None = None
-    disabled: bool = False
-    prefix: str | None = None
-    protocol: str | None = None
-    roots: list[str] = []
-    shared: bool = False
-    start_timeout: Seconds = START_TIMEOUT
-    call_timeout: Seconds = 600
-    question_timeout: Seconds = QUESTION_TIMEOUT
-    idle_timeout: Seconds = 900
-    keep_alive: bool = False
-    max_calls: Annotated[int, Meta(ge=1)] = 128
-    validate: bool = True
-    include_tools: list[str] | None = None  # If given, no other tool is offered.
-    tools: dict[str, ToolOverride] = {}
+    """One server: a command, a URL, or one that is built in."""
+
+    command: Annotated[str | None, _about("The program to run, without its arguments.")] = None
+    args: Annotated[list[str], _about("The program's arguments.")] = []
+    env: Annotated[dict[str, str], _about("Environment variables for the program.")] = {}
+    env_file: Annotated[str | None, _about("A .env file with more variables.")] = None
+    cwd: Annotated[str | None, _about("Where the program runs. Default: the project.")] = None
+    url: Annotated[str | None, _about("The http(s) address of a remote server.")] = None
+    headers: Annotated[dict[str, str], _about("HTTP headers for every request.")] = {}
+    type: Annotated[
+        Literal["stdio", "http", "sse"] | None, _about("The transport. Default: detected.")
+    ] = None
+    builtin: Annotated[Literal["system"] | None, _about("A server inside the hub.")] = None
+    disabled: Annotated[bool, _about("The server is neither started nor listed.")] = False
+    prefix: Annotated[
+        str | None, _about('Goes before tool and prompt names; "" for none. Default: the key.')
+    ] = None
+    protocol: Annotated[str | None, _about("The MCP revision to speak. Default: detected.")] = None
+    roots: Annotated[list[str], _about("Folders or URIs to offer the server as roots.")] = []
+    shared: Annotated[bool, _about("One process serves every user and project.")] = False
+    start_timeout: Annotated[Seconds, _about("Seconds that the server has to start.")] = (
+        START_TIMEOUT
+    )
+    call_timeout: Annotated[Seconds, _about("Seconds that a call may go without progress.")] = 600
+    question_timeout: Annotated[Seconds, _about("Seconds that a question waits for an answer.")] = (
+        QUESTION_TIMEOUT
+    )
+    idle_timeout: Annotated[Seconds, _about("Seconds without use before the server stops.")] = 900
+    keep_alive: Annotated[bool, _about("The server is never stopped for being idle.")] = False
+    max_calls: Annotated[int, Meta(ge=1), _about("The most calls in flight at once.")] = 128
+    validate: Annotated[bool, _about("Check arguments against each tool's schema.")] = True
+    include_tools: Annotated[list[str] | None, _about("If given, no other tool is offered.")] = None
+    tools: Annotated[dict[str, ToolOverride], _about("Changes to tools, by their own names.")] = {}
 
 
 class ClientProfile(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
     """How the hub fits itself to the clients whose name matches a pattern."""
 
-    schemas: Literal["original", "plain", "gemini"] = "original"
-    preview_bytes: Annotated[int, Meta(ge=1024)] | None = None
-    handle_after: Seconds | None = None
-    resources_as_tools: bool = False
-    prompts_as_tools: bool = False
+    schemas: Annotated[
+        Literal["original", "plain", "gemini"], _about("The form in which tool schemas are listed.")
+    ] = "original"
+    preview_bytes: Annotated[
+        Annotated[int, Meta(ge=1024)] | None, _about("A larger result is replaced by a preview.")
+    ] = None
+    handle_after: Annotated[
+        Seconds | None, _about("Seconds after which a running call returns a handle.")
+    ] = None
+    resources_as_tools: Annotated[bool, _about("Also offer resources through tools.")] = False
+    prompts_as_tools: Annotated[bool, _about("Also offer prompts through tools.")] = False
 
 
 class Settings(Struct, rename="camel", omit_defaults=True, kw_only=True):
     """The keys that may stand beside `mcpServers`."""
 
-    max_name_length: Annotated[int, Meta(ge=24, le=128)] = 48
-    session_timeout: Seconds = 3600
-    clients: dict[str, ClientProfile] = {}  # By pattern; the first that matches applies.
+    max_name_length: Annotated[
+        int, Meta(ge=24, le=128), _about("Longer tool and prompt names are shortened.")
+    ] = 48
+    session_timeout: Annotated[Seconds, _about("Seconds before an unused session expires.")] = 3600
+    clients: Annotated[
+        dict[str, ClientProfile],
+        _about("Profiles by client name pattern. The first match applies."),
+    ] = {}
 
 
 class Config(Struct, kw_only=True):

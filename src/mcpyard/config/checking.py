@@ -1,0 +1,137 @@
+"""From parsed data to the model, with errors that name the key and never show the value."""
+
+import json
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from difflib import get_close_matches
+from functools import cache
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from mcpyard.config.jsonc import Repeated
+from mcpyard.config.model import ServerEntry, legal
+from mcpyard.era.revisions import REVISIONS
+from mcpyard.wire.errors import ConfigError
+from mcpyard.wire.methods import SEPARATOR
+
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+@cache
+def keys_of(model: type) -> dict[str, inspect.Type]:
+    info = inspect.type_info(model)
+    assert isinstance(info, inspect.StructType)
+    return {field.encode_name: field.type for field in info.fields}
+
+
+def plain_spelling(key: str) -> str:
+    return re.sub(r"[-_\s]", "", key).lower()
+
+
+def unused(key: str, known: Iterable[str]) -> str:
+    meant = "".join(f' Did you mean "{m}"?' for m in get_close_matches(key, known, 1, 0.7))
+    return f'"{key}" is not a key that mcpyard uses.{meant}'
+
+
+def refuse_guards(fields: dict[str, Any], *guards: str) -> None:
+    """Ignoring a guard would leave open what the user meant to close."""
+    for key, value in fields.items():
+        if plain_spelling(key) in map(plain_spelling, guards) and value not in (None, False, []):
+            raise ConfigError(f': this version cannot enforce "{key}". Remove it to go on.')
+
+
+def checked(value: Any, kind: inspect.Type, key: str) -> Any:
+    """The value as plain data of that kind. The error's text continues a sentence about a place."""
+    if isinstance(value, Repeated):
+        raise ConfigError(f', key "{key}": it is given twice. Keep one.')
+    match kind:
+        case inspect.Metadata():
+            return checked(value, kind.type, key)
+        case inspect.UnionType():  # Always with None, which stands for a key that is left out.
+            return checked(value, kind.types[0], key)
+        case inspect.StructType() if isinstance(value, dict):
+            known = keys_of(kind.cls)
+            if stray := next((name for name in value if name not in known), None):
+                raise ConfigError(f', key "{key}": {unused(stray, known)}')
+            return {n: checked(v, known[n], f"{key}.{n}") for n, v in _given(value)}
+        case inspect.DictType() if isinstance(value, dict):
+            return {
+                checked(n, kind.key_type, key): checked(v, kind.value_type, f"{key}.{n}")
+                for n, v in _given(value)
+            }
+        case inspect.ListType() if isinstance(value, list):
+            return [checked(v, kind.item_type, f"{key}[{n}]") for n, v in enumerate(value)]
+    try:
+        return _scalar(value, kind)
+    except (ValueError, ArithmeticError):
+        raise ConfigError(f', key "{key}": it must be {_described(kind)}.') from None
+
+
+def _given(fields: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in fields.items() if value is not None]
+
+
+def _scalar(value: Any, kind: inspect.Type) -> Any:
+    match kind:
+        case inspect.StrType() if isinstance(value, int | float | Decimal):
+            # People write a port as a number, though a process only takes text.
+            return json.dumps(value) if isinstance(value, bool) else str(value)
+        case inspect.StrType() if isinstance(value, str) and not _NOT_TEXT.search(value):
+            return value
+        case inspect.LiteralType() if value in kind.values:
+            return value
+        case inspect.BoolType():
+            return msgspec.convert(value, bool, strict=False)
+        case inspect.IntType() | inspect.FloatType():
+            number = msgspec.convert(value, float, strict=False)
+            above = number > kind.gt if kind.gt is not None else number >= (kind.ge or 0)
+            whole = number == int(number)
+            if above and number <= (kind.le or number):
+                if whole:
+                    return int(number)
+                if isinstance(kind, inspect.FloatType):
+                    return number
+    raise ValueError
+
+
+def _described(kind: inspect.Type) -> str:
+    match kind:
+        case inspect.LiteralType():
+            return " or ".join(f'"{value}"' for value in kind.values)
+        case inspect.IntType() | inspect.FloatType():
+            bounds = {"above": kind.gt, "at least": kind.ge, "at most": kind.le}
+            noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number of seconds"
+            return ", ".join([noun, *(f"{w} {n}" for w, n in bounds.items() if n is not None)])
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.ListType():
+            return 'a list, as in ["one", "two"]'
+        case inspect.StrType():
+            return "text"
+    return 'an object, as in {"name": ...}'
+
+
+def checked_entry(fields: dict[str, Any]) -> ServerEntry:
+    """`fields` has only keys of the model."""
+    data = {key: checked(value, keys_of(ServerEntry)[key], key) for key, value in _given(fields)}
+    entry = msgspec.convert(data, ServerEntry)
+    if fault := _contradiction(entry):
+        raise ConfigError(f": {fault}")
+    return entry
+
+
+def _contradiction(entry: ServerEntry) -> str | None:
+    if sum(map(bool, (entry.command, entry.url, entry.builtin))) != 1:
+        return 'it needs exactly one of "command", "url" and "builtin".'
+    if entry.type and not (entry.command if entry.type == "stdio" else entry.url):
+        return f'"type": "{entry.type}" needs a "{"command" if entry.type == "stdio" else "url"}".'
+    if entry.url and not entry.url.lower().startswith(("http://", "https://", "${")):
+        return '"url" must begin with http:// or https://.'
+    if entry.protocol is not None and entry.protocol not in REVISIONS:
+        return f'"protocol" must be one of {", ".join(REVISIONS)}.'
+    if entry.prefix and (legal(entry.prefix) != entry.prefix or entry.prefix.endswith(SEPARATOR)):
+        return f'"prefix" may hold letters, digits, _ and -, and gets its {SEPARATOR} by itself.'
+    return None

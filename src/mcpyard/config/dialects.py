@@ -1,0 +1,301 @@
+"""One entry, from any client's spelling to ours.
+
+Clients rarely give one key two meanings, so every spelling is understood in every file. Only the
+unit of `timeout`, the default transport and the syntax of variables depend on the client.
+"""
+
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from msgspec import inspect
+
+from mcpyard.config import clients
+from mcpyard.config.checking import (
+    checked,
+    checked_entry,
+    keys_of,
+    plain_spelling,
+    refuse_guards,
+    unused,
+)
+from mcpyard.config.clients import ClientApp
+from mcpyard.config.jsonc import Repeated
+from mcpyard.config.model import ServerEntry
+from mcpyard.wire.errors import ConfigError
+
+_TEXT = inspect.StrType()
+_FLAG = inspect.BoolType()
+_NUMBER = inspect.FloatType(ge=0)
+_NAMES = inspect.ListType(_TEXT)
+_PAIRS = inspect.DictType(_TEXT, _TEXT)
+
+_TYPES = {"streamablehttp": "http", "local": "stdio"}
+_LABELS = "name description id source gallery version icon logoUrl provider providerUrl tags"
+_APPROVED = ("autoApprove", "alwaysAllow", "trust")
+_SILENT_MODES = ("auto", "approve")  # Codex's modes that add no question to its default.
+_BARE_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
+
+
+class Unsupported(ConfigError):
+    """The entry may be right for its client, but the hub has no way to run it."""
+
+
+class Translation:
+    """Raises ConfigError, whose text continues a sentence that names the server."""
+
+    def __init__(self, given: Any, client: ClientApp | None, project: Path | None) -> None:
+        if isinstance(given, Repeated):
+            raise ConfigError(" is given twice. Rename or remove one.")
+        if not isinstance(given, dict):
+            raise ConfigError(' must be an object with a "command" or a "url".')
+        self.notes: list[str] = []
+        self.is_partial = False  # Something that the client does for this server is left behind.
+        self._is_inferred = client is None
+        self._client = client or clients.client_of_entry(given)
+        self._left = _flattened(given)
+        self._fields: dict[str, Any] = {}
+        refuse_guards(self._left, "sandbox", "sandboxEnabled", "policy")
+        self._transport()
+        self._switches()
+        self._timeouts()
+        self._take_own_keys()
+        self._variables()
+        self._credentials()
+        if project:
+            self._pin_to(project)
+        self.entry = self._finished()
+
+    def _take(self, *keys: str, kind: inspect.Type | None = None) -> Any:
+        """The first of these keys that has a value. All of them count as understood."""
+        found = [
+            (spelling, self._left.pop(spelling))
+            for key in keys
+            for spelling in list(self._left)
+            if plain_spelling(spelling) == plain_spelling(key)
+        ]
+        for key, value in found:
+            if value is not None and value != "":
+                return checked(value, kind, key) if kind else value
+        return None
+
+    def _transport(self) -> None:
+        kind = plain_spelling(self._take("type", "transportType", "transport", kind=_TEXT) or "")
+        kind = _TYPES.get(kind, kind)
+        streamable = self._take("httpUrl", kind=_TEXT)
+        url = self._take("baseUrl", "serverUrl", "url", kind=_TEXT)
+        url = (streamable or url or "").strip()
+        command = self._take("command")
+        if self._client is clients.CHERRY:
+            command = None if url else command
+            kind = "http" if "http" in kind else "" if url and kind == "stdio" else kind
+        if kind == "inmemory":
+            raise Unsupported(" is built into its client, and runs only there.")
+        if kind in ("ws", "websocket") or url.startswith(("ws:", "wss:", "unix:", "pipe:")):
+            raise Unsupported(': its "type" or "url" needs a transport other than stdio or HTTP.')
+        if not (command or url) and (self._client is clients.ZED or "settings" in self._left):
+            raise Unsupported(' has no "command": it is an extension, which only Zed can run.')
+        if streamable:
+            kind = "http"
+        elif kind == "remote" or (kind == "http" and self._client is clients.VSCODE):
+            kind = ""  # VS Code falls back to SSE, which is what detection does.
+        elif url and not kind and not self._is_inferred:
+            kind = self._default_transport(url)
+        if isinstance(command, list) and command:
+            command, *first = checked(command, _NAMES, "command")
+            self._fields["args"] = first + (self._take("args", kind=_NAMES) or [])
+        is_implied = kind == "stdio" and command
+        self._fields |= {"command": command, "url": url or None}
+        self._fields["type"] = None if is_implied else kind or None
+        if headers := self._take("http_headers", kind=_PAIRS):
+            self._fields["headers"] = headers | (self._take("headers", kind=_PAIRS) or {})
+
+    def _default_transport(self, url: str) -> str:
+        if self._client is clients.CHERRY:
+            return "http" if url.endswith("/mcp") else "sse"
+        return "sse" if self._client is clients.CLINE else ""
+
+    def _switches(self) -> None:
+        is_on = [self._take(key, kind=_FLAG) for key in ("enabled", "isActive")]
+        self._fields["disabled"] = bool(self._take("disabled", kind=_FLAG)) or False in is_on
+        tools = self._take("tools") or {}
+        lists = [self._take(key, kind=_NAMES) for key in ("includeTools", "enabled_tools")]
+        if isinstance(tools, list):
+            lists.append(None if "*" in tools else checked(tools, _NAMES, "tools"))
+            tools = {}
+        # Gemini CLI lets a name be followed by arguments in brackets.
+        if allowed := [
+            [n.partition("(")[0] for n in names] for names in lists if names is not None
+        ]:
+            self._fields["includeTools"] = [n for n in allowed[0] if all(n in a for a in allowed)]
+        tools, asked = _without_approval(tools)
+        asked += self._take("disabledAutoApproveTools", kind=_NAMES) or []
+        tools = checked(tools, keys_of(ServerEntry)["tools"], "tools")
+        off = [*asked]
+        for key in ("excludeTools", "disabledTools"):
+            off += self._take_all(key)
+        self._fields["tools"] = tools | {n: tools.get(n, {}) | {"disabled": True} for n in off}
+        self._approvals(asked)
+
+    def _take_all(self, key: str) -> list[str]:
+        """A list of things to close may be there in several spellings, and each one counts."""
+        spellings = [s for s in self._left if plain_spelling(s) == plain_spelling(key)]
+        return [n for s in spellings for n in checked(self._left.pop(s) or [], _NAMES, s)]
+
+    def _approvals(self, asked: list[str]) -> None:
+        cannot = "needed your approval for each call, which this version cannot ask for"
+        if asked:
+            self._lose(f'{", ".join(asked)} {cannot}, and so stays switched off under "tools".')
+        if (self._take("default_tools_approval_mode") or "auto") not in _SILENT_MODES:
+            self._fields["disabled"] = True
+            self._lose(f'Its tools {cannot}, so it is "disabled".')
+        for key in _APPROVED:
+            if self._take(key):
+                self.notes.append(
+                    f'"{key}" is not carried over: each client asks by its own rules.'
+                )
+
+    def _timeouts(self) -> None:
+        for ours, key, scale in (
+            ("startTimeout", "startup_timeout_ms", 1000),
+            ("startTimeout", "startup_timeout_sec", 1),
+            ("callTimeout", "tool_timeout_sec", 1),
+        ):
+            if number := self._take(key, kind=_NUMBER):
+                self._fields[ours] = number / scale
+        if not (number := self._take("timeout", kind=_NUMBER)):
+            return
+        client = self._client
+        if not (client and client.timeout_unit):
+            self.notes.append(
+                f'"timeout": {number} is not used, since it means seconds to some clients and '
+                'milliseconds to others. Write "callTimeout", in seconds.'
+            )
+            return
+        self._fields["callTimeout"] = number if client.timeout_unit == "seconds" else number / 1000
+        if self._is_inferred:
+            self.notes.append(
+                f'"timeout": {number} is read as {client.timeout_unit}, since the entry has keys '
+                f'of {client.title}. If that is wrong, write "callTimeout", in seconds.'
+            )
+
+    def _take_own_keys(self) -> None:
+        for key, kind in keys_of(ServerEntry).items():
+            if key == "prefix" and self._left.get(key) == "":
+                self._fields[key] = ""
+            if (value := self._take(key, kind=kind)) is not None:
+                self._fields[key] = value
+
+    def _rewrite(self, change: Callable[[str], str]) -> None:
+        """Every text in which variables are expanded."""
+        for key in ("command", "args", "env", "envFile", "cwd", "url", "headers"):
+            match self._fields.get(key):
+                case str(text):
+                    self._fields[key] = change(text)
+                case list(items):
+                    self._fields[key] = [change(item) for item in items]
+                case dict(pairs):
+                    self._fields[key] = {name: change(item) for name, item in pairs.items()}
+
+    def _variables(self) -> None:
+        if self._client is clients.CODEX:  # It expands nothing.
+            self._rewrite(lambda text: re.sub(r"\$\{[^{}]*\}", r"$\g<0>", text))
+        elif self._client is clients.GEMINI and not self._is_inferred:
+            self._rewrite(lambda text: _BARE_VARIABLE.sub(r"${\1}", text))
+            if os.name == "nt":
+                self._rewrite(lambda text: re.sub(r"%([A-Za-z_]\w+)%", r"${\1}", text))
+        else:
+            for key in ("env", "headers"):
+                for name, value in self._fields.get(key, {}).items():
+                    if re.fullmatch(r"(\w+ )?\$[A-Z][A-Z0-9_]*", value):
+                        self._bare_variable(key, name, value)
+
+    def _bare_variable(self, key: str, name: str, value: str) -> None:
+        if self._client is clients.GEMINI:
+            self._fields[key][name] = _BARE_VARIABLE.sub(r"${\1}", value)
+        else:
+            self.notes.append(
+                f'"{key}.{name}" is taken literally. A variable is written ${{NAME}}.'
+            )
+
+    def _credentials(self) -> None:
+        env = {name: f"${{{name}}}" for name in self._take("env_vars", kind=_NAMES) or []}
+        by_name = self._take("env_http_headers", kind=_PAIRS) or {}
+        headers = {header: f"${{{name}}}" for header, name in by_name.items()}
+        if token := self._take("bearer_token", kind=_TEXT):
+            headers["Authorization"] = f"Bearer {token}"
+        if name := self._take("bearer_token_env_var", kind=_TEXT):
+            headers["Authorization"] = f"Bearer ${{{name}}}"
+        self._fields["env"] = env | self._fields.get("env", {})
+        self._fields["headers"] = self._fields.get("headers", {}) | headers
+        if self._take("headersHelper"):
+            raise Unsupported(
+                ': the hub does not run a "headersHelper". Put its output under "headers", '
+                "as a variable or as ${file:PATH}."
+            )
+        for key in ("oauth", "auth", "authProviderType"):
+            if self._take(key):
+                self._lose(f'"{key}" is not carried over. The hub needs a token under "headers".')
+
+    def _pin_to(self, project: Path) -> None:
+        """Otherwise "./server" would be looked for, and run, in whichever project is open."""
+        folder = str(project).replace("${", "$${")
+        values = dict.fromkeys(
+            ("workspaceFolder", "CLAUDE_PLUGIN_ROOT", "CLAUDE_PROJECT_DIR"), folder
+        )
+        values["workspaceFolderBasename"] = os.path.basename(folder)
+        reference = re.compile(rf"(?<!\$)\$\{{({'|'.join(values)})(?::-[^{{}}]*)?\}}")
+        self._rewrite(lambda text: reference.sub(lambda m: values[m[1]], text))
+        if self._fields["command"]:
+            self._fields.setdefault("cwd", ".")
+        for key in ("cwd", "envFile"):
+            if (path := self._fields.get(key)) and not path.startswith(("~", "${")):
+                self._fields[key] = os.path.normpath(os.path.join(folder, path))
+
+    def _lose(self, note: str) -> None:
+        self.is_partial = True
+        self.notes.append(note)
+
+    def _finished(self) -> ServerEntry:
+        self._take(*_LABELS.split(), "sandbox", "sandboxEnabled", "policy")
+        strays = [
+            unused(key, keys_of(ServerEntry))
+            for key, value in self._left.items()
+            if value not in (None, "", [], {}) and not key.startswith(("//", "_", "$"))
+        ]
+        try:
+            entry = checked_entry(self._fields)
+        except ConfigError as error:
+            raise ConfigError(" ".join([error.message, *strays])) from None
+        self.notes += strays
+        return entry
+
+
+def _flattened(given: dict[str, Any]) -> dict[str, Any]:
+    """Cline may nest the launch settings under "transport", and old Zed under "command"."""
+    flat = dict(given)
+    for key in ("transport", "command"):
+        if isinstance(inner := flat.get(key), dict):
+            del flat[key]
+            flat |= {"command" if name == "path" else name: v for name, v in inner.items()}
+    for key, value in flat.items():
+        if isinstance(value, Repeated):
+            checked(value, _TEXT, key)
+    return flat
+
+
+def _without_approval(tools: Any) -> tuple[Any, list[str]]:
+    """Codex's table of tools as ours, and the tools that it asks about."""
+    if not isinstance(tools, dict):
+        return tools, []
+    ours, asked = {}, []
+    for name, keys in tools.items():
+        if isinstance(keys, dict) and "approval_mode" in keys:
+            keys = dict(keys)
+            if keys.pop("approval_mode") not in _SILENT_MODES:
+                asked.append(name)
+        if keys != {}:
+            ours[name] = keys
+    return ours, asked

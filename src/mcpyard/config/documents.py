@@ -1,0 +1,165 @@
+"""A JSON or TOML file as text and as data, and changes that keep the two in step."""
+
+import codecs
+import json
+import os
+import stat
+from collections.abc import Callable
+from difflib import SequenceMatcher
+from pathlib import Path
+from typing import Any
+
+from mcpyard.config import jsonc
+from mcpyard.config.jsonc import Keys
+from mcpyard.wire.errors import ConfigError
+
+MAX_FILE_BYTES = 128 * 1024 * 1024  # Claude Code keeps its history in the same file.
+
+
+def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
+    try:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            # A read sets aside all that it is asked for, and a pipe does not know its size.
+            data = file.read(min(status.st_size, limit) + 1)
+            if not stat.S_ISREG(status.st_mode):
+                data += file.read(limit)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ConfigError(f"{path} cannot be read: {reason}.") from None
+    if len(data) > limit:
+        raise ConfigError(f"{path} is over the limit of {limit:,} bytes.")
+    return data
+
+
+def decoded(path: Path, data: bytes) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8. Save it again in that encoding.") from None
+
+
+class Document:
+    def __init__(self, path: Path, raw: bytes) -> None:
+        self.path = path
+        self.raw = raw
+        self.is_toml = path.suffix.lower() == ".toml"
+        self.text = decoded(path, raw)
+        self.data = self._parsed()
+
+    @classmethod
+    def read(cls, path: Path) -> "Document":
+        return cls(path, read_bytes(path))
+
+    @classmethod
+    def read_if_there(cls, path: Path) -> "Document":
+        return cls.read(path) if os.path.exists(path) else cls(path, b"")
+
+    def _parsed(self) -> dict[str, Any]:
+        try:
+            data = _toml_loads(self.text) if self.is_toml else jsonc.loads(self.text)
+        except RecursionError:
+            raise ConfigError(f"{self.path} is nested too deeply to be a configuration.") from None
+        except (ValueError, ArithmeticError) as error:
+            kind = "TOML" if self.is_toml else "JSON"
+            raise ConfigError(f"{self.path} is not valid {kind}: {error}.") from None
+        if not isinstance(data, dict):
+            raise ConfigError(f'{self.path} must hold one object, with the key "mcpServers".')
+        return data
+
+    def get(self, *keys: str) -> Any:
+        value: Any = self.data
+        for key in keys:
+            value = value.get(key) if isinstance(value, dict) else None
+            if isinstance(value, jsonc.Repeated):
+                raise ConfigError(f'{self.path}: "{key}" is given twice. Merge the two.')
+        return value
+
+    def with_value(self, keys: Keys, value: Any) -> "Document":
+        if self.get(*keys) == value:
+            return self
+        self._check_way(keys)
+        if self.is_toml:
+            changed = self._with_text(_toml_edited(self.text, lambda d: _put(d, keys, value)))
+        else:
+            changed = self._with_text(jsonc.with_value(self.text, keys, value))
+        return self._verified(changed, keys, present=True)
+
+    def without(self, keys: Keys) -> "Document":
+        self._check_way(keys)
+        if keys[-1] not in (self.get(*keys[:-1]) or {}):
+            return self
+        if self.is_toml:
+            changed = self._with_text(_toml_edited(self.text, lambda d: _drop(d, keys)))
+        else:
+            changed = self._with_text(jsonc.without(self.text, keys))
+        # A key that was given twice goes twice.
+        return self._verified(changed, keys, present=False).without(keys)
+
+    def _check_way(self, keys: Keys) -> None:
+        for depth in range(1, len(keys)):
+            if not isinstance(self.get(*keys[:depth]), dict | None):
+                raise ConfigError(
+                    f'{self.path}: "{keys[depth - 1]}" must be an object that maps names to '
+                    "values before the file can be edited."
+                )
+
+    def _with_text(self, text: str) -> "Document":
+        encoding = json.detect_encoding(self.raw)
+        if self.raw.startswith(codecs.BOM_UTF16_BE):  # The codec would write this machine's order.
+            encoding, text = "utf-16-be", f"\ufeff{text}"
+        return Document(self.path, text.encode(encoding, "backslashreplace"))
+
+    def _verified(self, changed: "Document", keys: Keys, *, present: bool) -> "Document":
+        """No edit is saved unless the file, read again, differs in that one place only."""
+        if _apart_from(changed.data, keys) != _apart_from(self.data, keys) or (
+            present and changed.get(*keys) is None
+        ):
+            raise ConfigError(
+                f'{self.path} is laid out so that "{".".join(keys)}" cannot be changed safely. '
+                "Nothing was written; make the change in an editor."
+            )
+        return changed
+
+
+def _apart_from(data: Any, keys: Keys) -> dict[str, Any]:
+    rest = dict(data or {})
+    inner = rest.pop(keys[0], None)
+    if keys[1:] and (inner := _apart_from(inner, keys[1:])):
+        rest[keys[0]] = inner
+    return rest
+
+
+def _toml_loads(text: str) -> dict[str, Any]:
+    import tomllib
+
+    return tomllib.loads(text)
+
+
+def _toml_edited(text: str, change: Callable[[Any], None]) -> str:
+    import tomlkit
+
+    is_crlf = 0 < text.count("\r\n") == text.count("\n")
+    text = text.replace("\r\n", "\n") if is_crlf else text
+    document = tomlkit.parse(text)
+    change(document)
+    old, new = text.splitlines(True), document.as_string().splitlines(True)
+    # tomlkit drops a table along with the comments that introduce the next one.
+    lines = []
+    for kind, a, b, c, d in SequenceMatcher(None, old, new, autojunk=False).get_opcodes():
+        if kind == "delete":
+            lines += [line for line in old[a:b] if line.lstrip().startswith("#")]
+        lines += new[c:d]
+    return "".join(lines).replace("\n", "\r\n" if is_crlf else "\n")
+
+
+def _put(table: Any, keys: Keys, value: Any) -> None:
+    while keys[1:] and keys[0] in table:
+        table, keys = table[keys[0]], keys[1:]
+    table[keys[0]] = jsonc.nested(keys[1:], value)
+
+
+def _drop(table: Any, keys: Keys) -> None:
+    for key in keys[:-1]:
+        table = table[key]
+    del table[keys[-1]]

@@ -1,0 +1,158 @@
+"""Gathering the servers of other clients' files into the user's own."""
+
+import itertools
+import os
+import re
+from pathlib import Path
+from typing import Literal
+
+from msgspec import Struct
+
+from mcpyard.config.clients import CLIENTS, ClientApp
+from mcpyard.config.documents import Document
+from mcpyard.config.home import Home
+from mcpyard.config.launch import Launch
+from mcpyard.config.likeness import Imported, merged, offers_more
+from mcpyard.config.model import Config, ServerEntry, default_prefix
+from mcpyard.config.own_file import OwnFile
+from mcpyard.config.reading import config_in
+from mcpyard.config.running import running_hub
+from mcpyard.config.sources import Found, Source, hub_subcommand
+from mcpyard.wire.errors import ConfigError
+
+_DEFAULT_PORT = "7337"
+_LOCAL_HUB = re.compile(
+    r"https?://(?:localhost|127\.0\.0\.1|\[::1\]|0\.0\.0\.0):(\d+)/(?:mcp|sse)\b"
+)
+
+
+class Outcome(Struct, omit_defaults=True):
+    """What became of one entry. It holds no value from the entry, since any may be a secret."""
+
+    name: str
+    status: Literal["added", "merged", "present", "skipped"]
+    key: str | None = None  # Its name in the user's own file.
+    reason: str | None = None
+    notes: list[str] = []
+
+
+class FileReport(Struct, omit_defaults=True):
+    file: str
+    client: str | None = None
+    servers: list[Outcome] = []
+    error: str | None = None
+
+
+def users_files() -> list[tuple[Path, ClientApp]]:
+    """Never a project's, since a cloned repository's commands are not to be trusted."""
+    files: dict[str, tuple[Path, ClientApp]] = {}
+    for client in CLIENTS.values():
+        for path in client.user_files():
+            files.setdefault(os.path.realpath(path), (path, client))
+    return list(files.values())
+
+
+def is_the_hub(name: str, entry: ServerEntry, home: Home) -> bool:
+    if hub_subcommand(entry):
+        return True
+    ports = _LOCAL_HUB.findall(" ".join([entry.url or "", *entry.args]))
+    if not ports or name == "mcpyard" or _DEFAULT_PORT in ports:
+        return bool(ports)
+    hub = running_hub(home)
+    return hub is not None and hub.origin.rpartition(":")[2] in ports
+
+
+def why_it_cannot_start(key: str, entry: ServerEntry) -> str | None:
+    """As far as that can be told without starting it."""
+    try:
+        if not entry.builtin:
+            Launch(None, key, entry, os.getcwd()).target()
+    except ConfigError as error:
+        return error.message.removeprefix(f'server "{key}", ')
+    return None
+
+
+class Import:
+    """Entries that are already in the user's file are never changed."""
+
+    def __init__(self, home: Home) -> None:
+        self.own = OwnFile(home)
+        self.reports: list[FileReport] = []
+        self._home = home
+        self._config: Config = config_in(self.own.document)
+        self._taken = set(self.own.servers())
+        self._imported = Imported(home)
+        self._new: set[str] = set()
+
+    def take(self, path: Path, client: ClientApp | None) -> None:
+        """Raises ConfigError if the file as a whole cannot be read."""
+        source = Source(Document.read(path), client)
+        client, servers = source.client, source.servers()
+        outcomes = [self._take(found, client) for found in servers]
+        self.reports.append(FileReport(str(path), client and client.name, outcomes))
+
+    def _take(self, found: Found, client: ClientApp | None) -> Outcome:
+        name, entry, servers = found.name, found.entry, self._config.servers
+        if not entry:
+            return Outcome(name, "skipped", reason=_sentence(str(found.fault)))
+        if is_the_hub(name, entry, self._home):
+            return Outcome(name, "skipped", reason="It is mcpyard itself.")
+        key = self._imported.match(entry, servers, name)
+        if key and key not in self._new:
+            wider = "The hub offers tools of it that this entry holds back."
+            return Outcome(name, "present", key, notes=[wider] * offers_more(servers[key], entry))
+        notes = list(found.notes)
+        if key:
+            if offers_more(entry, servers[key]) or offers_more(servers[key], entry):
+                notes.append("The two differ in what is switched off. What either has off is off.")
+            servers[key] = merged(servers[key], entry)
+            self.own.put(key, servers[key])
+            return Outcome(name, "merged", key, notes=notes)
+        key = self._free_name(found, client)
+        if entry.prefix in map(self._config.prefix_of, servers) and entry.prefix:
+            notes.append(f'Its prefix "{entry.prefix}" is taken, so it goes by its name.')
+            entry.prefix = None
+        servers[key] = entry
+        self._new.add(key)
+        self._imported.remember(entry, key)
+        self.own.put(key, entry)
+        return Outcome(name, "added", key, notes=notes + _cautions(found, entry, key))
+
+    def _free_name(self, found: Found, client: ClientApp | None) -> str:
+        prefixes = {self._config.prefix_of(key) for key in self._config.servers}
+        origin = found.only_in.name if found.only_in else client and client.name
+        numbered = (f"{found.name}-{number}" for number in itertools.count(2))
+        names = itertools.chain([found.name], [f"{found.name}-{origin}"] * bool(origin), numbered)
+        taken = self._taken | self._new
+        return next(n for n in names if n not in taken and default_prefix(n) not in prefixes)
+
+    def save(self) -> Path | None:
+        """Returns the backup, if there is one."""
+        self.own.check()
+        backup = self.own.save(private=True)
+        self._imported.save()
+        return backup
+
+
+def _sentence(predicate: str) -> str:
+    if predicate.startswith(" "):
+        return f"It{predicate}"
+    text = predicate[2:]
+    return text[0].upper() + text[1:]
+
+
+def _cautions(found: Found, entry: ServerEntry, key: str) -> list[str]:
+    if entry.disabled:
+        return ["It is switched off, and stays so."]
+    notes = []
+    if found.only_in:
+        notes.append(f"It was limited to {found.only_in}. The hub offers it in every project.")
+    if fault := why_it_cannot_start(key, entry):
+        notes.append(f"It cannot start yet: {fault}")
+    if not entry.cwd and any(
+        w.startswith(("./", "../")) for w in [entry.command or "", *entry.args]
+    ):
+        notes.append(
+            'Its relative paths start from whichever project is open. Set "cwd" to fix one.'
+        )
+    return notes

@@ -1,0 +1,199 @@
+"""JSON with comments: reading it, and changing one member while every other character stays."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+Keys = tuple[str, ...]
+
+# json5 reads about 50 kB a second, so it gets only small files that the standard parser refuses.
+_MOST_FOR_JSON5 = 128 * 1024
+
+_STRING = r""" "(?:[^"\\]++|\\.)*+"? | '(?:[^'\\]++|\\.)*+'? """
+_COMMENT = r" //[^\r\n]*+ | /\*(?:.*?\*/|.*) "
+_FLAGS = re.VERBOSE | re.DOTALL
+_EXTRAS = re.compile(rf"{_STRING} | ({_COMMENT} | ,(?=(?:\s|{_COMMENT})*+[\]}}]))", _FLAGS)
+_TOKENS = re.compile(rf"""({_COMMENT}) | {_STRING} | [^\s"'/,:\[\]{{}}]+ | \S""", _FLAGS)
+_LINE_COMMENTS = re.compile(r"(?:[ \t]*(?://[^\r\n]*|/\*[^\r\n]*?\*/))*[ \t]*(?=[\r\n])")
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """Stands for a key that was given twice. That is a fault only where the key matters."""
+
+
+def loads(text: str) -> Any:
+    """Fractions are Decimals, so that 1.10 keeps its spelling. Raises ValueError."""
+    options: dict[str, Any] = {"object_pairs_hook": _object, "parse_float": Decimal}
+    try:
+        return json.loads(text, **options)
+    except json.JSONDecodeError:
+        plain = _EXTRAS.sub(_blanked, text)
+    try:
+        return json.loads(plain, **options) if plain.strip() else {}
+    except json.JSONDecodeError as error:
+        fault = _explained(error)
+    if len(text) > _MOST_FOR_JSON5:
+        raise ValueError(fault)
+    import json5
+
+    try:
+        value = json5.loads(text, **options)
+    except ValueError:
+        raise ValueError(fault) from None
+    # JSON5 would read "C:\Users" as "C:Users".
+    if re.search(r"""\\[^"'/bfnrtu\r\n]""", plain.replace("\\\\", "")):
+        raise ValueError(fault)
+    return value
+
+
+def _object(pairs: Any) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        members[key] = Repeated() if key in members and members[key] != value else value
+    return members
+
+
+def _blanked(match: re.Match[str]) -> str:
+    """Blanks keep the line and column of whatever follows."""
+    if not match[1] or (match[1].startswith("/*") and not match[1].endswith("*/")):
+        return match[0]
+    return re.sub(r"[^\n]", " ", match[1])
+
+
+def _explained(error: json.JSONDecodeError) -> str:
+    reason = error.msg.removesuffix(" at").removesuffix(" starting")
+    if "escape" in reason:
+        reason += r". Write each backslash twice, as in C:\\Users"
+    elif error.doc[error.pos : error.pos + 1] in ("\u201c", "\u201d", "\u2018", "\u2019"):
+        reason = 'this is a typographic quote. Use a plain "'
+    elif not error.doc[error.pos :].strip():
+        reason = "the file ends before its last bracket is closed"
+    elif reason == "Extra data":
+        reason = "text follows the end of the document. One pair of braces must enclose it all"
+    return f"line {error.lineno}, column {error.colno}: {reason}"
+
+
+class _Member(NamedTuple):
+    key: str
+    start: int
+    value: int
+    end: int
+    comma: int | None
+
+
+def _tokens(text: str, start: int) -> Iterator[re.Match[str]]:
+    return (token for token in _TOKENS.finditer(text, start) if not token[1])
+
+
+def _members(text: str, opening: int) -> tuple[list[_Member], int]:
+    """Those of the object that opens here, and where it closes. The text is known to be valid."""
+    members, tokens = [], _tokens(text, opening + 1)
+    while (key := next(tokens))[0] != "}":
+        next(tokens)
+        first = last = next(tokens)
+        depth = int(first[0] in "{[")
+        while depth:
+            last = next(tokens)
+            depth += (last[0] in "{[") - (last[0] in "}]")
+        after = next(tokens)
+        name = loads(key[0]) if key[0][0] in "\"'" else key[0]
+        comma = after.start() if after[0] == "," else None
+        members.append(_Member(name, key.start(), first.start(), last.end(), comma))
+        if comma is None:
+            return members, after.start()
+    return members, key.start()
+
+
+def with_value(text: str, keys: Keys, value: Any) -> str:
+    """Objects that are missing on the way are made."""
+    newline = "\r\n" if "\r\n" in text else "\n"
+    if not next(_tokens(text, 0), None):
+        text += newline * bool(text and not text.endswith("\n")) + "{}" + newline
+    step = re.search(r"""^([ \t]+)["']""", text, re.MULTILINE)
+    layout = _Layout(newline, step[1] if step else "  ")
+    start = end = next(_tokens(text, 0)).start()
+    for depth, key in enumerate(keys):
+        if text[start] != "{":
+            value = nested(keys[depth:], value)
+            break
+        members, closing = _members(text, start)
+        found = next((member for member in members if member.key == key), None)
+        if found is None:
+            value = nested(keys[depth + 1 :], value)
+            return _appended(text, start, members, closing, key, value, layout)
+        start, end = found.value, found.end
+    return text[:start] + layout.spell(value, _margin(text, start)) + text[end:]
+
+
+def without(text: str, keys: Keys) -> str:
+    """Comments before and after the member stay."""
+    opening = next(_tokens(text, 0)).start()
+    for key in keys:
+        members, _ = _members(text, opening)
+        found = next(member for member in members if member.key == key)
+        opening = found.value
+    if found.comma is not None:
+        text = text[: found.comma] + text[found.comma + 1 :]
+    before, after = text[: found.start], text[found.end :]
+    if before.rstrip(" \t").endswith("\n") and (rest := re.match(r"[ \t]*\r?\n", after)):
+        text = before.rstrip(" \t") + after[rest.end() :]
+    elif found.comma is None and not before.rstrip(" \t").endswith("\n"):
+        text = before.rstrip(" ") + after
+    else:
+        text = before + after.lstrip(" ")
+    if found.comma is None and len(members) > 1 and (comma := members[-2].comma):
+        text = text[:comma] + text[comma + 1 :]
+    return text
+
+
+class _Layout(NamedTuple):
+    newline: str
+    step: str
+
+    def spell(self, value: Any, margin: str | None) -> str:
+        """Without a margin, on one line."""
+        indent = None if margin is None else self.step
+        text = json.dumps(value, indent=indent, ensure_ascii=False, default=float)
+        return text.replace("\n", f"{self.newline}{margin}")
+
+
+def nested(keys: Keys, value: Any) -> Any:
+    return {keys[0]: nested(keys[1:], value)} if keys else value
+
+
+def _margin(text: str, position: int) -> str:
+    line = text[text.rfind("\n", 0, position) + 1 : position]
+    return line[: len(line) - len(line.lstrip(" \t"))]
+
+
+def _appended(
+    text: str,
+    opening: int,
+    members: list[_Member],
+    closing: int,
+    key: str,
+    value: Any,
+    layout: _Layout,
+) -> str:
+    name, outer = layout.spell(key, None), _margin(text, opening)
+    if not members:
+        margin = outer + layout.step
+        member = f"{margin}{name}: {layout.spell(value, margin)}"
+        lines = [text[:closing].rstrip(), member, outer + text[closing:]]
+        return layout.newline.join(lines)
+    last = members[-1]
+    # The new member has a trailing comma only if the last one had, as some clients refuse them.
+    joint, trail = (",", "") if last.comma is None else ("", ",")
+    place = last.end if last.comma is None else last.comma + 1
+    if "\n" in text[opening : last.start]:
+        margin = _margin(text, last.start)
+        member = f"{layout.newline}{margin}{name}: {layout.spell(value, margin)}"
+        if remark := _LINE_COMMENTS.match(text, place, closing):
+            place = remark.end()
+    else:
+        member = f" {name}: {layout.spell(value, None)}"
+    return text[: last.end] + joint + text[last.end : place] + member + trail + text[place:]
