@@ -60,9 +60,7 @@ def _describe(report: Report, client: ClientApp, *, replace: bool) -> None:
     if report.backup:
         show(f"The file as it was: {report.backup}")
     if report.removed:
-        show(
-            f"Removed, since the hub serves them: {', '.join(report.removed)}. --undo restores them."
-        )
+        show(f"Removed, as the hub has them: {', '.join(report.removed)}. --undo restores them.")
     for name, reason in report.kept.items():
         show(f'Kept "{name}". {reason}')
     if report.duplicates:

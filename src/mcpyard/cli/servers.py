@@ -138,12 +138,12 @@ def _may_hold_secrets(entry: ServerEntry) -> bool:
 
 
 def _caution(name: str, entry: ServerEntry) -> None:
-    command = os.path.expanduser(entry.command or "")
+    command = entry.command or ""
+    is_searched_for = command and not os.path.dirname(command) and "${" not in command
     if fault := why_it_cannot_start(name, entry):
         say(f"It cannot start yet: {fault}")
-    elif command and "${" not in command and not (entry.cwd and os.path.dirname(command)):
-        if not shutil.which(command, path=entry.env.get("PATH")):
-            say(f"It cannot start yet: the command {command} was not found.")
+    elif is_searched_for and not shutil.which(command, path=entry.env.get("PATH")):
+        say(f"It cannot start yet: the command {command} was not found.")
 
 
 @click.command()

@@ -2,9 +2,11 @@
 
 import codecs
 import json
+import math
 import os
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 from difflib import SequenceMatcher
 from pathlib import Path
 from typing import Any
@@ -80,7 +82,7 @@ class Document:
             return self
         self._check_way(keys)
         if self.is_toml:
-            changed = self._with_text(_toml_edited(self.text, lambda d: _put(d, keys, value)))
+            changed = self._with_text(_toml_with_value(self.text, keys, value))
         else:
             changed = self._with_text(jsonc.with_value(self.text, keys, value))
         return self._verified(changed, keys, present=True)
@@ -133,7 +135,22 @@ def _apart_from(data: Any, keys: Keys) -> dict[str, Any]:
 def _toml_loads(text: str) -> dict[str, Any]:
     import tomllib
 
-    return tomllib.loads(text)
+    # Always the same NaN, or no document with one would equal itself.
+    return tomllib.loads(text, parse_float=lambda word: math.nan if "nan" in word else float(word))
+
+
+def _toml_with_value(text: str, keys: Keys, value: Any) -> str:
+    """A new table goes last, where it parts no comment from its subject."""
+    import tomlkit
+
+    if isinstance(value, dict):
+        newline = "\r\n" if "\r\n" in text else "\n"
+        gap = newline * (0 if not text else 1 if text.endswith("\n") else 2)
+        table = tomlkit.dumps(jsonc.nested(keys, value)).replace("\n", newline)
+        with suppress(ValueError):  # The table exists, or its parent is an inline one.
+            _toml_loads(appended := text + gap + table)
+            return appended
+    return _toml_edited(text, lambda document: _put(document, keys, value))
 
 
 def _toml_edited(text: str, change: Callable[[Any], None]) -> str:

@@ -89,7 +89,7 @@ class Import:
         source = Source(Document.read(path), client)
         client, servers = source.client, source.servers()
         outcomes = [self._take(found, client) for found in servers]
-        self.reports.append(FileReport(str(path), client and client.name, outcomes))
+        self.reports.append(FileReport(str(path), client.name if client else None, outcomes))
 
     def _take(self, found: Found, client: ClientApp | None) -> Outcome:
         name, entry, servers = found.name, found.entry, self._config.servers
@@ -109,7 +109,7 @@ class Import:
             self.own.put(key, servers[key])
             return Outcome(name, "merged", key, notes=notes)
         key = self._free_name(found, client)
-        if entry.prefix in map(self._config.prefix_of, servers) and entry.prefix:
+        if entry.prefix and entry.prefix in {self._config.prefix_of(other) for other in servers}:
             notes.append(f'Its prefix "{entry.prefix}" is taken, so it goes by its name.')
             entry.prefix = None
         servers[key] = entry

@@ -133,7 +133,7 @@ class Installation:
     def _saved(self) -> Report:
         backup = save(self._before, self._document)
         self._report.changed = self._document.raw != self._before.raw
-        self._report.backup = backup and str(backup)
+        self._report.backup = str(backup) if backup else None
         return self._report
 
     def _connects(self) -> list[Found]:

@@ -129,9 +129,10 @@ class Launch:
             fault = f"the variable {name} is not set"
             if is_input:
                 fault = f"the hub cannot ask for ${{input:{rest}}}, and {fault}"
+            for_a_shell = " If the program expands it, write $${ for ${." * (key == "args")
             raise ConfigError(
                 f'{self._where}, key "{key}": {fault}. Set it in {variables_file(Home.find())} or '
-                f"where mcpyard starts, or give a default as ${{{reference}:-default}}."
+                f"where mcpyard starts, or give a default as ${{{reference}:-default}}.{for_a_shell}"
             )
         self._mask_if_secret("secret" if is_input else name, found)
         return found

@@ -26,6 +26,7 @@ def generate() -> dict[str, Any]:
         "type": "object",
         "additionalProperties": {"$ref": "#/$defs/ServerEntry"},
     }
+    pointer = {"description": "Where an editor finds this schema.", "type": "string"}
     settings = parts.pop("Settings")["properties"]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -33,7 +34,7 @@ def generate() -> dict[str, Any]:
         "allowComments": True,
         "allowTrailingCommas": True,
         "type": "object",
-        "properties": {"$schema": {"type": "string"}, "mcpServers": servers, **settings},
+        "properties": {"$schema": pointer, "mcpServers": servers, **settings},
         "required": ["mcpServers"],
         "additionalProperties": False,
         "$defs": parts,

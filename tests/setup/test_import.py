@@ -1,0 +1,223 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.setup.files import PATHS, client_file, mode, put
+
+URL = "https://example.com/a"
+A = {"command": "a"}
+OFF = {"disabled": True}
+
+
+@pytest.fixture
+def preview(run):
+    def preview(*words):
+        result = run("import", *words, "--dry-run", "--json")
+        return json.loads(result.stdout)["mcpServers"], result.stderr
+
+    return preview
+
+
+@pytest.mark.parametrize(
+    ("client", "theirs", "ours"),
+    [
+        ("claude-desktop", A | {"env": {"PORT": 80}}, A | {"env": {"PORT": "80"}}),
+        ("claude-code", A | {"type": "stdio", "timeout": 1500}, A | {"callTimeout": 1.5}),
+        ("claude-code", {"type": "streamable-http", "url": URL}, {"type": "http", "url": URL}),
+        ("cursor", A | {"envFile": "~/.env"}, A | {"envFile": "~/.env"}),
+        ("vscode", {"type": "http", "url": URL, "gallery": True}, {"url": URL}),
+        ("vscode", A | {"args": ["${input:key}"]}, A | {"args": ["${input:key}"]}),
+        ("windsurf", {"serverUrl": URL, "disabledTools": ["t"]}, {"url": URL, "tools": {"t": OFF}}),
+        ("cline", {"url": URL, "timeout": 60}, {"url": URL, "type": "sse", "callTimeout": 60}),
+        (
+            "cline",
+            {"transport": {"type": "streamableHttp", "url": URL}},
+            {"url": URL, "type": "http"},
+        ),
+        ("cline", A | OFF | {"transportType": "stdio", "autoApprove": []}, A | OFF),
+        ("zed", {"command": {"path": "a", "args": ["b"], "env": None}}, A | {"args": ["b"]}),
+        ("zed", A | {"source": "custom", "enabled": False}, A | OFF),
+        ("zed", {"url": URL, "timeout": 5}, {"url": URL, "callTimeout": 5}),
+        (
+            "codex",
+            A | {"env_vars": ["V"], "args": ["${V}"], "startup_timeout_ms": 2000},
+            A | {"env": {"V": "${V}"}, "args": ["$${V}"], "startTimeout": 2},
+        ),
+        (
+            "codex",
+            {"url": URL, "bearer_token_env_var": "T", "http_headers": {"A": "1"}}
+            | {"env_http_headers": {"B": "V"}, "tool_timeout_sec": 9.5},
+            {"url": URL, "callTimeout": 9.5}
+            | {"headers": {"A": "1", "B": "${V}", "Authorization": "Bearer ${T}"}},
+        ),
+        (
+            "codex",
+            A | {"enabled_tools": [], "disabled_tools": ["t"]},
+            A | {"includeTools": [], "tools": {"t": OFF}},
+        ),
+        (
+            "codex",
+            A | {"tools": {"t": {"approval_mode": "prompt"}, "u": {"approval_mode": "approve"}}},
+            A | {"tools": {"t": OFF}},
+        ),
+        ("codex", A | {"default_tools_approval_mode": "prompt"}, A | OFF),
+        (
+            "gemini",
+            {"httpUrl": URL, "url": "https://b", "timeout": 30000, "headers": {"A": "x $T ${U}"}},
+            {"url": URL, "type": "http", "callTimeout": 30, "headers": {"A": "x ${T} ${U}"}},
+        ),
+        (
+            "gemini",
+            A | {"includeTools": ["t", "u(x)"], "excludeTools": ["t"]},
+            A | {"includeTools": ["t", "u"], "tools": {"t": OFF}},
+        ),
+    ],
+)
+def test_each_clients_spelling(preview, user, home, client, theirs, ours):
+    path = client_file(user, client, {"s": theirs})
+    assert preview()[0] == preview(path)[0] == {"s": ours}
+    assert not home.exists()
+
+
+def test_an_export_of_cherry_studio(preview, tmp_path):
+    servers = {
+        "a": {"baseUrl": URL, "url": "x", "command": "", "isActive": False, "timeout": 9},
+        "b": {"type": "inMemory", "isActive": True},
+    }
+    taken, report = preview(
+        put(tmp_path / "a.json", {"mcpServers": servers}), "--from", "cherry-studio"
+    )
+    assert taken == {"a": {"url": URL, "type": "sse", "callTimeout": 9} | OFF}
+    assert "b: skipped. It is built into its client" in report
+
+
+def test_a_timeout_of_unknown_unit_is_never_guessed_silently(preview, tmp_path):
+    servers = {"a": A | {"timeout": 60}, "b": {"command": "b", "timeout": 60, "autoApprove": []}}
+    path = put(tmp_path / "a.json", {"mcpServers": servers})
+    taken, report = preview(path)
+    assert (taken["a"], taken["b"]["callTimeout"]) == (A, 60)
+    assert '"timeout": 60 is not used' in report
+    assert "is read as seconds" in report
+    assert preview(path, "--from", "gemini")[0]["a"]["callTimeout"] == 0.06
+
+
+def test_switches_outside_the_entry(preview, user):
+    servers = {name: {"command": name} for name in "abcd"}
+    path = client_file(user, "gemini", servers, mcp={"allowed": ["a", "b", "c"], "excluded": ["b"]})
+    put(path.with_name("mcp-server-enablement.json"), {"c": {"enabled": False}})
+    assert [name for name, entry in preview()[0].items() if "disabled" not in entry] == ["a"]
+
+
+def test_claude_codes_local_servers_keep_their_folder(preview, user):
+    project = {"mcpServers": {"a": A, "b": {"url": URL}}, "disabledMcpServers": ["b", "c"]}
+    client_file(user, "claude-code", {"c": {"command": "c"}}, projects={"/shop": project})
+    taken, report = preview()
+    assert taken == {"c": {"command": "c"}, "a": A | {"cwd": "/shop"}, "b": {"url": URL} | OFF}
+    assert "It was limited to /shop" in report
+    assert "switched off in /shop" in report
+
+
+def test_a_projects_file_is_read_only_when_named(preview):
+    project = os.getcwd()
+    servers = {"a": A | {"args": ["${workspaceFolder}/x"]}, "b": {"url": URL}}
+    for name in (".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json", ".gemini/settings.json"):
+        put(Path(name), {"mcpServers": servers})
+    put(Path(".claude/settings.local.json"), {"disabledMcpjsonServers": ["b"]})
+    assert preview()[0] == {}
+    assert preview(".mcp.json")[0] == {
+        "a": A | {"args": [f"{project}/x"], "cwd": project},
+        "b": {"url": URL} | OFF,
+    }
+
+
+def test_duplicates_merge_and_what_either_closed_stays_closed(run, user, own_servers):
+    client_file(user, "cursor", {"one": A | {"env": {"K": "${env:K}"}}})
+    client_file(user, "codex", {"uno": A | {"env_vars": ["K"], "enabled_tools": ["t", "u"]}})
+    closed = {"includeTools": ["u", "v"], "excludeTools": ["w"], "timeout": 5000}
+    client_file(user, "gemini", {"one": A | {"env": {"K": "$K"}} | closed})
+    assert "What either has off is off" in run("import").stdout
+    [(name, entry)] = own_servers().items()
+    assert (name, entry["includeTools"], entry["tools"]) == ("one", ["u"], {"w": OFF})
+    assert entry["callTimeout"] == 5
+
+
+def test_different_servers_with_one_name_or_prefix_are_all_kept(run, user, own_servers):
+    client_file(user, "cursor", {"a.b": A | {"env": {"KEY": "1"}}})
+    client_file(user, "vscode", {"a.b": A | {"env": {"KEY": "2"}}, "a/b": A})
+    run("import")
+    assert list(own_servers()) == ["a.b", "a.b-vscode", "a/b-2"]
+
+
+@pytest.mark.parametrize(
+    "hub",
+    [
+        {"command": "/opt/bin/mcpyard", "args": ["connect"]},
+        {"command": "python", "args": ["-m", "mcpyard", "serve", "--stdio"]},
+        {"command": "uvx", "args": ["mcpyard@latest", "connect"]},
+        {"command": "sh", "args": ["-c", "exec mcpyard connect"]},
+        {"command": "C:\\bin\\mcpyard.exe", "args": ["connect"]},
+        {"url": "http://localhost:7337/mcp"},
+        {"command": "npx", "args": ["mcp-remote", "http://127.0.0.1:7337/sse"]},
+    ],
+)
+def test_the_hub_is_never_imported(preview, user, hub):
+    others = {
+        "a": {"command": "mcpyard", "args": ["run", "a.py"]},
+        "b": {"url": "http://localhost:1/mcp"},
+    }
+    client_file(user, "cursor", {"hub": hub} | others)
+    taken, report = preview()
+    assert taken == others
+    assert "hub: skipped. It is mcpyard itself." in report
+
+
+def test_every_entry_and_file_that_is_not_taken_has_a_reason(run, user, own_servers):
+    refused = {
+        "boxed": A | {"sandboxEnabled": True},
+        "socket": {"url": "unix:///a"},
+        "helper": {"url": URL, "headersHelper": "x"},
+        "wrong": A | {"args": "b"},
+        "null": None,
+    }
+    client_file(user, "vscode", refused | {"a": A}, sandbox={"network": {}})
+    put(user / PATHS["cursor"], "{")
+    put(user / PATHS["windsurf"], "")
+    result = run("import", "--json", status=1)
+    cursor, vscode, windsurf = json.loads(result.stdout)["read"]
+    assert cursor["error"] in result.stderr
+    assert [o["name"] for o in vscode["servers"] if o.get("reason")] == list(refused)
+    assert "error" not in windsurf
+    assert own_servers() == {"a": A}
+
+
+def test_secrets_reach_a_private_file_and_no_report(run, user, home, monkeypatch):
+    monkeypatch.setenv("SET", "hunter2")
+    secret = A | {"args": ["hunter2"], "env": {"A": "hunter2", "B": "${SET}"}, "odd": "hunter2"}
+    client_file(user, "cursor", {"a": secret, "b": {"url": "ftp://hunter2"}, "\x1b[2J": {}})
+    put(home / "mcp.json", '{\n  // Mine.\n  "mcpServers": {}\n}\n').chmod(0o644)
+    output = "".join(run("import", *flags).output for flags in (["--dry-run"], [], ["--json"]))
+    assert "hunter2" not in output
+    assert "\x1b" not in output
+    assert "// Mine." in (text := (home / "mcp.json").read_text())
+    assert '"${SET}"' in text
+    assert mode(home / "mcp.json") == 0o600
+
+
+def test_it_writes_what_the_dry_run_showed_and_can_be_repeated(run, user, home):
+    client_file(user, "vscode", {"a": A | {"env": {"KEY": "${input:key}"}}})
+    shown = json.loads(run("import", "--dry-run", "--json").stdout)
+    assert "MCPYARD_INPUT_KEY" in run("import").stdout
+    path = home / "mcp.json"
+    assert json.loads(path.read_text()) == shown
+    edited = put(path, path.read_text().replace("${input:key}", "mine")).read_bytes()
+    assert "a: already there" in run("import").stdout
+    assert path.read_bytes() == edited
+
+
+def test_a_broken_file_of_our_own_is_left_alone(run, user, home):
+    client_file(user, "cursor", {"a": A})
+    path = put(home / "mcp.json", '{"mcpServers": {"b": ')
+    assert str(path) in run("import", status=1).stderr
+    assert path.read_text() == '{"mcpServers": {"b": '

@@ -1,0 +1,68 @@
+"""What a server is started with."""
+
+import os
+
+import pytest
+
+from mcpyard.config.launch import Launch
+from mcpyard.config.reading import read_config
+from mcpyard.wire.errors import ConfigError
+from tests.setup.files import put
+
+
+@pytest.fixture
+def target(tmp_path):
+    def target(**keys):
+        path = put(tmp_path / "a.json", {"mcpServers": {"a": {"command": "b", **keys}}})
+        return Launch(path, "a", read_config(path).servers["a"], os.getcwd()).target()
+
+    return target
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("${SET}/${env:SET}", "1/1"),
+        ("${UNSET:-a}${SET:-b}", "a1"),
+        ("${UNSET:-${SET}}", "1"),
+        ("$${SET} $SET", "${SET} $SET"),
+        ("${workspaceFolderBasename}${/}", "project/"),
+        ("${input:api-key:-none}", "none"),
+    ],
+)
+def test_references(target, monkeypatch, written, meant):
+    monkeypatch.setenv("SET", "1")
+    assert target(args=[written]).place.argv == ("b", meant)
+
+
+def test_an_env_file_adds_to_the_environment_and_its_secrets_are_masked(target, tmp_path):
+    lines = '\ufeffexport API_KEY="pa${ss} word"\r\n# no\r\nA=file\r\nB=file # remark\r\n'
+    put(tmp_path / "project" / ".env", lines)
+    started = target(envFile="${workspaceFolder}/.env", env={"A": "${B}+"}, args=["${A}"])
+    assert started.place.env == {"API_KEY": "pa${ss} word", "A": "file+", "B": "file"}
+    assert started.place.argv == ("b", "file+")
+    assert started.redact("is pa${ss} word") == "is ***"
+
+
+def test_a_file_and_an_input_give_their_values_as_secrets(target, user, home):
+    put(user / "key", "from-the-file\n")
+    put(home / ".env", "MCPYARD_INPUT_GITHUB_PAT=from-the-input\nOTHER=unused\n")
+    started = target(env={"A": "${file:~/key}", "B": "${input:github-pat}"})
+    assert started.place.env == {"A": "from-the-file", "B": "from-the-input"}
+    assert started.redact("from-the-file from-the-input") == "*** ***"
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"args": ["${UNSET}"]}, 'key "args": the variable UNSET is not set'),
+        ({"env": {"A": "${input:pat}"}}, "MCPYARD_INPUT_PAT is not set"),
+        ({"env": {"A": "${file:none}"}}, 'key "env.A": .*none cannot be read'),
+        ({"env": {"A": "${file:.}"}}, "not a regular file"),
+        ({"args": ["${config:x}"]}, "no value for"),
+        ({"envFile": "none"}, 'key "envFile": .*none cannot be read'),
+    ],
+)
+def test_what_has_no_value_is_explained(target, keys, words):
+    with pytest.raises(ConfigError, match=f'a.json: server "a", .*{words}'):
+        target(**keys)
