@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from mcpyard.server.server import Server
+from mcpyard.server.serving import importing
 from mcpyard.transport.stdio import claim_stdio
 from mcpyard.wire.errors import MCPError
 
@@ -47,12 +48,17 @@ def _find_server(path: Path, name: str | None) -> Server:
 
 
 def _import(path: Path) -> dict[str, object]:
-    """As a module, not as `__main__`, so that the file's own call to `run` stays idle."""
+    """As a module, not as `__main__`. The file's own call to `run` stays idle in any case."""
+    sys.argv[:] = [str(path)]
     sys.path.insert(0, str(path.resolve().parent))
     name = "_mcpyard_served" if path.stem in sys.modules or "." in path.stem else path.stem
     loader = SourceFileLoader(name, str(path.resolve()))
     spec = importlib.util.spec_from_file_location(name, path.resolve(), loader=loader)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    loader.exec_module(module)
+    before = importing.set(True)
+    try:
+        loader.exec_module(module)
+    finally:
+        importing.reset(before)
     return vars(module)

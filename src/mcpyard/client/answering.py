@@ -10,6 +10,7 @@ import msgspec
 
 from mcpyard.core.background import Background
 from mcpyard.core.call import Question
+from mcpyard.server.codecs import dump
 from mcpyard.wire import methods
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError, unknown_method
 from mcpyard.wire.fields import Fields, encode, plain
@@ -19,9 +20,9 @@ T = TypeVar("T")
 
 log = logging.getLogger("mcpyard")
 
-ElicitReply = ElicitResult | dict[str, Any] | bool | None
 SampleReply = SamplingResult | str
-OnElicit = Callable[[ElicitRequest], ElicitReply | Awaitable[ElicitReply]]
+Roots = str | Path | Sequence[str | Path]
+OnElicit = Callable[[ElicitRequest], object]
 OnSample = Callable[[SamplingRequest], SampleReply | Awaitable[SampleReply]]
 
 _MAX_PENDING_CALLBACKS = 1024
@@ -42,12 +43,14 @@ async def _settled(value: T | Awaitable[T]) -> T:
 
 class Answering:
     def __init__(
-        self, on_elicit: OnElicit | None, on_sample: OnSample | None, roots: Sequence[str | Path]
+        self, on_elicit: OnElicit | None, on_sample: OnSample | None, roots: Roots
     ) -> None:
         self._on_elicit = on_elicit
         self._on_sample = on_sample
+        if isinstance(roots, str | Path):  # Taken letter by letter, a path would grant `/`.
+            roots = [roots] if roots else []
         self.roots: list[Fields] = [
-            {"uri": root} if "://" in str(root) else {"uri": Path(root).resolve().as_uri()}
+            {"uri": root if "://" in str(root) else Path(root).expanduser().resolve().as_uri()}
             for root in roots
         ]
         self.capabilities: dict[str, Any] = {}
@@ -67,6 +70,8 @@ class Answering:
             reply = await _settled(self._on_sample(typed(question.params, SamplingRequest)))
             if isinstance(reply, str):
                 reply = SamplingResult("assistant", Text(reply), "unknown", "endTurn")
+            if not isinstance(reply, SamplingResult):
+                raise TypeError("on_sample must return text or a SamplingResult.")
             answer = plain(reply)
         elif question.method == methods.LIST_ROOTS:
             answer = {"roots": self.roots}
@@ -75,16 +80,23 @@ class Answering:
         return answer
 
 
-def _elicit_result(request: ElicitRequest, reply: ElicitReply) -> ElicitResult:
+def _elicit_result(request: ElicitRequest, reply: object) -> ElicitResult:
     if not isinstance(reply, ElicitResult):
         if reply is None or reply is False:
             return ElicitResult("decline")
-        reply = ElicitResult("accept", {} if reply is True else reply)
+        content = {} if reply is True else msgspec.json.decode(dump(reply))
+        if not isinstance(content, dict):
+            raise TypeError("on_elicit must return the form's fields, a bool or an ElicitResult.")
+        reply = ElicitResult("accept", content)
     if reply.action != "accept" or request.mode == "url":
         return ElicitResult(reply.action, meta=reply.meta)
     properties = (request.requested_schema or {}).get("properties", {})
-    defaults = {name: p["default"] for name, p in properties.items() if "default" in p}
+    defaults = {name: p["default"] for name, p in properties.items() if _has_default(p)}
     return ElicitResult("accept", defaults | (reply.content or {}), meta=reply.meta)
+
+
+def _has_default(schema: Any) -> bool:
+    return isinstance(schema, dict) and schema.get("default") is not None
 
 
 def notify(

@@ -1,7 +1,7 @@
 """`Client`: typed methods over a server of any revision, on any transport."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any, Literal, Self, TypeVar
 from msgspec import UNSET, Raw, UnsetType
 
 from mcpyard.client import results
-from mcpyard.client.answering import Answering, OnElicit, OnSample, notify, typed
+from mcpyard.client.answering import Answering, OnElicit, OnSample, Roots, notify, typed
 from mcpyard.client.cache import Cache
 from mcpyard.client.redialing import Redialing
 from mcpyard.client.targets import AnyTarget, resolve
@@ -18,7 +18,7 @@ from mcpyard.client.tasks import Task
 from mcpyard.client.watching import Changes
 from mcpyard.config.home import Home
 from mcpyard.core.background import Background
-from mcpyard.core.call import Call, Caller, Emit, Question
+from mcpyard.core.call import LOG_RANKS, Call, Caller, Emit, Question
 from mcpyard.core.paging import read_list
 from mcpyard.core.questions import converse
 from mcpyard.core.subscriptions import ALL_CHANGES, Interests, Subscription, keep_listening
@@ -28,7 +28,13 @@ from mcpyard.server.codecs import dump
 from mcpyard.transport.dialing import Target
 from mcpyard.version import VERSION
 from mcpyard.wire import methods, types
-from mcpyard.wire.errors import INVALID_PARAMS, METHOD_NOT_FOUND, ConnectionFailed, MCPError
+from mcpyard.wire.errors import (
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    CallTimeout,
+    ConnectionFailed,
+    MCPError,
+)
 from mcpyard.wire.fields import Fields, encode, field, plain, present, required
 from mcpyard.wire.methods import ListKind
 from mcpyard.wire.ranges import RANGE_KEY
@@ -70,7 +76,7 @@ class Client:
         timeout: float | None = 60,
         on_elicit: OnElicit | None = None,
         on_sample: OnSample | None = None,
-        roots: Sequence[str | Path] = (),
+        roots: Roots = (),
         on_log: Callable[[types.LogMessage], object] | None = None,
         log_level: types.LogLevel = "info",
         name: str = "mcpyard",
@@ -78,6 +84,8 @@ class Client:
     ) -> None:
         if not isinstance(target, Target):
             target = resolve(target, headers or {}, env or {}, cwd, transport, protocol)
+        if log_level not in LOG_RANKS:
+            raise ValueError(f"log_level must be one of {', '.join(LOG_RANKS)}.")
         self._name = target.name
         self._answer = answer = Answering(on_elicit, on_sample, roots)
         info = {"name": name, "version": version}
@@ -237,12 +245,15 @@ class Client:
     @asynccontextmanager
     async def watch(self, *uris: str) -> AsyncIterator[Changes]:
         """Changes to these resources or, given none, to the lists. It outlives reconnections."""
+        await self._server.connection()
         changes = Changes()
         listen = self._listen(Interests(uris=uris) if uris else ALL_CHANGES, changes._receive)
         listen.task.add_done_callback(lambda _: changes._end(listen.error))
         try:
-            async with asyncio.timeout(self._timeout):
-                accepted = await listen.accepted()
+            try:
+                accepted = await asyncio.wait_for(listen.accepted(), self._timeout)
+            except TimeoutError:
+                raise CallTimeout(f"{self._name} did not confirm the subscription.") from None
             if refused := [uri for uri in uris if uri not in accepted.uris]:
                 reason = f"{self._name} does not report changes to {', '.join(refused)}."
                 raise MCPError(reason, INVALID_PARAMS)

@@ -14,6 +14,8 @@ from mcpyard.wire.errors import MCPError
 
 log = logging.getLogger("mcpyard")
 
+_ENTRY_KEYS = ("headers", "env", "cwd", "transport", "protocol")
+
 
 class ClientGroup(Mapping[str, Client]):
     """Maps each server's key to its open client. `options` are those of `Client`, for all of them.
@@ -22,12 +24,18 @@ class ClientGroup(Mapping[str, Client]):
     """
 
     def __init__(self, config: str | Path, **options: Any) -> None:
+        if misplaced := [key for key in _ENTRY_KEYS if key in options]:
+            raise TypeError(f"Set {' and '.join(misplaced)} in each server's entry in the file.")
         self.failures: dict[str, MCPError] = {}
-        self._config = read_config(Path(config))
+        self._config = read_config(Path(config).expanduser())
+        for warning in self._config.warnings:
+            log.warning("%s", warning)
         self._options = options
         self._clients: dict[str, Client] = {}
 
     async def __aenter__(self) -> Self:
+        if self._clients:
+            raise RuntimeError("This group is already open. Share it, or make another.")
         self.failures.clear()
         try:
             async with asyncio.TaskGroup() as group:
@@ -39,9 +47,13 @@ class ClientGroup(Mapping[str, Client]):
         return self
 
     async def _open(self, key: str) -> None:
-        launch = Launch(self._config.path, key, self._config.servers[key], os.getcwd())
+        entry = self._config.servers[key]
+        launch = Launch(self._config.path, key, entry, os.getcwd())
+        if entry.tools or entry.include_tools is not None:
+            log.warning("%s: only the hub hides and changes tools; a client sees them all.", key)
         try:
-            options = {"roots": [root["uri"] for root in launch.roots()], **self._options}
+            roots = [root["uri"] for root in launch.roots()]
+            options = {"roots": roots, "timeout": entry.call_timeout, **self._options}
             self._clients[key] = await Client(launch.target(), **options).__aenter__()
         except MCPError as error:
             log.warning("%s is left out. %s", key, error.message)

@@ -23,7 +23,7 @@ class Redialing:
     async def open(self) -> None:
         self.is_open = True
         try:
-            await self._connection()
+            await self.connection()
         except BaseException:
             await self.close()
             raise
@@ -37,16 +37,16 @@ class Redialing:
             await self.current.close()
 
     async def __call__(self, call: Call) -> Outcome:
-        connection = await self._connection()
+        connection = await self.connection()
         try:
             return await asking_for_urls(connection, call)
         except ConnectionFailed as error:
             harmless = not error.sent or (call.method in WITHOUT_EFFECTS and call.state is None)
             if not (harmless and self.is_open):
                 raise
-        return await asking_for_urls(await self._connection(), call)
+        return await asking_for_urls(await self.connection(), call)
 
-    async def _connection(self) -> Connection:
+    async def connection(self) -> Connection:
         if not self.is_open:
             reason = "The client is not connected. Use it inside `async with Client(…) as client`."
             raise ConnectionFailed(reason, sent=False)

@@ -29,20 +29,31 @@ def resolve(
 ) -> Target:
     if protocol is not None and protocol not in REVISIONS:
         raise ValueError(f"protocol must be one of {', '.join(REVISIONS)}, not {protocol!r}.")
+    if isinstance(target, Mapping) or (isinstance(target, str | Path) and _is_config(target)):
+        raise TypeError("A Client has one server. For an mcpServers file, use ClientGroup(path).")
+    is_address = isinstance(target, str) and "://" in target.partition(" ")[0]
+    if (headers or transport) and not is_address:
+        raise ValueError("headers and transport are for a URL, which begins with http(s)://.")
+    if (env or cwd) and (is_address or callable(target)):
+        raise ValueError("env and cwd are for a command or a Python file.")
     if isinstance(target, Server):
         return Target(target.name, target._serving, protocol)
     if callable(target):
         return Target("The handler", partial(_serving_handler, target), protocol)
-    if isinstance(target, str) and "://" in target.partition(" ")[0]:
+    if isinstance(target, str) and is_address:
         if not is_url(target):
             raise ValueError("A server's URL must be a valid http:// or https:// address.")
         secrets = tuple(value.rpartition(" ")[2] for value in headers.values())
         address = Address(target, dict(headers), transport)
         return Target(str(urlsplit(target).hostname), address, protocol, secrets=secrets)
-    words = _words(target)
+    words = _words(target, cwd)
     if not words:
         raise ValueError("Name a server: a URL, a command, or a Server.")
-    command = Command(_runnable(words, cwd), dict(env), None if cwd is None else str(cwd))
+    command = Command(
+        _runnable(words, cwd),
+        {k: str(v) for k, v in env.items()},
+        None if cwd is None else str(cwd),
+    )
     return Target(os.path.basename(words[0]), command, protocol)
 
 
@@ -51,11 +62,19 @@ async def _serving_handler(handler: Handler) -> AsyncIterator[Service]:
     yield Service(handler, {"name": "handler", "version": "0"})
 
 
-def _words(target: str | Path | Sequence[str]) -> list[str]:
-    if isinstance(target, Path) or (isinstance(target, str) and os.path.isfile(target)):
+def _is_config(target: str | Path) -> bool:
+    return str(target).endswith((".json", ".jsonc")) and os.path.isfile(target)
+
+
+def _words(target: str | Path | Sequence[str], cwd: str | Path | None) -> list[str]:
+    if isinstance(target, Path):
         return [str(target)]
     if isinstance(target, str):
-        return [word.strip('"') for word in shlex.split(target, posix=os.name == "posix")]
+        if os.path.isfile(os.path.join(cwd or "", target)):
+            return [target]
+        if os.name == "posix":
+            return shlex.split(target)
+        return [word.strip('"') for word in shlex.split(target, posix=False)]
     return [str(word) for word in target]
 
 

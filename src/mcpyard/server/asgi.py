@@ -1,6 +1,12 @@
 """A server as an ASGI application, alone or mounted in another."""
 
-from collections.abc import Iterable
+import asyncio
+import signal
+import threading
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from types import FrameType
+from typing import Any
 
 from mcpyard.core.call import Identity
 from mcpyard.era.inbound.service import Service
@@ -9,13 +15,17 @@ from mcpyard.transport.http.app import McpApp
 from mcpyard.transport.http.asgi import Receive, Request, Scope, Send
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard
+from mcpyard.transport.stdio import DRAIN_SECONDS
 
 _ANONYMOUS = Identity("anonymous")
+_STOP_ACCEPTING_SECONDS = 0.3  # Streams that ended any sooner would just be opened again.
 
 
 def _identify(request: Request) -> Identity:
     """The caller is whoever the surrounding application's authentication found."""
     user = request.scope.get("user")
+    if user and isinstance(user, str):
+        return Identity(user)
     if user is None or not getattr(user, "is_authenticated", False):
         return _ANONYMOUS
     try:
@@ -37,26 +47,73 @@ class ServerApp:
         self._endpoint = Endpoint(service)
         self._app = open_app(self._endpoint, allowed_hosts)
         self._lifespan = lifespan
+        self._watcher: asyncio.Task[None] | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             if not self._lifespan.ready:
                 await self._lifespan.acquire()
+            if self._watcher is None or self._watcher.done():
+                self._watcher = asyncio.create_task(self._drain_on_signals())
             await self._app(scope, receive, send)
         elif scope["type"] == "lifespan":
             await self._live(receive, send)
         else:
             await send({"type": "websocket.close"})
 
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """Give this to the surrounding application, to start and clean up along with it."""
+        await self._lifespan.acquire()
+        try:
+            yield
+        finally:
+            if self._watcher:
+                self._watcher.cancel()
+            await self._endpoint.drain(0)
+            await self._lifespan.release()
+
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
+        stage = "startup"
         try:
-            await self._lifespan.acquire()
+            async with self.lifespan():
+                await send({"type": "lifespan.startup.complete"})
+                stage = "shutdown"
+                await receive()
         except Exception as error:
-            await send({"type": "lifespan.startup.failed", "message": repr(error)})
+            await send({"type": f"lifespan.{stage}.failed", "message": repr(error)})
             raise
-        await send({"type": "lifespan.startup.complete"})
-        await receive()
-        await self._endpoint.drain(0)
-        await self._lifespan.release()
         await send({"type": "lifespan.shutdown.complete"})
+
+    async def _drain_on_signals(self) -> None:
+        """ASGI announces a shutdown only once every response has ended, and streams never end."""
+        stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+        with _overhearing_signals(
+            lambda: loop.is_closed() or loop.call_soon_threadsafe(stopping.set)
+        ):
+            while await stopping.wait():
+                stopping.clear()
+                await asyncio.sleep(_STOP_ACCEPTING_SECONDS)
+                await self._endpoint.drain(DRAIN_SECONDS)
+
+
+@contextmanager
+def _overhearing_signals(callback: Callable[[], object]) -> Iterator[None]:
+    """The handlers of the ASGI server go on working, and are put back afterwards."""
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    theirs: dict[int, Any] = {n: h for n in numbers if callable(h := signal.getsignal(n))}
+
+    def overhear(number: int, frame: FrameType | None) -> None:
+        callback()
+        theirs[number](number, frame)
+
+    for number in theirs:
+        signal.signal(number, overhear)
+    try:
+        yield
+    finally:
+        for number, handler in theirs.items():
+            if signal.getsignal(number) is overhear:
+                signal.signal(number, handler)

@@ -1,11 +1,11 @@
 """From a type hint to its JSON Schema, and to reading and writing values of that type."""
 
-import dataclasses
-import sys
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterable
+from datetime import datetime
 from pathlib import PurePath
-from typing import Annotated, Any, Protocol, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Protocol, Union, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Raw
@@ -15,7 +15,10 @@ from mcpyard.core.validation import SchemaCheck
 Schema = dict[str, Any]
 
 _DEFS = "#/$defs/"
-_BOUNDS = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length")
+_PYDANTIC_PACKAGES = ("pydantic", "annotated_types")
+_CLASSES_WITH_FIELDS = ("__dataclass_fields__", "__total__", "__struct_fields__", "_fields")
+# msgspec leaves the format out, since it takes a time with no zone too. A model needs it.
+_DATETIME = Annotated[datetime, Meta(extra_json_schema={"format": "date-time"})]
 _SCHEMA_MAPS = frozenset({"properties", "patternProperties", "$defs"})
 _DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
 
@@ -31,27 +34,46 @@ class Codec(Protocol):
 
 
 def codec_for(hint: Any) -> Codec:
-    """pydantic is used only where the author's own types bring it in."""
-    if "pydantic" in sys.modules and any(map(_is_pydantic, _parts(hint, set()))):
+    """Raises TypeError. pydantic is used only where the author's own types bring it in."""
+    if hint in (datetime, datetime | None):
+        hint = _DATETIME if hint is datetime else _DATETIME | None
+    parts = _parts(hint, [])
+    if any(map(_is_pydantic, parts)):
+        if any(isinstance(part, Meta) for part in parts):  # Each would ignore the other's rules.
+            raise TypeError("One type cannot mix msgspec.Meta with pydantic or annotated-types.")
         return _PydanticCodec(hint)
-    return _MsgspecCodec(hint)
+    try:
+        return _MsgspecCodec(hint)
+    except TypeError:
+        base, *notes = get_args(hint) if get_origin(hint) is Annotated else (hint,)
+        if get_origin(base) not in (Union, UnionType):
+            raise
+    choices = [c if c is type(None) or not notes else Annotated[c, *notes] for c in get_args(base)]
+    return _UnionCodec([_MsgspecCodec(choice) for choice in choices])
 
 
-def _parts(hint: Any, seen: set[int]) -> Iterator[Any]:
-    if id(hint) in seen:
-        return
-    seen.add(id(hint))
-    yield hint
+def _parts(hint: Any, found: list[Any]) -> list[Any]:
+    """The hint, and every type and note inside it."""
+    if any(hint is known for known in found):
+        return found
+    found.append(hint)
     inner = list(get_args(hint))
-    if isinstance(hint, type) and (dataclasses.is_dataclass(hint) or hasattr(hint, "__total__")):
+    if type(hint).__name__ == "TypeAliasType":
+        inner.append(hint.__value__)
+    elif isinstance(hint, typing.NewType):
+        inner.append(hint.__supertype__)
+    elif isinstance(hint, type) and any(hasattr(hint, mark) for mark in _CLASSES_WITH_FIELDS):
         inner += typing.get_type_hints(hint, include_extras=True).values()
     for part in inner:
-        yield from _parts(part, seen)
+        _parts(part, found)
+    return found
 
 
 def _is_pydantic(part: Any) -> bool:
     kind = part if isinstance(part, type) else type(part)
-    return any(base.__module__.startswith("pydantic") for base in kind.__mro__)
+    return hasattr(kind, "__pydantic_validator__") or any(
+        base.__module__.startswith(_PYDANTIC_PACKAGES) for base in kind.__mro__
+    )
 
 
 def _encode_other(value: Any) -> Any:
@@ -76,28 +98,13 @@ def _decode_other(kind: type, value: Any) -> Any:
 def _other_schema(kind: type) -> Schema:
     if issubclass(kind, PurePath):
         return {"type": "string"}
-    raise NotImplementedError
-
-
-def _with_msgspec_notes(hint: Any) -> Any:
-    """`Annotated` may hold a description as text, or the constraints of annotated-types."""
-    if get_origin(hint) is not Annotated:
-        return hint
-    base, *notes = get_args(hint)
-    for note in notes:
-        if isinstance(note, str):
-            base = Annotated[base, Meta(description=note)]
-        elif isinstance(note, Meta):
-            base = Annotated[base, note]
-        elif bounds := {b: v for b in _BOUNDS if (v := getattr(note, b, None)) is not None}:
-            base = Annotated[base, Meta(**bounds)]
-    return base
+    raise TypeError(f"Describe {kind.__name__} by a dataclass, a TypedDict or a model.")
 
 
 class _MsgspecCodec:
     def __init__(self, hint: Any) -> None:
-        self._hint = _with_msgspec_notes(hint)
-        self._decode = msgspec.json.Decoder(self._hint, dec_hook=_decode_other).decode
+        self._hint = hint
+        self._decode = msgspec.json.Decoder(hint, dec_hook=_decode_other).decode
 
     def schema(self, *, output: bool = False) -> Schema:
         return inline_references(msgspec.json.schema(self._hint, schema_hook=_other_schema))
@@ -111,11 +118,39 @@ class _MsgspecCodec:
         self._decode(raw)
 
 
+class _UnionCodec:
+    """For the unions that msgspec refuses, such as one of two dataclasses: the first fit wins."""
+
+    def __init__(self, choices: list[Codec]) -> None:
+        self._choices = choices
+
+    def schema(self, *, output: bool = False) -> Schema:
+        schemas = [choice.schema(output=output) for choice in self._choices]
+        return {"anyOf": schemas, **_lift_definitions(schemas)}
+
+    def load(self, raw: Raw | bytes, *, strict: bool = True) -> Any:
+        faults = []
+        for choice in self._choices:
+            try:
+                return choice.load(raw, strict=strict)
+            except ValueError as error:
+                faults.append(str(error))
+        raise ValueError(", or ".join(faults))
+
+    def check_output(self, raw: bytes) -> None:
+        self.load(raw)
+
+
 class _PydanticCodec:
     def __init__(self, hint: Any) -> None:
-        from pydantic import TypeAdapter
-
-        self._adapter: TypeAdapter[Any] = TypeAdapter(hint)
+        try:
+            from pydantic import PydanticUserError, TypeAdapter
+        except ImportError:
+            raise TypeError("Install pydantic, or state constraints with msgspec.Meta.") from None
+        try:
+            self._adapter: TypeAdapter[Any] = TypeAdapter(hint)
+        except PydanticUserError as error:
+            raise TypeError(error.message) from None
         self._output_check: SchemaCheck | None = None
 
     def schema(self, *, output: bool = False) -> Schema:
@@ -176,15 +211,20 @@ def _typed_enum(schema: Schema) -> Schema:
     return {"type": "string" if str in kinds else "integer", **schema}
 
 
-def object_schema(properties: dict[str, Schema], required: list[str]) -> Schema:
-    """References point at the root, so the properties' definitions are gathered there."""
+def _lift_definitions(schemas: Iterable[Schema]) -> Schema:
+    """References point at the root, so the definitions of its parts are gathered there."""
     definitions: Schema = {}
-    for schema in properties.values():
-        definitions |= schema.pop("$defs", {})
-    combined = {
+    for schema in schemas:
+        for name, definition in schema.pop("$defs", {}).items():
+            if definitions.setdefault(name, definition) != definition:
+                raise TypeError(f"Two recursive types are both named {name}. Rename one.")
+    return {"$defs": definitions} if definitions else {}
+
+
+def object_schema(properties: dict[str, Schema], required: list[str]) -> Schema:
+    return {
         "type": "object",
         "properties": properties,
-        "required": required,
-        "$defs": definitions,
+        **({"required": required} if required else {}),
+        **_lift_definitions(properties.values()),
     }
-    return {key: value for key, value in combined.items() if value or key == "properties"}

@@ -3,26 +3,47 @@
 from functools import partial
 from typing import Any
 
+import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from mcpyard.core.call import Call, Handler, Outcome, Result
 from mcpyard.core.paging import read_list
 from mcpyard.server.lifespan import Lifespan
-from mcpyard.server.prompts import Completer, PromptHandler, complete_from_schema
+from mcpyard.server.prompts import PromptHandler, complete_from_schema
 from mcpyard.server.resources import ResourceHandler
 from mcpyard.server.runs import Runner
-from mcpyard.server.tools import ToolHandler
+from mcpyard.server.tools import ToolHandler, with_prefix
 from mcpyard.wire import methods
 from mcpyard.wire.errors import ResourceNotFound, unknown_cursor, unknown_name
-from mcpyard.wire.fields import Fields, RawFields, field, required
+from mcpyard.wire.fields import field, required
 from mcpyard.wire.methods import PROMPTS, RESOURCES, TEMPLATES, TOOLS, ListKind
+from mcpyard.wire.types import Prompt, Resource, ResourceTemplate, Tool
+
+_DEFINITIONS = {TOOLS: Tool, PROMPTS: Prompt, RESOURCES: Resource, TEMPLATES: ResourceTemplate}
 
 
 class Mount(Struct):
     prefix: str  # With its separator.
     handler: Handler  # The mounted server, behind its own middleware.
     components: "Components"
+
+    def prefix_of(self, kind: ListKind) -> str:
+        return self.prefix if kind.identifier == "name" else ""
+
+    def names(self, kind: ListKind) -> list[str]:
+        return [self.prefix_of(kind) + name for name in self.components.names(kind)]
+
+    def has(self, kind: ListKind, name: str) -> bool:
+        prefix = self.prefix_of(kind)
+        return name.startswith(prefix) and self.components.has(kind, name.removeprefix(prefix))
+
+    def listed(self, kind: ListKind, item: Raw) -> Any:
+        """Typed, so that middleware sees mounted definitions just as it sees its server's own."""
+        definition: Any = msgspec.json.decode(item, type=_DEFINITIONS[kind])
+        if kind is TOOLS:
+            return with_prefix(definition, self.prefix)
+        return replace(definition, name=self.prefix_of(kind) + definition.name)
 
 
 class Components:
@@ -33,7 +54,6 @@ class Components:
         self.prompts: dict[str, PromptHandler] = {}
         self.resources: dict[str, ResourceHandler] = {}
         self.templates: dict[str, ResourceHandler] = {}
-        self.completers: dict[tuple[str, str], Completer] = {}  # By owner and argument.
         self.mounts: list[Mount] = []
         self._runner = runner
         self._lifespan = lifespan
@@ -50,28 +70,21 @@ class Components:
         return tables[kind]
 
     def names(self, kind: ListKind) -> list[str]:
-        names = list(self.table(kind))
-        for mount in self.mounts:
-            prefix = mount.prefix if kind.identifier == "name" else ""
-            names += [prefix + name for name in mount.components.names(kind)]
-        return names
+        return [*self.table(kind), *(name for mount in self.mounts for name in mount.names(kind))]
+
+    def has(self, kind: ListKind, name: str) -> bool:
+        return name in self.table(kind) or any(mount.has(kind, name) for mount in self.mounts)
 
     def _mounted(self, kind: ListKind, name: str) -> tuple[Mount, str]:
         for mount in self.mounts:
-            inner = name.removeprefix(mount.prefix)
-            if name.startswith(mount.prefix) and mount.components._has(kind, inner):
-                return mount, inner
+            if mount.has(kind, name):
+                return mount, name.removeprefix(mount.prefix_of(kind))
         raise unknown_name(kind.key.removesuffix("s"), name, self.names(kind))
 
-    def _has(self, kind: ListKind, name: str) -> bool:
-        return name in self.table(kind) or any(
-            name.startswith(mount.prefix) and mount.components._has(kind, name[len(mount.prefix) :])
-            for mount in self.mounts
-        )
-
     def _resource(self, uri: str) -> ResourceHandler | Mount | None:
-        if uri in self.resources:
-            return self.resources[uri]
+        """A resource comes before any template, wherever it is mounted."""
+        if self.has(RESOURCES, uri):
+            return self.resources.get(uri) or self._mounted(RESOURCES, uri)[0]
         own = (h for h in list(self.templates.values()) if h.template.match(uri) is not None)
         mounted = (mount for mount in self.mounts if mount.components._resource(uri))
         return next(own, None) or next(mounted, None)
@@ -128,23 +141,21 @@ class Components:
         component = self.prompts.get(owner) if is_prompt else self.templates.get(owner)
         if component := component or (None if is_prompt else self.resources.get(owner)):
             argument = required(required(call.params, "argument", dict), "name", str)
-            if completer := self.completers.get((owner, argument)):
+            if completer := component.completers.get(argument):
                 return await completer.complete(call)
             return complete_from_schema(component.function, call)
         if is_prompt:
             mount, inner = self._mounted(PROMPTS, owner)
             return await mount.handler(call.with_params(ref=reference | {"name": inner}))
-        for mount in self.mounts:
-            if owner in mount.components.names(TEMPLATES):
-                return await mount.handler(call)
-        raise unknown_name("resource template", owner, self.names(TEMPLATES))
+        kind = RESOURCES if self.has(RESOURCES, owner) else TEMPLATES
+        return await self._mounted(kind, owner)[0].handler(call)
 
     async def list_page(self, call: Call) -> Result:
         kind = methods.LISTS[call.method]
         items: list[Any] = [component.definition for component in list(self.table(kind).values())]
         for mount in self.mounts:
             whole = await read_list(mount.handler, replace(call, params={}), "A mounted server")
-            items += [_prefixed(kind, mount.prefix, item) for item in whole.items]
+            items += [mount.listed(kind, item) for item in whole.items]
         cursor = field(call.params, "cursor", str) or "0"
         if not (cursor.isascii() and cursor.isdigit() and len(cursor) < 10):
             raise unknown_cursor()
@@ -154,10 +165,3 @@ class Components:
             kind.key: items[start:stop],
             **({"nextCursor": str(stop)} if stop < len(items) else {}),
         }
-
-
-def _prefixed(kind: ListKind, prefix: str, item: Raw) -> Fields | Raw:
-    if kind.identifier != "name":
-        return item
-    fields = required({"item": item}, "item", RawFields)
-    return {**fields, "name": prefix + required(fields, "name", str)}

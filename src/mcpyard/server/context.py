@@ -2,15 +2,16 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any, Generic, Literal, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, overload
 
 import msgspec
 from msgspec import Raw, Struct
 
-from mcpyard.core.call import Call, Caller, Question
+from mcpyard.core.call import LOG_RANKS, Call, Caller, Question
 from mcpyard.core.questions import supports
 from mcpyard.server.codecs import dump
 from mcpyard.server.forms import Form
+from mcpyard.server.threads import on_loop
 from mcpyard.wire import methods
 from mcpyard.wire.errors import ToolError
 from mcpyard.wire.fields import Fields, encode, present
@@ -25,6 +26,13 @@ from mcpyard.wire.types import (
 )
 
 T = TypeVar("T")
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    State = typing_extensions.TypeVar("State", default=Any)
+else:
+    State = TypeVar("State")
 
 
 class Answer(Struct, Generic[T]):
@@ -48,15 +56,15 @@ class Conversation(Protocol):
     def become_task(self, *, required: bool) -> bool: ...
 
 
-class Context:
-    """Add a parameter of this type to a function to be given one.
+class Context(Generic[State]):
+    """Add a parameter of this type to a function to be given one. `Context[T]` types `state`.
 
     `progress` and `log` work from any thread. Questions that are awaited together, as with
     `asyncio.gather`, are asked in one round. A question's `key` names it on the wire, and lets a
     client send the answer along with its first request.
     """
 
-    def __init__(self, conversation: Conversation, state: Any) -> None:
+    def __init__(self, conversation: Conversation, state: State) -> None:
         self._conversation = conversation
         self._loop = asyncio.get_running_loop()
         self.state = state
@@ -72,11 +80,20 @@ class Context:
         return self._conversation.call.meta or {}
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
-        self._emit(methods.PROGRESS, present(progress=done, total=total, message=message))
+        amounts = present(progress=float(done), total=None if total is None else float(total))
+        self._emit(methods.PROGRESS, amounts | present(message=message and str(message)))
 
     def log(self, data: Any, level: LogLevel = "info", *, logger: str | None = None) -> None:
-        if self._conversation.call.wants_log(level):
-            self._emit(methods.LOG, present(level=level, data=Raw(dump(data)), logger=logger))
+        """Send the client a message, if it asked for that level."""
+        if level not in LOG_RANKS:
+            raise ValueError(f"The level comes second, and is one of {', '.join(LOG_RANKS)}.")
+        if not self._conversation.call.wants_log(level):
+            return
+        try:
+            written = dump(data)
+        except TypeError:
+            written = dump(str(data))
+        self._emit(methods.LOG, present(level=level, data=Raw(written), logger=logger))
 
     def _emit(self, method: str, params: Fields) -> None:
         on_loop(self._loop, self._conversation.emit, method, params)
@@ -90,7 +107,7 @@ class Context:
     @overload
     async def elicit(self, message: str, form: Any, *, key: str | None = None) -> Answer[Any]: ...
     async def elicit(self, message: str, form: Any, *, key: str | None = None) -> Answer[Any]:
-        """Have the user fill in a form: a flat class, one simple type, or a JSON Schema."""
+        """Have the user fill in a form: a flat class, a simple type, choices, or a JSON Schema."""
         fields = Form(form)
         params = {"message": message, "requestedSchema": fields.schema}
         reply = await self._ask(methods.ELICIT, params, key, ElicitResult)
@@ -100,8 +117,8 @@ class Context:
 
     async def confirm(self, message: str, *, key: str | None = None) -> bool:
         """Whether the user accepts."""
-        answer = await self.elicit(message, {"type": "object", "properties": {}}, key=key)
-        return answer.action == "accept"
+        params = {"message": message, "requestedSchema": {"type": "object", "properties": {}}}
+        return (await self._ask(methods.ELICIT, params, key, ElicitResult)).action == "accept"
 
     async def elicit_url(self, message: str, url: str, *, key: str | None = None) -> bool:
         """Whether the user agrees to open a page. Use it for secrets, which forms must not ask."""
@@ -110,7 +127,7 @@ class Context:
 
     async def sample(
         self,
-        prompt: str | Sequence[SamplingMessage],
+        prompt: str | Sequence[str | SamplingMessage],
         *,
         max_tokens: int = 1024,
         system_prompt: str | None = None,
@@ -122,7 +139,7 @@ class Context:
     ) -> SamplingResult:
         """Ask the client's model."""
         params = present(
-            messages=[SamplingMessage("user", Text(prompt))] if isinstance(prompt, str) else prompt,
+            messages=[_as_message(m) for m in ([prompt] if isinstance(prompt, str) else prompt)],
             maxTokens=max_tokens,
             systemPrompt=system_prompt,
             temperature=temperature,
@@ -152,6 +169,10 @@ class Context:
             raise ToolError(f"The client's answer to {method} is not valid: {error}.") from None
 
 
+def _as_message(message: str | SamplingMessage) -> SamplingMessage:
+    return SamplingMessage("user", Text(message)) if isinstance(message, str) else message
+
+
 class _Roots(Struct):
     roots: list[Root]
 
@@ -162,15 +183,3 @@ _NEEDS: dict[str, tuple[str, str | None]] = {
     "sample": ("sampling", None),
     "roots": ("roots", None),
 }
-
-
-def on_loop(loop: asyncio.AbstractEventLoop, function: Any, *arguments: Any) -> None:
-    """Call it now if this is the loop's thread, and otherwise have the loop call it."""
-    try:
-        here = asyncio.get_running_loop()
-    except RuntimeError:
-        here = None
-    if here is loop:
-        function(*arguments)
-    elif not loop.is_closed():
-        loop.call_soon_threadsafe(function, *arguments)

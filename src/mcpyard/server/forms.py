@@ -1,6 +1,6 @@
 """Elicitation forms, made from a type or given as a schema."""
 
-from typing import Any
+from typing import Any, Literal
 
 from mcpyard.core.validation import SchemaCheck
 from mcpyard.server.codecs import Schema, codec_for
@@ -14,10 +14,13 @@ _SCALARS = ("string", "number", "integer", "boolean")
 
 class Form:
     def __init__(self, shape: Any) -> None:
+        if isinstance(shape, list | tuple):
+            shape = Literal[tuple(shape)]
         self._codec = None if isinstance(shape, dict) else codec_for(shape)
         self._lone = False
-        self.schema: Schema = shape
-        if self._codec is not None:
+        if self._codec is None:
+            self.schema: Schema = {"type": "object", **shape}
+        else:
             schema = self._codec.schema()
             if "properties" not in schema:
                 self._lone = True
@@ -28,6 +31,7 @@ class Form:
                 self.schema["required"] = schema["required"]
 
     def read(self, content: dict[str, Any]) -> Any:
+        content = {name: value for name, value in content.items() if value is not None}
         problems = SchemaCheck(self.schema).problems(content)
         if not problems:
             if self._codec is None:

@@ -1,40 +1,30 @@
-"""An author's function: what it takes, what its docstring says, and calling it."""
+"""An author's function: what it takes, and calling it."""
 
 import asyncio
 import inspect
 import typing
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextvars import copy_context
-from functools import cache, cached_property, partial
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Annotated, Any, get_args, get_origin
 
-import msgspec
 from msgspec import Raw, Struct
 
-from mcpyard.core.validation import SchemaCheck, shown
+from mcpyard.core.validation import SchemaCheck, describe, shown
 from mcpyard.server.codecs import Codec, Schema, codec_for, dump, object_schema
 from mcpyard.server.context import Context
+from mcpyard.server.docstrings import read_docstring
+from mcpyard.server.threads import in_thread
+from mcpyard.wire.errors import CallTimeout, ConfigError, ConnectionFailed, MCPError
 from mcpyard.wire.fields import RawFields, plain
 
-T = TypeVar("T")
-
-WORKER_THREADS = 64
 _EMPTY = inspect.Parameter.empty
+# These would end the process, or tell the caller about the servers that a function itself uses.
+_ACCIDENTS = (SystemExit, ConnectionFailed, CallTimeout, ConfigError)
 
 
 class InvalidArguments(ValueError):
     pass
-
-
-@cache
-def _workers() -> ThreadPoolExecutor:
-    """The loop's own pool is small, and name lookups would queue in it behind slow tools."""
-    return ThreadPoolExecutor(WORKER_THREADS, "mcpyard")
-
-
-async def in_thread(work: Callable[[], T]) -> T:
-    return await asyncio.get_running_loop().run_in_executor(_workers(), copy_context().run, work)
 
 
 class Parameter(Struct):
@@ -42,6 +32,7 @@ class Parameter(Struct):
     codec: Codec
     description: str | None
     default: Callable[[], Any] | None  # None if it is required.
+    default_varies: bool = False
 
 
 class Function:
@@ -49,31 +40,46 @@ class Function:
         self._function = function
         inner = function.func if isinstance(function, partial) else function
         self.name: str = getattr(inner, "__name__", type(inner).__name__)
+        docstring = inner.__doc__
         if not inspect.isroutine(inner):
             inner = type(inner).__call__
+            docstring = inner.__doc__ or docstring
+        self.yields = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
         self._is_async = inspect.iscoroutinefunction(inner)
-        self.description, notes = _read_docstring(inspect.getdoc(inner) or "")
-        try:
-            hints = typing.get_type_hints(inner, include_extras=True)
-        except NameError as error:
-            raise TypeError(f"{self.name}: {error}. Define that type at module level.") from None
-        self.returns = hints.get("return", Any)
+        self.description, notes = read_docstring(inspect.cleandoc(docstring or ""))
         self.parameters: dict[str, Parameter] = {}
         self.context_parameter: str | None = None
         self.takes_any = False
         bound = function.keywords if isinstance(function, partial) else {}
-        for name, parameter in inspect.signature(function).parameters.items():
-            hint = hints.get(name, Any)
-            if parameter.kind is parameter.VAR_KEYWORD:
-                self.takes_any = True
-            elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
-                raise TypeError(
-                    f"{self.name}: MCP passes arguments by name, so `{name}` cannot work."
-                )
-            elif Context in (hint, *get_args(hint)):
-                self.context_parameter = name
-            elif name not in bound:
-                self.parameters[name] = _parameter(name, hint, parameter.default, notes.get(name))
+        try:
+            hints = typing.get_type_hints(inner, include_extras=True)
+            for name, parameter in inspect.signature(function).parameters.items():
+                if name not in bound:
+                    self._learn(parameter, hints.get(name, Any), notes.get(name))
+        except NameError as error:
+            raise TypeError(
+                f"{self.name}: {error}. Import or define that type at module level."
+            ) from None
+        self.returns = hints.get("return", Any)
+
+    def _learn(self, parameter: inspect.Parameter, hint: Any, note: str | None) -> None:
+        name = parameter.name
+        if parameter.kind is parameter.VAR_KEYWORD:
+            self.takes_any = True
+        elif parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
+            raise TypeError(f"{self.name}: MCP passes arguments by name, so `{name}` cannot work.")
+        elif name == "self" and hint is Any:
+            raise TypeError(f"{self.name} is a method. Offer it bound: server.tool(thing.method).")
+        elif any((get_origin(part) or part) is Context for part in (hint, *get_args(hint))):
+            self.context_parameter = name
+        else:
+            try:
+                self.parameters[name] = _parameter(name, hint, parameter.default, note)
+            except TypeError as error:
+                raise self._no_json_form(name, error) from None
+
+    def _no_json_form(self, name: str, error: TypeError) -> TypeError:
+        return TypeError(f"{self.name}: `{name}` has no JSON form. {error}")
 
     @cached_property
     def schema(self) -> Schema:
@@ -85,35 +91,40 @@ class Function:
         try:
             schema = parameter.codec.schema()
         except TypeError as error:
-            raise TypeError(f"{self.name}: `{parameter.name}` has no JSON form. {error}") from None
+            raise self._no_json_form(parameter.name, error) from None
         if parameter.description:
             schema["description"] = parameter.description
-        if parameter.default is not None:
-            schema["default"] = msgspec.json.decode(dump(parameter.default()))
+        if parameter.default is not None and not parameter.default_varies:
+            default = parameter.default()
+            with suppress(TypeError):  # A sentinel or an infinity works, but JSON cannot show it.
+                if (written := plain(Raw(dump(default)))) is not None or default is None:
+                    schema["default"] = written
         return schema
 
     @cached_property
     def _check(self) -> SchemaCheck:
         return SchemaCheck(self.schema)
 
-    def bind(self, arguments: RawFields, *, from_text: bool = False) -> dict[str, Any]:
-        """Typed keyword arguments. With `from_text` they came as strings, as in a URI."""
+    def bind(self, arguments: RawFields) -> dict[str, Any]:
+        """Typed keyword arguments, from JSON values."""
         try:
-            return self._load(arguments, strict=not from_text)
+            return self._load(arguments, _load_exactly)
         except InvalidArguments:
-            if from_text:
-                raise
-        # The schema words faults best. What it accepts, such as 3.0 for an integer, gets through.
-        if problems := self._check.problems(plain(arguments)):
-            raise InvalidArguments(" ".join(problems))
-        return self._load(arguments, strict=False)
+            # The schema words faults best. What it accepts, such as 3.0 for an integer, is taken.
+            if problems := self._check.problems(plain(arguments)):
+                raise InvalidArguments(" ".join(problems)) from None
+        return self._load(arguments, _load_leniently)
 
-    def _load(self, arguments: RawFields, *, strict: bool) -> dict[str, Any]:
+    def bind_text(self, arguments: RawFields) -> dict[str, Any]:
+        """Typed keyword arguments, from strings, which is all that a prompt or a URI has."""
+        return self._load(arguments, _load_leniently)
+
+    def _load(self, arguments: RawFields, load: Callable[[Parameter, Raw], Any]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for name, raw in arguments.items():
             parameter = self.parameters.get(name)
             if parameter is not None:
-                values[name] = _load_one(parameter, raw, strict=strict)
+                values[name] = load(parameter, raw)
             elif self.takes_any and name != self.context_parameter:
                 values[name] = plain(raw)
             else:
@@ -127,56 +138,80 @@ class Function:
         return values
 
     async def __call__(self, arguments: dict[str, Any], context: Context | None) -> Any:
+        """Raises an `MCPError` only if it is meant for the caller."""
         if self.context_parameter:
             arguments[self.context_parameter] = context
-        if self._is_async:
-            return await self._function(**arguments)
-        value = await in_thread(partial(self._function, **arguments))
-        return await value if inspect.isawaitable(value) else value
+        try:
+            if self._is_async:
+                return await self._function(**arguments)
+            value = await in_thread(partial(self._function, **arguments))
+            return await value if inspect.isawaitable(value) else value
+        except _ACCIDENTS as error:
+            raise RuntimeError(f"{self.name} raised {type(error).__name__}.") from error
+        except asyncio.CancelledError as error:
+            task = asyncio.current_task()
+            if task is None or task.cancelling():
+                raise
+            raise RuntimeError(f"{self.name} awaited something that was cancelled.") from error
+        except ExceptionGroup as group:  # As from questions that were asked in a task group.
+            first = group.exceptions[0]
+            if isinstance(first, MCPError) and group.split(_is_deliberate)[1] is None:
+                raise first from None
+            raise
 
 
-def _load_one(parameter: Parameter, raw: Raw, *, strict: bool) -> Any:
+def _is_deliberate(error: Exception) -> bool:
+    return isinstance(error, MCPError) and not isinstance(error, _ACCIDENTS)
+
+
+def _load_exactly(parameter: Parameter, raw: Raw) -> Any:
     try:
-        return parameter.codec.load(raw, strict=strict)
+        return parameter.codec.load(raw)
+    except ValueError:
+        raise InvalidArguments from None
+
+
+def _load_leniently(parameter: Parameter, raw: Raw) -> Any:
+    try:
+        return parameter.codec.load(raw, strict=False)
     except ValueError as error:
         fault = str(error)
-    if strict:
-        raise InvalidArguments(fault)
-    value = plain(raw)
+    value, schema = plain(raw), parameter.codec.schema()
+    if value == "" and parameter.default:  # A field that was left blank in a client's form.
+        return parameter.default()
     if isinstance(value, str) and value.startswith(("[", "{")):
-        try:  # Prompt arguments are always text, so that is how a list or an object arrives.
+        try:  # That is how a list or an object arrives as text.
             return parameter.codec.load(value.encode(), strict=False)
         except ValueError as error:
             fault = str(error)
+    if any("enum" in choice for choice in schema.get("anyOf", [schema])):
+        fault = f"expected {describe(schema)}"
     raise InvalidArguments(f"`{parameter.name}`: {fault}; got {shown(value)}.")
 
 
 def _parameter(name: str, hint: Any, default: Any, description: str | None) -> Parameter:
-    if hasattr(default, "is_required") and type(default).__module__.startswith("pydantic"):
-        make = (
-            None
-            if default.is_required()
-            else partial(default.get_default, call_default_factory=True)
-        )
-        return Parameter(name, codec_for(Annotated[hint, default]), description, make)
     if get_origin(hint) is Annotated:
         description = next((n for n in get_args(hint)[1:] if isinstance(n, str)), description)
+    if _is_field(default):
+        hint, default = Annotated[hint, default], _EMPTY
+    if default is _EMPTY and get_origin(hint) is Annotated:
+        for note in get_args(hint)[1:]:
+            if _is_field(note) and not note.is_required():
+                make = partial(note.get_default, call_default_factory=True)
+                varies = note.default_factory is not None
+                return Parameter(name, codec_for(hint), description, make, varies)
+    if default is None and hint is not Any:
+        hint = _or_none(hint)
     return Parameter(
         name, codec_for(hint), description, None if default is _EMPTY else lambda: default
     )
 
 
-def _read_docstring(text: str) -> tuple[str | None, dict[str, str]]:
-    """The description, less its section on parameters, and what that section says of each."""
-    if "\n" not in text:
-        return text or None, {}
-    import docstring_parser
+def _is_field(value: Any) -> bool:
+    return hasattr(value, "is_required") and type(value).__module__.startswith("pydantic")
 
-    parsed = docstring_parser.parse(text)
-    notes = {p.arg_name: " ".join(p.description.split()) for p in parsed.params if p.description}
-    if not notes:
-        return text, {}
-    parts = [(parsed.description or "").strip()]
-    parts += [f"Returns: {r.description}" for r in parsed.many_returns if r.description]
-    parts += [f"Example:\n{e.snippet or ''}{e.description or ''}" for e in parsed.examples]
-    return "\n\n".join(filter(None, parts)) or None, notes
+
+def _or_none(hint: Any) -> Any:
+    """The schema shows the default, so a model may well send it."""
+    base = get_args(hint)[0] if get_origin(hint) is Annotated else hint
+    return hint if type(None) in get_args(base) else hint | None

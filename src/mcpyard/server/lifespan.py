@@ -27,7 +27,8 @@ class Lifespan:
             self._users = 0
             self._ready, self._stop = asyncio.Event(), asyncio.Event()
             self._task = asyncio.create_task(self._hold())
-            self._task.add_done_callback(lambda _: self._ready.set())
+            ready = self._ready
+            self._task.add_done_callback(lambda _: ready.set())
         task = self._task
         self._users += 1
         try:

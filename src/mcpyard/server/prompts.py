@@ -4,9 +4,13 @@ from collections.abc import Callable
 from itertools import islice
 from typing import Any
 
+import msgspec
+
 from mcpyard.core.call import Call, Result
+from mcpyard.server.codecs import dump
 from mcpyard.server.context import Context
 from mcpyard.server.function import Function, InvalidArguments
+from mcpyard.server.threads import in_thread
 from mcpyard.server.tools import Described, as_block, labels
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError
 from mcpyard.wire.fields import RawFields, field, present, required
@@ -19,6 +23,7 @@ class PromptHandler:
     def __init__(self, implementation: Callable[..., Any], options: Described) -> None:
         self.function = function = Function(implementation)
         self.timeout = options.get("timeout")
+        self.completers: dict[str, Completer] = {}
         arguments = [
             PromptArgument(
                 name,
@@ -32,18 +37,24 @@ class PromptHandler:
     async def perform(self, call: Call, context: Context | None) -> Result:
         arguments = field(call.params, "arguments", RawFields, {})
         try:
-            values = self.function.bind(arguments, from_text=True)
+            values = self.function.bind_text(arguments)
         except InvalidArguments as fault:
             reason = f"Invalid arguments for {self.definition.name}. {fault}"
             raise MCPError(reason, INVALID_PARAMS) from None
         value = await self.function(values, context)
         if isinstance(value, PromptResult):
             return present(messages=value.messages, description=value.description, _meta=value.meta)
-        messages = [
-            item if isinstance(item, PromptMessage) else PromptMessage("user", as_block(item))
-            for item in (value if isinstance(value, list | tuple) else [value])
-        ]
+        messages = [_message(i) for i in (value if isinstance(value, list | tuple) else [value])]
         return present(messages=messages, description=self.definition.description)
+
+
+def _message(item: Any) -> PromptMessage:
+    if isinstance(item, PromptMessage):
+        return item
+    if not (isinstance(item, dict) and item.keys() == {"role", "content"}):
+        return PromptMessage("user", as_block(item))
+    content = item["content"] if isinstance(item["content"], dict) else as_block(item["content"])
+    return msgspec.json.decode(dump(item | {"content": content}), type=PromptMessage)
 
 
 class Completer:
@@ -59,9 +70,11 @@ class Completer:
         first, *others = self._function.parameters.values()
         values = {p.name: given.get(p.name, p.default() if p.default else None) for p in others}
         values[first.name] = field(required(call.params, "argument", dict), "value", str, "")
-        found = await self._function(values, None)
+        found = await self._function(values, None) or ()
         total = len(found) if hasattr(found, "__len__") else None
-        return completion(list(map(str, islice(found, MAX_COMPLETIONS + 1))), total)
+        first_few = map(str, islice(found, MAX_COMPLETIONS + 1))
+        # A generator does its work only now.
+        return completion(await in_thread(lambda: list(first_few)), total)
 
 
 def completion(values: list[str], total: int | None) -> Result:

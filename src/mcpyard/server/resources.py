@@ -1,11 +1,11 @@
 """A function as a resource or a template, read whole or in part."""
 
-import inspect
+import asyncio
 import io
 import mimetypes
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import ExitStack, aclosing, closing
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,14 @@ from typing import Any
 from mcpyard.core.call import Call, Result
 from mcpyard.server.codecs import dump
 from mcpyard.server.context import Context
-from mcpyard.server.function import Function, InvalidArguments, in_thread
+from mcpyard.server.function import Function, InvalidArguments
+from mcpyard.server.prompts import Completer
+from mcpyard.server.threads import in_thread
 from mcpyard.server.tools import Described, labels
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError, ResourceNotFound
-from mcpyard.wire.fields import as_raw, field, required
+from mcpyard.wire.fields import as_raw, field, present, required
 from mcpyard.wire.ranges import RANGE_KEY, Range, RangeCutter, as_contents
-from mcpyard.wire.types import Resource, ResourceContents, ResourceTemplate
+from mcpyard.wire.types import Resource, ResourceContents, ResourceResult, ResourceTemplate
 from mcpyard.wire.uritemplate import UriTemplate
 
 MAX_READ_BYTES = 40 * 1024 * 1024  # As Base64 that is still within the limit on a message.
@@ -26,6 +28,7 @@ _CHUNK_BYTES = 256 * 1024
 _CLIMBS = re.compile(r"(?:\A|[/\\])\.\.(?:\Z|[/\\])|\x00")
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
 _TEXT_TYPES = re.compile(r"text/|.*(?:json|xml|yaml|javascript|sql|toml)\b")
+_MEDIA_TYPES = re.compile(r"(?:image|audio|font)/(?!svg)|application/(?:pdf|zip|x-tar|octet)")
 
 
 class ResourceOptions(Described, total=False):
@@ -40,6 +43,7 @@ class ResourceHandler:
         self.function = function = Function(implementation)
         self.timeout = options.get("timeout")
         self.template = UriTemplate(uri)
+        self.completers: dict[str, Completer] = {}
         self._mime_type = options.get("mime_type")
         variables = set(self.template.names)
         needed = {name for name, p in function.parameters.items() if p.default is None}
@@ -61,12 +65,12 @@ class ResourceHandler:
         variables = self.template.match(uri) or {}
         for name, value in variables.items():
             # Variables are often joined to a folder, and must not lead out of it.
-            whole_path = f"://{{+{name}}}" in self.template.text
+            whole_path = self.template.text.startswith(f"file://{{+{name}}}")
             if _CLIMBS.search(value) or (_ABSOLUTE.match(value) and not whole_path):
                 reason = f"`{name}` in {uri} must not be an absolute path or contain `..`."
                 raise MCPError(reason, INVALID_PARAMS)
         try:
-            return self.function.bind({k: as_raw(v) for k, v in variables.items()}, from_text=True)
+            return self.function.bind_text({k: as_raw(v) for k, v in variables.items()})
         except InvalidArguments as fault:
             raise MCPError(f"Invalid URI {uri}. {fault}", INVALID_PARAMS) from None
 
@@ -75,74 +79,97 @@ class ResourceHandler:
         wanted = field(call.meta or {}, RANGE_KEY, Range)
         try:
             value = await self.function(self._arguments(uri), context)
+            if value is None:
+                raise ResourceNotFound(uri)
+            if isinstance(value, ResourceResult):
+                return present(contents=value.contents, _meta=value.meta)
             parts = value if isinstance(value, list) else [value]
             if parts and all(isinstance(part, ResourceContents) for part in parts):
                 return {"contents": parts}
             contents = await self._contents(uri, value, wanted or Range("bytes"))
-        except (FileNotFoundError, IsADirectoryError):
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             raise ResourceNotFound(uri) from None
         return {"contents": [contents], **({"_meta": {RANGE_KEY: wanted}} if wanted else {})}
 
     async def _contents(self, uri: str, value: Any, wanted: Range) -> ResourceContents:
         mime_type = self._mime_type
+        if isinstance(value, bytearray | memoryview):
+            value = bytes(value)
+        elif not isinstance(value, str | bytes | Path | Iterator | AsyncIterator):
+            value, mime_type = dump(value).decode(), mime_type or "application/json"
         collector = _Collector(wanted)
-        if isinstance(value, Path):
-            mime_type = mime_type or mimetypes.guess_type(value)[0]
-            await in_thread(lambda: collector.take_file(value.open("rb")))
-        elif isinstance(value, io.IOBase):
-            await in_thread(partial(collector.take_file, value))
-        elif isinstance(value, Iterator):
-            await in_thread(partial(collector.take_all, value))
-        elif isinstance(value, AsyncIterator):
-            await collector.take_async(value)
-        elif isinstance(value, str | bytes):
-            collector.take(value)
+        data = await collector.read(value)
+        if mime_type:
+            textual = collector.saw_text or bool(_TEXT_TYPES.match(mime_type))
         else:
-            mime_type = mime_type or "application/json"
-            collector.take(dump(value).decode())
-        textual = collector.saw_text or bool(_TEXT_TYPES.match(mime_type or ""))
-        if mime_type is None and not isinstance(value, bytes):
-            textual = True
-        return as_contents(uri, b"".join(collector.kept), mime_type, textual=textual)
+            # A file's name is weak evidence: source code gets types such as video/mp2t.
+            mime_type = mimetypes.guess_type(value)[0] if isinstance(value, Path) else None
+            binary = (
+                isinstance(value, bytes) or b"\0" in data or _MEDIA_TYPES.match(mime_type or "")
+            )
+            textual = collector.saw_text or not binary
+        return as_contents(uri, data, mime_type, textual=textual)
 
 
 class _Collector:
     def __init__(self, wanted: Range) -> None:
-        self.kept: list[bytes] = []
+        self._kept: list[bytes] = []
+        self._abandoned = False
         self.saw_text = False
         self._wanted = wanted
         self._cutter = RangeCutter(wanted)
         self._size = 0
 
-    def take(self, chunk: str | bytes) -> bool:
-        """Whether more is needed."""
-        if isinstance(chunk, str):
-            self.saw_text, chunk = True, chunk.encode()
+    async def read(self, source: Any) -> bytes:
+        try:
+            if isinstance(source, Path):
+                await in_thread(lambda: self._take_file(source.open("rb")))
+            elif isinstance(source, io.IOBase):
+                await in_thread(partial(self._take_file, source))
+            elif isinstance(source, Iterator):
+                await in_thread(partial(self._take_all, source))
+            elif isinstance(source, AsyncIterator):
+                await self._take_async(source)
+            else:
+                self._take(source)
+        finally:
+            self._abandoned = True  # A thread cannot be cancelled, but it can notice this.
+        return b"".join(self._kept)
+
+    def _take(self, chunk: Any) -> bool:
+        """Whether more is needed. Anything but text and bytes becomes a line of JSON."""
+        if not isinstance(chunk, bytes | bytearray):
+            self.saw_text = True
+            chunk = chunk.encode() if isinstance(chunk, str) else dump(chunk) + b"\n"
         if piece := self._cutter.cut(chunk):
-            self.kept.append(piece)
+            self._kept.append(piece)
             self._size += len(piece)
         if self._size > MAX_READ_BYTES:
             reason = (
                 "That is over the limit of 40 MiB for one read. Ask for a range of lines or bytes."
             )
             raise MCPError(reason, INVALID_PARAMS)
-        return not self._cutter.done
+        return not (self._cutter.done or self._abandoned)
 
-    def take_all(self, chunks: Iterable[str | bytes]) -> None:
+    def _take_all(self, chunks: Iterable[Any]) -> None:
         with ExitStack() as stack:
-            if inspect.isgenerator(chunks):
-                stack.enter_context(closing(chunks))
+            if hasattr(chunks, "close"):
+                stack.callback(chunks.close)
             for chunk in chunks:
-                if not self.take(chunk):
+                if not self._take(chunk):
                     break
 
-    async def take_async(self, chunks: Any) -> None:
-        async with aclosing(chunks):
+    async def _take_async(self, chunks: AsyncIterator[Any]) -> None:
+        try:
             async for chunk in chunks:
-                if not self.take(chunk):
+                if not self._take(chunk):
                     break
+                await asyncio.sleep(0)  # One that never waits would otherwise hold up the server.
+        finally:
+            if hasattr(chunks, "aclose"):
+                await chunks.aclose()
 
-    def take_file(self, file: Any) -> None:
+    def _take_file(self, file: Any) -> None:
         with file:
             if (
                 self._wanted.unit == "bytes"
@@ -151,5 +178,5 @@ class _Collector:
             ):
                 start = min(self._wanted.start, file.seek(0, io.SEEK_END))
                 self._cutter = RangeCutter(self._wanted, file.seek(start))
-            while (chunk := file.read(_CHUNK_BYTES)) and self.take(chunk):
+            while (chunk := file.read(_CHUNK_BYTES)) and self._take(chunk):
                 pass

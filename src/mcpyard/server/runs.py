@@ -22,6 +22,7 @@ from mcpyard.core.sealing import Sealer
 from mcpyard.era.inbound.service import as_error
 from mcpyard.server.context import Context
 from mcpyard.server.tasks import Task, TaskTable
+from mcpyard.server.tools import error_result
 from mcpyard.wire.errors import CallTimeout, MCPError, ToolError, needs_tasks
 from mcpyard.wire.fields import Fields, encode, encode_sorted
 from mcpyard.wire.methods import CALL_TOOL, TASKS_EXTENSION
@@ -50,7 +51,7 @@ class Run:
         return self.live.call
 
     def start(self, work: Work, state: Any, timeout: float | None) -> None:
-        self._timeout = timeout
+        self._timeout = self._time_left = timeout
         self._task = self._runner.background.spawn(self._perform(work, Context(self, state)))
         self._task.add_done_callback(self._ended)
 
@@ -99,7 +100,7 @@ class Run:
     async def _put(self, question: Question, name: str) -> Fields | str:
         """The time limit is for the function's own work, so it stops while the client thinks."""
         answer = self.live.ask(question, name)
-        self._set_clock(None)
+        self._set_clock(running=False)
         try:
             if isinstance(self.live, Task):  # Nothing else ends a task whose client has left.
                 return await asyncio.wait_for(answer, self._runner.question_timeout)
@@ -110,17 +111,16 @@ class Run:
             return "no answer came in time."
         finally:
             if all(future.done() for _, future in self.live.open.values()):
-                self._set_clock(self._timeout)
+                self._set_clock(running=True)
 
-    def _set_clock(self, seconds: float | None) -> None:
-        if (
-            self._clock
-            and self._timeout
-            and not self._clock.expired()
-            and self.live.outcome is None
-        ):
-            now = asyncio.get_running_loop().time()
-            self._clock.reschedule(None if seconds is None else now + seconds)
+    def _set_clock(self, *, running: bool) -> None:
+        clock = self._clock
+        if not clock or self._time_left is None or clock.expired() or self.live.outcome is not None:
+            return
+        now, deadline = asyncio.get_running_loop().time(), clock.when()
+        if deadline is not None:
+            self._time_left = deadline - now
+        clock.reschedule(now + self._time_left if running else None)
 
     def become_task(self, *, required: bool) -> bool:
         if isinstance(self.live, Task):
@@ -154,7 +154,7 @@ async def _within(
     reason = f"It was stopped after its time limit of {seconds:g} s."
     if call.method != CALL_TOOL:
         raise CallTimeout(reason)
-    return {"content": [{"type": "text", "text": reason}], "isError": True}
+    return error_result(reason)
 
 
 class Runner:

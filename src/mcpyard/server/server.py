@@ -1,6 +1,7 @@
 """`Server`: decorators in, a `Handler` out."""
 
 import asyncio
+import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
@@ -11,22 +12,24 @@ from mcpyard.core.sealing import Sealer
 from mcpyard.core.subscriptions import Broadcast, Interests
 from mcpyard.era.inbound.service import Service
 from mcpyard.server.components import Components, Mount
-from mcpyard.server.context import on_loop
 from mcpyard.server.lifespan import Lifespan
 from mcpyard.server.prompts import Completer, PromptHandler
 from mcpyard.server.resources import ResourceHandler, ResourceOptions
 from mcpyard.server.runs import Runner
-from mcpyard.server.tools import Described, ToolHandler, ToolOptions
+from mcpyard.server.threads import on_loop
+from mcpyard.server.tools import Described, ToolHandler, ToolOptions, error_result
 from mcpyard.wire import methods
-from mcpyard.wire.errors import unknown_method
+from mcpyard.wire.errors import ToolError, unknown_method
 from mcpyard.wire.fields import Fields, plain, present
 from mcpyard.wire.methods import PROMPTS, RESOURCES, TEMPLATES, TOOLS, ListKind
 from mcpyard.wire.types import Icon
 
 if TYPE_CHECKING:
-    from mcpyard.transport.http.asgi import App
+    from mcpyard.server.asgi import ServerApp
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_SHORTEST_SECRET = 16
 
 # Components may be added at any time, so everything is declared from the start.
 _CAPABILITIES = {
@@ -69,6 +72,14 @@ class Server:
         secret: str | bytes | None = None,
         question_timeout: float = QUESTION_TIMEOUT,
     ) -> None:
+        if secret is not None and (not stateless or len(secret) < _SHORTEST_SECRET):
+            raise ValueError(
+                f"A secret needs stateless=True, and at least {_SHORTEST_SECRET} characters."
+            )
+        if page_size is not None and page_size < 1:
+            raise ValueError("page_size must be at least 1, or None for a single page.")
+        if inspect.isasyncgenfunction(lifespan):
+            lifespan = asynccontextmanager(lifespan)
         self.name = name
         self.instructions = instructions
         self._info = plain(present(name=name, version=version, title=title, icons=icons or None))
@@ -79,10 +90,9 @@ class Server:
         self._components = components = Components(self._runner, self._lifespan, timeout, page_size)
         self._broadcast = Broadcast()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._parents: list[Server] = []
+        self._parents: list[tuple[Server, Mount]] = []
         self._children: list[Server] = []
-        self._middleware: list[Middleware] = []
-        self._handler: Handler = self._dispatch
+        self._chain: list[Handler] = [self._dispatch]  # Each calls the next.
         self._routes: dict[str, Handler] = {
             methods.DISCOVER: self._discover,
             methods.LISTEN: self._listen,
@@ -143,7 +153,13 @@ class Server:
         """
 
         def add(function: F) -> F:
-            self._components.completers[prompt_or_template, argument] = Completer(function)
+            components, name = self._components, prompt_or_template
+            owner = components.prompts.get(name) or components.templates.get(name)
+            if owner is None:
+                raise ValueError(f"{self.name} has no prompt or template {name!r}. Add it first.")
+            if argument not in owner.function.parameters and not owner.function.takes_any:
+                raise ValueError(f"{name} has no argument {argument!r}.")
+            owner.completers[argument] = Completer(function)
             return function
 
         return add
@@ -163,22 +179,27 @@ class Server:
 
     def middleware(self, middleware: Middleware) -> Middleware:
         """Wrap every request, of any method. The first one added is the outermost."""
-        self._middleware.append(middleware)
-        self._handler = self._dispatch
-        for wrap in reversed(self._middleware):
-            self._handler = wrap(self._handler)
+        chain, place = self._chain, len(self._chain)
+        handler = middleware(lambda call: chain[place](call))
+        if not callable(handler):
+            raise TypeError("Middleware is a plain function that takes a handler and returns one.")
+        chain.insert(-1, handler)
         return middleware
 
     def mount(self, server: "Server", prefix: str = "") -> None:
         """Offer all that another server has. Its tools and prompts appear as `PREFIX__NAME`."""
-        if server._contains(self):
+        inside = server._family()
+        if self in inside:
             raise ValueError(f"{server.name} cannot be mounted inside itself.")
-        if server._author_lifespan and self._lifespan.ready:
+        if self._lifespan.ready and any(member._author_lifespan for member in inside):
             raise RuntimeError(f"{server.name} has a lifespan, so mount it before serving starts.")
-        start = prefix + methods.SEPARATOR if prefix else ""
-        self._components.mounts.append(Mount(start, server, server._components))
+        mount = Mount(prefix + methods.SEPARATOR if prefix else "", server, server._components)
+        for kind in methods.LISTS.values():
+            for name in mount.names(kind):
+                self._check_free(kind, name)
+        self._components.mounts.append(mount)
         self._children.append(server)
-        server._parents.append(self)
+        server._parents.append((self, mount))
         for change in methods.CHANGE_FILTERS:
             self._publish(change, {})
 
@@ -188,16 +209,23 @@ class Server:
         """Serve on stdio, or over HTTP if given a port, until stopped."""
         from mcpyard.server.serving import run
 
+        if port is not None and not isinstance(port, int):
+            raise TypeError(f"Write run() for stdio or run(port=8000) for HTTP, not run({port!r}).")
         run(self.name, self._serving, port, host, allowed_hosts)
 
-    def asgi(self, *, allowed_hosts: Iterable[str] = ()) -> "App":
+    def asgi(self, *, allowed_hosts: Iterable[str] = ()) -> "ServerApp":
         """An application with `/mcp` and `/sse`. Name the hosts that it is reached by, or `"*"`."""
         from mcpyard.server.asgi import ServerApp
 
         return ServerApp(self._service(), self._lifespan, allowed_hosts)
 
     async def __call__(self, call: Call) -> Outcome:
-        return await self._handler(call)
+        try:
+            return await self._chain[0](call)
+        except ToolError as error:  # From middleware.
+            if call.method != methods.CALL_TOOL:
+                raise
+            return error_result(error.message)
 
     async def __aenter__(self) -> Self:
         """Hold the lifespan open. Serving does this by itself."""
@@ -223,17 +251,28 @@ class Server:
                 state = await stack.enter_async_context(self._author_lifespan(self))
             for child in self._children:
                 await stack.enter_async_context(child)
-            stack.push_async_callback(self._runner.close)
+            stack.push_async_callback(self._stop_runs)
             yield state
 
-    def _contains(self, other: "Server") -> bool:
-        return self is other or any(child._contains(other) for child in self._children)
+    async def _stop_runs(self) -> None:
+        await self._runner.close()
+        for child in self._children:
+            if not child._lifespan.ready:  # It was mounted while serving.
+                await child._stop_runs()
+
+    def _family(self) -> list["Server"]:
+        return [self, *(member for child in self._children for member in child._family())]
+
+    def _check_free(self, kind: ListKind, name: str) -> None:
+        """Here, and wherever this server is mounted, since one would hide the other."""
+        if self._components.has(kind, name):
+            raise ValueError(f"{self.name} already has {name!r}. Remove it first, or rename one.")
+        for parent, mount in self._parents:
+            parent._check_free(kind, mount.prefix_of(kind) + name)
 
     def _add(self, kind: ListKind, name: str, component: object) -> None:
-        table = self._components.table(kind)
-        if name in table:
-            raise ValueError(f"{self.name} already has {name!r}. Remove it first, or rename one.")
-        table[name] = component
+        self._check_free(kind, name)
+        self._components.table(kind)[name] = component
         self._publish(kind.changed, {})
 
     def _remove(self, kind: ListKind, name: str) -> None:
@@ -244,7 +283,7 @@ class Server:
     def _publish(self, method: str, params: Fields) -> None:
         if self._loop:
             on_loop(self._loop, self._broadcast.publish, method, params)
-        for parent in self._parents:
+        for parent, _ in self._parents:
             parent._publish(method, params)
 
     async def _dispatch(self, call: Call) -> Outcome:

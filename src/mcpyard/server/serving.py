@@ -3,13 +3,19 @@
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from contextvars import ContextVar
 
 from mcpyard.transport import loop
 from mcpyard.transport.memory import Serving
 from mcpyard.transport.stdio import claim_stdio, serve_stdio
 
+importing = ContextVar("importing", default=False)
+"""True while a file is imported to find its server, which is then run in the way asked for."""
+
 
 def run(name: str, serving: Serving, port: int | None, host: str, allowed: Iterable[str]) -> None:
+    if importing.get():
+        return
     with suppress(KeyboardInterrupt):
         if port is None:
             claim_stdio()

@@ -1,10 +1,13 @@
 """A function as a tool: its definition, its arguments and its result."""
 
 import logging
+import re
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, NoReturn, TypedDict, get_args
 
+import msgspec
 from msgspec import Raw
+from msgspec.structs import replace
 
 from mcpyard.core.call import Call, Result
 from mcpyard.core.validation import SchemaCheck
@@ -12,14 +15,15 @@ from mcpyard.server.codecs import Codec, Schema, codec_for, dump, object_schema
 from mcpyard.server.context import Context
 from mcpyard.server.function import Function, InvalidArguments
 from mcpyard.wire import headers
-from mcpyard.wire.errors import ConnectionFailed, MCPError, ToolError
+from mcpyard.wire.errors import MCPError, ToolError
 from mcpyard.wire.fields import Fields, RawFields, field, plain, present
-from mcpyard.wire.types import Content, Icon, Text, Tool, ToolAnnotations, ToolResult
+from mcpyard.wire.types import REPLACED_BY, Content, Icon, Text, Tool, ToolAnnotations, ToolResult
 
 log = logging.getLogger("mcpyard")
 
 BLOCKS: tuple[type, ...] = get_args(Content)
-REPLACED_BY = "mcpyard/replacedBy"
+_PORTABLE_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_NOTICE = "Deprecated: use {} instead."
 _WRAPPER = "result"
 
 
@@ -36,7 +40,7 @@ class Described(TypedDict, total=False):
 
 class ToolOptions(Described, total=False):
     hint: str
-    annotations: ToolAnnotations
+    annotations: ToolAnnotations | dict[str, Any]
     input_schema: Schema
     output_schema: Schema
     replaced_by: str
@@ -48,42 +52,82 @@ def labels(function: Function, options: Described, allowed: type) -> dict[str, A
     if unknown := options.keys() - allowed.__annotations__.keys():
         known = ", ".join(allowed.__annotations__)
         raise TypeError(f"{function.name}: unknown option {min(unknown)!r}. Known: {known}.")
+    name = options.get("name") or function.name
+    if name == "<lambda>":
+        raise TypeError("A lambda has no name of its own. Give it one with name=.")
+    try:  # One definition that cannot be written would spoil the whole list.
+        meta = plain(Raw(dump(options.get("meta"))))
+        icons = msgspec.json.decode(dump(options.get("icons") or []), type=list[Icon])
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name}: icons must be a list of Icon, and meta JSON. {error}") from None
     return {
-        "name": options.get("name", function.name),
+        "name": name,
         "title": options.get("title"),
         "description": options.get("description", function.description),
-        "icons": list(options.get("icons", ())) or None,
-        "meta": options.get("meta"),
+        "icons": icons or None,
+        "meta": meta,
     }
 
 
-def error_result(message: str) -> Result:
-    return {"content": [Text(message)], "isError": True}
+def _annotations(given: ToolAnnotations | dict[str, Any] | None) -> ToolAnnotations | None:
+    """A dict may spell its keys as Python does, or as the protocol does."""
+    if not isinstance(given, dict):
+        return given
+    names = {f.encode_name: f.name for f in msgspec.structs.fields(ToolAnnotations)}
+    return ToolAnnotations(**{names.get(key, key): value for key, value in given.items()})
+
+
+def _check_of(schema: Schema | None, subject: str) -> SchemaCheck | None:
+    try:
+        return None if schema is None else SchemaCheck(schema)
+    except ValueError as error:
+        raise ValueError(f"{subject} is not a valid JSON Schema: {error}") from None
+
+
+def with_prefix(tool: Tool, prefix: str) -> Tool:
+    """A deprecated tool must name its successor as the client will see it."""
+    tool = replace(tool, name=prefix + tool.name)
+    if old := tool.replaced_by:
+        notices = _NOTICE.format(old), _NOTICE.format(prefix + old)
+        tool.description = (tool.description or "").replace(*notices, 1)
+        tool.meta = {**(tool.meta or {}), REPLACED_BY: prefix + old}
+    return tool
+
+
+def error_result(message: object) -> Result:
+    return {"content": [Text(str(message))], "isError": True}
 
 
 class ToolHandler:
     def __init__(self, implementation: Callable[..., Any], options: ToolOptions) -> None:
         self.function = function = Function(implementation)
         self.timeout = options.get("timeout")
+        if function.yields:
+            raise TypeError(f"{function.name}: a tool returns once. Use ctx.progress, not yield.")
         self.task = options.get("task")
         if self.task not in (None, "optional", "required"):
             raise TypeError(f'{function.name}: task must be "optional" or "required".')
         own_schema = options.get("input_schema")
-        self._input_check = None if own_schema is None else SchemaCheck(own_schema)
+        self._input_check = _check_of(own_schema, f"{function.name}: input_schema")
         self._output = _Output(function, options.get("output_schema"))
         described = labels(function, options, ToolOptions)
+        if not _PORTABLE_NAME.fullmatch(described["name"]):
+            log.warning(
+                "Some clients will refuse the tool name %r. Use up to 128 of A-Z, a-z, 0-9, _ . -",
+                described["name"],
+            )
         successor = options.get("replaced_by")
-        notice = successor and f"Deprecated: use {successor} instead."
+        notice = successor and _NOTICE.format(successor)
         paragraphs = notice, described["description"], options.get("hint")
         described["description"] = "\n\n".join(filter(None, paragraphs)) or None
         if successor:
-            described["meta"] = {**options.get("meta", {}), REPLACED_BY: successor}
+            described["meta"] = {**(described["meta"] or {}), REPLACED_BY: successor}
         self.definition = Tool(
             input_schema=function.schema
             if own_schema is None
             else {"type": "object", **own_schema},
             output_schema=self._output.schema,
-            annotations=options.get("annotations"),
+            annotations=_annotations(options.get("annotations")),
             **described,
         )
         self._mirrored = headers.param_paths(self.definition.input_schema)
@@ -107,9 +151,9 @@ class ToolHandler:
             return self._output.result(await self.function(values, context))
         except ToolError as error:
             return error_result(error.message)
-        except Exception as error:
-            if isinstance(error, MCPError) and not isinstance(error, ConnectionFailed):
-                raise
+        except MCPError:
+            raise
+        except Exception:
             log.exception("The tool %s failed.", name)
             return error_result(f"{name} failed unexpectedly. The server's log has the details.")
 
@@ -119,18 +163,22 @@ class _Output:
 
     def __init__(self, function: Function, own_schema: Schema | None) -> None:
         self.schema = own_schema
-        self._check = None if own_schema is None else SchemaCheck(own_schema)
+        self._check = _check_of(own_schema, f"{function.name}: output_schema")
         self._codec: Codec | None = None
         self._wrapped = False
-        if own_schema is None and _is_data(function.returns):
-            self._codec = codec_for(function.returns)
+        if own_schema is not None:
+            self.schema = (
+                {"type": "object", **own_schema} if "properties" in own_schema else {**own_schema}
+            )
+        elif _is_data(function.returns):
             try:
+                self._codec = codec_for(function.returns)
                 self.schema = self._codec.schema(output=True)
-            except TypeError as error:
+            except (TypeError, NameError) as error:
                 raise TypeError(f"{function.name}: its result has no JSON form. {error}") from None
-            if self.schema.get("type") != "object":
-                self._wrapped = True
-                self.schema = object_schema({_WRAPPER: self.schema}, [_WRAPPER])
+        if self.schema is not None and self.schema.get("type") != "object":
+            self._wrapped = True
+            self.schema = object_schema({_WRAPPER: self.schema}, [_WRAPPER])
 
     def result(self, value: Any) -> Result:
         if isinstance(value, ToolResult):
@@ -155,17 +203,18 @@ class _Output:
 
 
 def _fields_of(result: ToolResult) -> Result:
-    structured = result.structured_content
+    data = None if result.structured_content is None else dump(result.structured_content)
+    blocks = [as_block(item) for item in result.content]
     return present(
-        content=result.content,
-        structuredContent=None if structured is None else Raw(dump(structured)),
+        content=blocks or ([Text(data.decode())] if data else []),
+        structuredContent=data and Raw(data),
         isError=result.is_error or None,
         _meta=result.meta,
     )
 
 
 def _is_data(hint: Any) -> bool:
-    if hint in (Any, str, type(None), str | None, list):
+    if hint in (Any, object, str, type(None), str | None, list, NoReturn):
         return False
     return not _mentions(hint, (ToolResult, *BLOCKS))
 

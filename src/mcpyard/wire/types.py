@@ -8,6 +8,8 @@ from msgspec import Struct
 LogLevel = Literal["debug", "info", "notice", "warning", "error", "critical", "alert", "emergency"]
 Role = Literal["user", "assistant"]
 
+REPLACED_BY = "mcpyard/replacedBy"
+
 
 class _Shape(Struct, rename="camel", omit_defaults=True, repr_omit_defaults=True, kw_only=True):
     meta: dict[str, Any] | None = msgspec.field(default=None, name="_meta")
@@ -63,6 +65,11 @@ class EmbeddedResource(_Block, tag="resource"):
 Content = Text | Image | Audio | ResourceLink | EmbeddedResource
 
 
+def _as_content(content: Any) -> Any:
+    """Authors write a string where the protocol has a block, and it would go out as it is."""
+    return Text(content) if isinstance(content, str) else content
+
+
 def _text_of(blocks: list[Content]) -> str:
     return "\n".join(block.text for block in blocks if isinstance(block, Text))
 
@@ -71,6 +78,10 @@ class ToolResult(_Shape):
     content: list[Content]
     structured_content: Any = None
     is_error: bool = False
+
+    def __post_init__(self) -> None:
+        parts = self.content if isinstance(self.content, list | tuple) else [self.content]
+        self.content = [_as_content(part) for part in parts]
 
     @property
     def text(self) -> str:
@@ -81,6 +92,9 @@ class ToolResult(_Shape):
 class PromptMessage(_Shape):
     role: Role
     content: Content
+
+    def __post_init__(self) -> None:
+        self.content = _as_content(self.content)
 
 
 class PromptResult(_Shape):
@@ -100,6 +114,11 @@ class ResourceResult(_Shape):
     def text(self) -> str:
         """The parts that are text, one to a line."""
         return "\n".join(part.text for part in self.contents if part.text is not None)
+
+    @property
+    def data(self) -> bytes:
+        """All the parts, whether they came as text or not."""
+        return b"".join(part.blob or (part.text or "").encode() for part in self.contents)
 
 
 class _Listed(_Shape, kw_only=True):
@@ -121,6 +140,12 @@ class Tool(_Listed, kw_only=True):
     input_schema: dict[str, Any]
     output_schema: dict[str, Any] | None = None
     annotations: ToolAnnotations | None = None
+
+    @property
+    def replaced_by(self) -> str | None:
+        """The successor of a deprecated tool."""
+        successor = (self.meta or {}).get(REPLACED_BY)
+        return successor if isinstance(successor, str) else None
 
 
 class Resource(_Listed, kw_only=True):
@@ -203,6 +228,9 @@ SamplingContent = Text | Image | Audio | ToolUse | ToolUseResult
 class SamplingMessage(_Shape):
     role: Role
     content: SamplingContent | list[SamplingContent]
+
+    def __post_init__(self) -> None:
+        self.content = _as_content(self.content)
 
     @property
     def text(self) -> str:

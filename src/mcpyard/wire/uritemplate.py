@@ -1,14 +1,18 @@
-"""Matching a URI against an RFC 6570 template, in time linear in the URI's length.
+"""Matching a URI against an RFC 6570 template, without backtracking.
 
 Libraries for RFC 6570 only expand, and a regular expression built from a server's template can be
-made to backtrack for ever. So the URI is cut at the template's literal parts: the last of them
-must end it, and each other one is taken where it first fits.
+made to backtrack for ever. So one pass from the right finds where each variable could end, and one
+from the left takes the first such place.
 """
 
 import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
 from urllib.parse import parse_qsl, unquote
 
 from msgspec import Struct
+
+MAX_URI_LENGTH = 16 * 1024
 
 _EXPRESSION = re.compile(r"\{([+#./;?&]?)([^{}]*)\}")
 _VARIABLE = re.compile(r"([\w.%-]+)(\*|:\d+)?")
@@ -66,6 +70,8 @@ class UriTemplate:
 
     def match(self, uri: str) -> dict[str, str] | None:
         """The decoded variables, or None if the URI does not fit. Query variables are optional."""
+        if len(uri) > MAX_URI_LENGTH:
+            return None
         values: dict[str, str] = {}
         if self.query_names:
             path, _, query = uri.partition("?")
@@ -75,19 +81,37 @@ class UriTemplate:
             uri = uri.partition("&")[0] if "?" in self._literals() else path
         if not uri.startswith(self._start):
             return None
+        if not self._slots:
+            return values if uri == self._start else None
+        delimiters = [found.start() for found in _DELIMITER.finditer(uri)] + [len(uri)]
+
+        def end_of(slot: _Slot, ends: list[int], start: int) -> int | None:
+            limit = len(uri) if slot.spans_segments else delimiters[bisect_left(delimiters, start)]
+            index = bisect_right(ends, start)
+            return ends[index] if index < len(ends) and ends[index] <= limit else None
+
+        last = self._slots[-1]
+        places = [(last, [len(uri) - len(last.after)] if uri.endswith(last.after) else [])]
+        for slot in reversed(self._slots[:-1]):
+            following = places[-1]
+            if not following[1]:
+                return None
+            found = _occurrences(slot.after, uri)
+            places.append((slot, [at for at in found if end_of(*following, at + len(slot.after))]))
         position = len(self._start)
-        for slot in self._slots:
-            if slot is self._slots[-1]:
-                end = len(uri) - len(slot.after) if uri.endswith(slot.after) else -1
-            else:
-                end = uri.find(slot.after, position + 1)
-            if end <= position or (
-                not slot.spans_segments and _DELIMITER.search(uri, position, end)
-            ):
+        for slot, ends in reversed(places):
+            end = end_of(slot, ends, position)
+            if end is None:
                 return None
             values[slot.name] = unquote(uri[position:end])
             position = end + len(slot.after)
-        return values if position == len(uri) else None
+        return values
 
     def _literals(self) -> str:
         return self._start + "".join(slot.after for slot in self._slots)
+
+
+def _occurrences(part: str, text: str) -> Iterator[int]:
+    position = -1
+    while (position := text.find(part, position + 1)) >= 0:
+        yield position
