@@ -74,6 +74,7 @@ class Folder(pydantic.BaseModel):
     folders: list[Folder] = []
 
 
+Crowd = typing_extensions.TypeAliasType("Crowd", list[Person])
 Loose = TypedDict("Loose", {"a": int, "b": NotRequired[int]})  # noqa: UP013
 
 
@@ -125,6 +126,7 @@ def taking(hint, seen):
         (pydantic.PositiveInt | None, 1, 1, 0),
         (Person, {"name": "a", "born": "2000-01-01"}, Person(name="a", born="2000-01-01"), {}),
         (Team, {"lead": {"name": "a"}}, {"lead": Person(name="a")}, {"lead": {"name": ""}}),
+        (Crowd, [{"name": "a"}], [Person(name="a")], [{}]),
         (Folder, {"folders": [{}]}, Folder(folders=[Folder()]), {"folders": [1]}),
     ],
     ids=lambda value: repr(value)[:40],

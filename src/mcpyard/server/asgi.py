@@ -15,7 +15,7 @@ from mcpyard.transport.http.app import McpApp
 from mcpyard.transport.http.asgi import Receive, Request, Scope, Send
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard
-from mcpyard.transport.stdio import DRAIN_SECONDS
+from mcpyard.transport.pipes import DRAIN_SECONDS
 
 _ANONYMOUS = Identity("anonymous")
 _STOP_ACCEPTING_SECONDS = 0.3  # Streams that ended any sooner would just be opened again.
