@@ -3,7 +3,13 @@ import os
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
+from hypothesis import given
+from hypothesis import strategies as st
 
+from mcpyard.cli.main import main
+from mcpyard.config.clients import CLIENTS
+from mcpyard.config.reading import read_config
 from tests.setup.files import PATHS, client_file, mode, put
 
 URL = "https://example.com/a"
@@ -221,3 +227,30 @@ def test_a_broken_file_of_our_own_is_left_alone(run, user, home):
     path = put(home / "mcp.json", '{"mcpServers": {"b": ')
     assert str(path) in run("import", status=1).stderr
     assert path.read_text() == '{"mcpServers": {"b": '
+
+
+KEYS = st.sampled_from(
+    """command args env url type transport tools timeout disabled enabled includeTools excludeTools
+    headers cwd envFile prefix builtin env_vars http_headers path approval_mode name roots
+    mcpServers servers projects mcp allowed""".split()  # noqa: SIM905
+)
+WORDS = st.sampled_from(["", "a", "*", "http", URL, "${", "${V}", "$V", "${file:}", "\0", "~x"])
+ANYTHING = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS | WORDS, inner, max_size=3),
+    max_leaves=5,
+)
+FIELDS = st.dictionaries(KEYS, ANYTHING, max_size=2)
+
+
+@given(st.sampled_from([A, {"url": URL}]), FIELDS, FIELDS, st.sampled_from(list(CLIENTS)))
+def test_any_file_is_imported_as_something_that_can_be_served_or_is_explained(
+    tmp_path, start, keys, top_level, client
+):
+    path = put(tmp_path / ".vscode" / "a.json", {"mcpServers": {"s": start | keys}} | top_level)
+    words = ["import", str(path), "--from", client, "--dry-run", "--json"]
+    result = CliRunner().invoke(main, words, catch_exceptions=False)
+    assert str(path) in result.stderr
+    if result.exit_code == 0:
+        config = read_config(put(tmp_path / "b.json", result.stdout))
+        assert config.servers.keys() == json.loads(result.stdout)["mcpServers"].keys()

@@ -6,7 +6,9 @@ import tomllib
 import json5
 import pytest
 
+from mcpyard import Client
 from tests.setup.files import PATHS, SECTIONS, client_file, mode, put
+from tests.support.programs import mcpyard, scripted
 
 A = {"command": "a"}
 ZED = """\
@@ -182,3 +184,13 @@ def test_a_file_that_cannot_be_edited_is_left_alone(run, user, text, permissions
     assert words in run("install", "cursor", status=1).stderr
     assert path.read_text() == text
     assert list(path.parent.iterdir()) == [path]
+
+
+async def test_an_editor_reaches_its_old_servers_by_the_new_entry(run, user, cleanup):
+    path = client_file(user, "cursor", {"old": scripted()})
+    run("import")
+    run("install", "cursor", "--replace")
+    [entry] = servers_in(path, "cursor").values()
+    cleanup.callback(mcpyard, "stop")
+    async with Client([entry["command"], *entry["args"]], env=entry["env"]) as client:
+        assert "old__pid" in [tool.name for tool in await client.list_tools()]

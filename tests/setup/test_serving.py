@@ -86,7 +86,9 @@ def test_a_mistake_names_the_file_the_server_and_the_key(run, tmp_path, keys, wo
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("", '"mcpServers" must be an object'),
+        ("", "is empty"),
+        (f"```json\n{CLEAN}\n```", "Remove the lines"),
+        ('{"mcpServers": {}, "tools": {"sandbox": "docker"}}', 'cannot enforce "sandbox"'),
         ("[]", "must hold one object"),
         ('{"mcpServer": {}}', '"mcpServers" must be an object'),
         ('{"mcpServers": {"a": {"comand": "b"}}}', 'Did you mean "command"?'),
@@ -121,6 +123,7 @@ def test_a_fault_of_the_whole_file_is_explained(run, tmp_path, content, words):
         "/* a */\r\n" + CLEAN.replace('"]}', "\", // it's b\r\n],}"),
         CLEAN.replace('"command": "a"', "command: 'a'"),
         CLEAN.replace('"command"', '"Command"'),
+        CLEAN.replace(' "a"', '\xa0" a "'),
         CLEAN.replace('{"é"', '{"//": "a comment", "é"'),
         CLEAN.replace('{"mcpServers": ', "")[:-1],
         CLEAN.replace('{"é": {', '[{"name": "é", ').replace("}}}", "}]}"),

@@ -88,6 +88,7 @@ class Translation:
         url = self._take("baseUrl", "serverUrl", "url", kind=_TEXT)
         url = (streamable or url or "").strip()
         command = self._take("command")
+        command = command.strip() if isinstance(command, str) else command
         if self._client is clients.CHERRY:
             command = None if url else command
             kind = "http" if "http" in kind else "" if url and kind == "stdio" else kind

@@ -4,10 +4,12 @@ import codecs
 import json
 import math
 import os
+import re
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from difflib import SequenceMatcher
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,13 @@ from mcpyard.config.jsonc import Keys
 from mcpyard.wire.errors import ConfigError
 
 MAX_FILE_BYTES = 128 * 1024 * 1024  # Claude Code keeps its history in the same file.
+
+# What comes along when text is copied from a web page or a chat.
+_PASTED = (
+    (r"(?m)^\s*```", "Remove the lines that begin with ```."),
+    ("[\u201c\u201d]", 'It has a typographic quote, where a plain " may be meant.'),
+    ("\xa0", "It has a no-break space, where a plain one may be meant."),
+)
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
@@ -64,7 +73,8 @@ class Document:
             raise ConfigError(f"{self.path} is nested too deeply to be a configuration.") from None
         except (ValueError, ArithmeticError) as error:
             kind = "TOML" if self.is_toml else "JSON"
-            raise ConfigError(f"{self.path} is not valid {kind}: {error}.") from None
+            hint = "".join(f" {words}" for sign, words in _PASTED if re.search(sign, self.text))
+            raise ConfigError(f"{self.path} is not valid {kind}: {error}.{hint}") from None
         if not isinstance(data, dict):
             raise ConfigError(f'{self.path} must hold one object, with the key "mcpServers".')
         return data
@@ -78,50 +88,49 @@ class Document:
         return value
 
     def with_value(self, keys: Keys, value: Any) -> "Document":
-        if self.get(*keys) == value:
-            return self
-        self._check_way(keys)
-        if self.is_toml:
-            changed = self._with_text(_toml_with_value(self.text, keys, value))
-        else:
-            changed = self._with_text(jsonc.with_value(self.text, keys, value))
-        return self._verified(changed, keys, present=True)
+        return self.edited({keys: value})
 
     def without(self, keys: Keys) -> "Document":
-        self._check_way(keys)
-        if keys[-1] not in (self.get(*keys[:-1]) or {}):
-            return self
-        if self.is_toml:
-            changed = self._with_text(_toml_edited(self.text, lambda d: _drop(d, keys)))
-        else:
-            changed = self._with_text(jsonc.without(self.text, keys))
-        # A key that was given twice goes twice.
-        return self._verified(changed, keys, present=False).without(keys)
+        return self.edited({keys: None})
 
-    def _check_way(self, keys: Keys) -> None:
+    def edited(self, changes: Mapping[Keys, Any]) -> "Document":
+        """None removes a member. The result, read again, must differ in those places only."""
+        changes = {keys: value for keys, value in changes.items() if self._differs(keys, value)}
+        if not changes:
+            return self
+        put = _toml_with_value if self.is_toml else jsonc.with_value
+        drop = _toml_without if self.is_toml else jsonc.without
+        with suppress(ConfigError, ValueError):
+            text = self.text
+            for keys, value in changes.items():
+                text = drop(text, keys) if value is None else put(text, keys, value)
+            changed = self._with_text(text)
+            old, new = (reduce(_apart_from, changes, d.data) for d in (self, changed))
+            is_set = all(v is None or changed.get(*k) is not None for k, v in changes.items())
+            if old == new and is_set and text != self.text:
+                # A key that was given twice goes twice.
+                return changed.edited({k: v for k, v in changes.items() if v is None})
+        raise ConfigError(
+            f"{self.path} is laid out so that {', '.join(map('.'.join, changes))} cannot be "
+            "changed safely. Nothing was written; make the change in an editor."
+        )
+
+    def _differs(self, keys: Keys, value: Any) -> bool:
         for depth in range(1, len(keys)):
             if not isinstance(self.get(*keys[:depth]), dict | None):
                 raise ConfigError(
                     f'{self.path}: "{keys[depth - 1]}" must be an object that maps names to '
                     "values before the file can be edited."
                 )
+        if value is None:
+            return keys[-1] in (self.get(*keys[:-1]) or {})
+        return bool(self.get(*keys) != value)
 
     def _with_text(self, text: str) -> "Document":
         encoding = json.detect_encoding(self.raw)
         if self.raw.startswith(codecs.BOM_UTF16_BE):  # The codec would write this machine's order.
             encoding, text = "utf-16-be", f"\ufeff{text}"
         return Document(self.path, text.encode(encoding, "backslashreplace"))
-
-    def _verified(self, changed: "Document", keys: Keys, *, present: bool) -> "Document":
-        """No edit is saved unless the file, read again, differs in that one place only."""
-        if _apart_from(changed.data, keys) != _apart_from(self.data, keys) or (
-            present and changed.get(*keys) is None
-        ):
-            raise ConfigError(
-                f'{self.path} is laid out so that "{".".join(keys)}" cannot be changed safely. '
-                "Nothing was written; make the change in an editor."
-            )
-        return changed
 
 
 def _apart_from(data: Any, keys: Keys) -> dict[str, Any]:
@@ -153,13 +162,20 @@ def _toml_with_value(text: str, keys: Keys, value: Any) -> str:
     return _toml_edited(text, lambda document: _put(document, keys, value))
 
 
+def _toml_without(text: str, keys: Keys) -> str:
+    return _toml_edited(text, lambda document: _drop(document, keys))
+
+
 def _toml_edited(text: str, change: Callable[[Any], None]) -> str:
     import tomlkit
 
     is_crlf = 0 < text.count("\r\n") == text.count("\n")
     text = text.replace("\r\n", "\n") if is_crlf else text
-    document = tomlkit.parse(text)
-    change(document)
+    try:
+        document = tomlkit.parse(text)
+        change(document)
+    except tomlkit.exceptions.TOMLKitError as error:
+        raise ValueError(error) from None
     old, new = text.splitlines(True), document.as_string().splitlines(True)
     # tomlkit drops a table along with the comments that introduce the next one.
     lines = []

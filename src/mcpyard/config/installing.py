@@ -76,6 +76,7 @@ class Installation:
         self._undo_file = home.state / "installs" / f"{_digest(os.fsencode(path))[:16]}.json"
         self._undo = _Undo(self._before.raw, _digest(self._before.raw))
         self._is_recorded = False
+        self._replaced: list[Keys] = []
         with suppress(OSError, msgspec.DecodeError):
             self._undo = msgspec.json.decode(self._undo_file.read_bytes(), type=_Undo)
             self._is_recorded = True
@@ -98,6 +99,7 @@ class Installation:
                 )
             if found.entry and key and not found.entry.disabled:
                 self._settle(found, key, servers[key], replace=replace)
+        self._document = self._document.edited(dict.fromkeys(self._replaced))
         self._warn_of_environment(servers)
         if self._document is not self._before:
             # First, so that no entry is ever gone without a record of it.
@@ -113,12 +115,11 @@ class Installation:
         if self._is_recorded and self._undo.original is not None:
             self._document = Document(self._before.path, self._undo.original)
         else:
-            for found in self._connects():
-                self._document = self._document.without(found.keys)
+            document = self._document.edited({found.keys: None for found in self._connects()})
+            missing = {keys: value for keys, value in displaced if document.get(*keys) is None}
+            self._document = document.edited(missing)
             for keys, value in displaced:
-                if self._document.get(*keys) is None:
-                    self._document = self._document.with_value(keys, value)
-                elif self._document.get(*keys) != value:
+                if keys not in missing and document.get(*keys) != value:
                     self._report.restored.remove(keys[-1])
                     self._report.notes.append(
                         f'"{keys[-1]}" has been set up anew, and stays. The old entry is in a '
@@ -152,7 +153,8 @@ class Installation:
                 raise ConfigError(
                     f'{self._before.path} has a server "{NAME}" that is not the hub. Rename it.'
                 )
-            self._displace(keys)
+            self._remember(keys)
+            self._document = self._document.without(keys)
         self._document = self._document.with_value(keys, wanted)
 
     def _refresh(self, keys: Keys, present: ServerEntry, wanted: dict[str, Any]) -> None:
@@ -191,7 +193,8 @@ class Installation:
         elif fault := why_it_cannot_start(key, ours):
             reason = f"The hub cannot start it yet: {fault}"
         if replace and not reason:
-            self._displace(found.keys)
+            self._remember(found.keys)
+            self._replaced.append(found.keys)
             self._report.removed.append(found.name)
             return
         if replace and reason:
@@ -199,10 +202,9 @@ class Installation:
         if not ours.disabled:
             self._report.duplicates.append(found.name)
 
-    def _displace(self, keys: Keys) -> None:
+    def _remember(self, keys: Keys) -> None:
         others = [pair for pair in self._undo.displaced if pair[0] != keys]
         self._undo.displaced = [*others, (keys, self._document.get(*keys))]
-        self._document = self._document.without(keys)
 
     def _warn_of_environment(self, servers: dict[str, ServerEntry]) -> None:
         inherited: set[str] = set()

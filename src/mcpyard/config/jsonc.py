@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -12,10 +13,10 @@ Keys = tuple[str, ...]
 # json5 reads about 50 kB a second, so it gets only small files that the standard parser refuses.
 _MOST_FOR_JSON5 = 128 * 1024
 
-_STRING = r""" "(?:[^"\\]++|\\.)*+"? | '(?:[^'\\]++|\\.)*+'? """
-_COMMENT = r" //[^\r\n]*+ | /\*(?:.*?\*/|.*) "
+_STRING = r""" "[^"\\]*(?:\\.[^"\\]*)*"? | '[^'\\]*(?:\\.[^'\\]*)*'? """
+_COMMENT = r" //[^\r\n]*(?![^\r\n]) | /\*(?:[^*]|\*(?!/))*(?:\*/|\Z) "
 _FLAGS = re.VERBOSE | re.DOTALL
-_EXTRAS = re.compile(rf"{_STRING} | ({_COMMENT} | ,(?=(?:\s|{_COMMENT})*+[\]}}]))", _FLAGS)
+_EXTRAS = re.compile(rf"{_STRING} | ({_COMMENT} | ,(?=(?:\s|{_COMMENT})*[\]}}]))", _FLAGS)
 _TOKENS = re.compile(rf"""({_COMMENT}) | {_STRING} | [^\s"'/,:\[\]{{}}]+ | \S""", _FLAGS)
 _LINE_COMMENTS = re.compile(r"(?:[ \t]*(?://[^\r\n]*|/\*[^\r\n]*?\*/))*[ \t]*(?=[\r\n])")
 
@@ -68,8 +69,6 @@ def _explained(error: json.JSONDecodeError) -> str:
     reason = error.msg.removesuffix(" at").removesuffix(" starting")
     if "escape" in reason:
         reason += r". Write each backslash twice, as in C:\\Users"
-    elif error.doc[error.pos : error.pos + 1] in ("\u201c", "\u201d", "\u2018", "\u2019"):
-        reason = 'this is a typographic quote. Use a plain "'
     elif not error.doc[error.pos :].strip():
         reason = "the file ends before its last bracket is closed"
     elif reason == "Extra data":
@@ -89,20 +88,35 @@ def _tokens(text: str, start: int) -> Iterator[re.Match[str]]:
     return (token for token in _TOKENS.finditer(text, start) if not token[1])
 
 
-def _members(text: str, opening: int) -> tuple[list[_Member], int]:
-    """Those of the object that opens here, and where it closes. The text is known to be valid."""
-    members, tokens = [], _tokens(text, opening + 1)
+def _end_of_value(text: str, start: int) -> int:
+    with suppress(ValueError):  # Megabytes of plain JSON are passed over at the speed of C.
+        if text[start] in "{[":
+            return json.JSONDecoder().raw_decode(text, start)[1]
+    depth, tokens = 0, _tokens(text, start)
+    while True:
+        token = next(tokens)
+        depth += (token[0] in "{[") - (token[0] in "}]")
+        if not depth:
+            return token.end()
+
+
+def _members(text: str, opening: int, until: str | None = None) -> tuple[list[_Member], int]:
+    """Those of the object that opens here, and where it closes. The text is known to be valid.
+
+    The member `until` is the last to be listed, and its end is not looked for.
+    """
+    members: list[_Member] = []
+    tokens = _tokens(text, opening + 1)
     while (key := next(tokens))[0] != "}":
-        next(tokens)
-        first = last = next(tokens)
-        depth = int(first[0] in "{[")
-        while depth:
-            last = next(tokens)
-            depth += (last[0] in "{[") - (last[0] in "}]")
-        after = next(tokens)
         name = loads(key[0]) if key[0][0] in "\"'" else key[0]
+        _colon, value = next(tokens), next(tokens).start()
+        if name == until:
+            return [*members, _Member(name, key.start(), value, value, None)], value
+        end = _end_of_value(text, value)
+        tokens = _tokens(text, end)
+        after = next(tokens)
         comma = after.start() if after[0] == "," else None
-        members.append(_Member(name, key.start(), first.start(), last.end(), comma))
+        members.append(_Member(name, key.start(), value, end, comma))
         if comma is None:
             return members, after.start()
     return members, key.start()
@@ -115,27 +129,28 @@ def with_value(text: str, keys: Keys, value: Any) -> str:
         text += newline * bool(text and not text.endswith("\n")) + "{}" + newline
     step = re.search(r"""^([ \t]+)["']""", text, re.MULTILINE)
     layout = _Layout(newline, step[1] if step else "  ")
-    start = end = next(_tokens(text, 0)).start()
+    start = next(_tokens(text, 0)).start()
     for depth, key in enumerate(keys):
         if text[start] != "{":
             value = nested(keys[depth:], value)
             break
-        members, closing = _members(text, start)
+        members, closing = _members(text, start, until=key)
         found = next((member for member in members if member.key == key), None)
         if found is None:
             value = nested(keys[depth + 1 :], value)
             return _appended(text, start, members, closing, key, value, layout)
-        start, end = found.value, found.end
+        start = found.value
+    end = _end_of_value(text, start)
     return text[:start] + layout.spell(value, _margin(text, start)) + text[end:]
 
 
 def without(text: str, keys: Keys) -> str:
     """Comments before and after the member stay."""
     opening = next(_tokens(text, 0)).start()
-    for key in keys:
-        members, _ = _members(text, opening)
-        found = next(member for member in members if member.key == key)
-        opening = found.value
+    for key in keys[:-1]:
+        opening = _members(text, opening, until=key)[0][-1].value
+    members, _ = _members(text, opening)
+    found = next(member for member in members if member.key == keys[-1])
     if found.comma is not None:
         text = text[: found.comma] + text[found.comma + 1 :]
     before, after = text[: found.start], text[found.end :]

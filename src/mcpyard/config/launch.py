@@ -132,7 +132,8 @@ class Launch:
             for_a_shell = " If the program expands it, write $${ for ${." * (key == "args")
             raise ConfigError(
                 f'{self._where}, key "{key}": {fault}. Set it in {variables_file(Home.find())} or '
-                f"where mcpyard starts, or give a default as ${{{reference}:-default}}.{for_a_shell}"
+                f"where mcpyard starts, or give a default as ${{{reference}:-default}}."
+                + for_a_shell
             )
         self._mask_if_secret("secret" if is_input else name, found)
         return found

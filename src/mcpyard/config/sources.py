@@ -52,11 +52,13 @@ class Source:
     def servers(self, *, refusing_guards: bool = True) -> list[Found]:
         """Raises ConfigError for a fault of the whole file."""
         path = self.document.path
-        # In VS Code's file, "sandbox" only holds the rules for entries that ask for one.
-        guards = ["policy"] if self.client is clients.VSCODE else ["policy", "sandbox"]
+        # To VS Code and Codex, a "sandbox" up here is not one that encloses every server.
+        is_exempt = self.client in (clients.VSCODE, clients.CODEX)
+        guards = ["policy"] if is_exempt else ["policy", "sandbox"]
         try:
             if refusing_guards and self.sections != [()]:
                 refuse_guards(self.document.data, *guards)
+                refuse_guards({"sandbox": self.document.get("tools", "sandbox")}, *guards)
         except ConfigError as error:
             raise ConfigError(f"{path}{error.message}") from None
         if not self.sections and not self.client:
@@ -71,8 +73,9 @@ class Source:
         return found
 
     def _no_map(self, key: str) -> ConfigError:
+        state = "" if self.document.text.strip() else " is empty"
         return ConfigError(
-            f'{self.document.path}: "{key}" must be an object that maps names to servers, '
+            f'{self.document.path}{state}: "{key}" must be an object that maps names to servers, '
             f'as in {{"{key}": {{"git": {{"command": "uvx", "args": ["mcp-server-git"]}}}}}}.'
         )
 
