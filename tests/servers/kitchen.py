@@ -80,8 +80,10 @@ async def order(ctx: Context, label: str = "") -> str:
 
 
 @server.tool
-async def muse(ctx: Context, about: str = "soup") -> str:
-    """Ask the model."""
+async def muse(ctx: Context, about: str = "soup", after: str | None = None) -> str:
+    """Ask the model, perhaps only after some event."""
+    if after:
+        await wait_for(after)
     await count("muse")
     return (await ctx.sample(f"Muse on {about}.")).text
 

@@ -10,7 +10,9 @@ Its one argument is a JSON object, with any of these keys:
     journal       a file to which it adds a line when it starts, and for each message
     initialize    fields for its `initialize` result
     results       a result by method, in place of its own; null is never answered
-    tools         more tool definitions; calling one returns the parameters that came
+    flood         how many large log messages `notify` sends first; `flooded` waits for that
+    tools         more tool definitions; calling one returns the parameters that came, or for
+                  the name `raw` the whole line
 
 Its own tools: `reply` returns a given result, error or raw line; `ask` sends a given request and
 returns the response; `notify` sends given notifications; `crash`, `hang` and `pid`.
@@ -26,6 +28,8 @@ import time
 script = json.loads(sys.argv[1])
 lock = threading.Lock()
 responses = {}
+lines = {}
+flooded = threading.Event()
 
 
 def record(event):
@@ -60,7 +64,14 @@ def call_tool(request_id, params):
         responses[question_id] = queue.SimpleQueue()
         send(id=question_id, **arguments)
         send(id=request_id, result=text(responses[question_id].get()))
+    elif name == "flooded":
+        send(id=request_id, result=text(flooded.wait()))
+    elif name == "raw":
+        send(id=request_id, result={"content": [{"type": "text", "text": lines[request_id]}]})
     elif name == "notify":
+        for _ in range(script.get("flood", 0)):
+            send(method="notifications/message", params={"level": "info", "data": "x" * 20_000})
+        flooded.set()
         for notification in arguments["before"]:
             send(**notification)
         send(id=request_id, result=text("sent"))
@@ -116,4 +127,5 @@ for line in sys.stdin:
     if "method" not in message:
         responses[message["id"]].put({k: v for k, v in message.items() if k in ("result", "error")})
     elif "id" in message:
+        lines[message["id"]] = line
         respond(message["id"], message["method"], message.get("params", {}))

@@ -1,0 +1,188 @@
+"""Connecting to a server without being told its era or its transport."""
+
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+
+from mcpyard import Change, Client, ConnectionFailed, MCPError
+from mcpyard.era.outbound import negotiation
+from tests.support.journal import Journal
+from tests.support.programs import KITCHEN, NEW, OLD, Served, kitchen_command, scripted_command
+from tests.support.taps import PortTap
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(negotiation, "_PROBE_SECONDS", 0.2)
+    monkeypatch.setattr(negotiation, "_WEDGED_SECONDS", 3)
+
+
+@pytest.mark.parametrize(
+    ("probe", "starts"), [("error", 1), ("ignore", 1), ("exit", 2), ("wedge", 2)]
+)
+async def test_an_old_server_connects_whatever_it_does_with_the_probe_and_is_probed_once(
+    probe, starts, tmp_path, impatient
+):
+    journal = Journal(tmp_path)
+    command = scripted_command(probe=probe, revision="2025-06-18", journal=journal.path)
+
+    for _ in range(2):
+        async with Client(command) as client:
+            assert client.protocol == "2025-06-18"
+            assert await client.list_tools()
+
+    assert len(journal.of("server/discover")) == 1
+    assert len(journal.pids()) == starts + 1
+    assert journal.of("notifications/cancelled") == []
+
+
+async def test_a_new_server_that_starts_slowly_is_still_found_to_be_new(impatient):
+    async with Client(["sh", "-c", 'sleep 0.5; exec "$@"', "sh", *kitchen_command()]) as client:
+        assert client.protocol == NEW
+        assert (await client.call_tool("echo", {"text": "hi"})).text == "hi"
+
+
+async def test_a_damaged_memory_only_costs_a_probe(home):
+    async with Client(scripted_command()):
+        (memory,) = (home / "cache" / "revisions").iterdir()
+    memory.write_bytes(b"\xff\x00 not what was written")
+
+    async with Client(scripted_command()) as client:
+        assert client.protocol == OLD
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ({"die": "No licence file."}, r"exited with code 3.*\n.*No licence file\."),
+        ({"revision": "2019-01-01"}, "2019-01-01.*must be one of"),
+        (
+            {"results": {"server/discover": {"supportedVersions": ["2031-01-01"]}}},
+            "Upgrade mcpyard",
+        ),
+    ],
+)
+async def test_a_server_that_cannot_be_used_is_explained(script, reason):
+    with pytest.raises(ConnectionFailed, match=reason):
+        await Client(scripted_command(**script)).__aenter__()
+
+
+async def test_the_transport_of_a_url_is_detected_once(start_server, cleanup):
+    tap = cleanup.enter_context(PortTap(start_server(KITCHEN).port))
+
+    async with Client(f"{tap.origin}/mcp") as new, Client(f"{tap.origin}/sse") as old:
+        assert (new.protocol, old.protocol) == (NEW, OLD)
+    futile_posts = tap.sent().count(b"POST /sse HTTP")
+    async with Client(f"{tap.origin}/sse") as old:
+        assert (await old.call_tool("echo", {"text": "hi"})).text == "hi"
+
+    assert tap.sent().count(b"POST /sse HTTP") == futile_posts > 0
+
+
+async def test_a_call_is_resumed_and_not_repeated_when_its_connection_breaks(start_server, cleanup):
+    tap = cleanup.enter_context(PortTap(start_server(KITCHEN).port))
+
+    def sample(request):
+        tap.cut()
+        return "Still here."
+
+    async with Client(f"{tap.origin}/mcp", protocol=OLD, on_sample=sample) as client:
+        assert (await client.call_tool("muse")).text == "Still here."
+        assert (await client.call_tool("wait_for", {"event": "muse"})).text == "1"
+
+
+async def test_a_session_that_a_restart_lost_is_replaced_unnoticed(start_server):
+    first = start_server(KITCHEN)
+    async with Client(first.url, protocol=OLD) as client, client.watch("kitchen://note") as changes:
+        await client.call_tool("echo", {"text": "before"})
+        await asyncio.to_thread(first.stop)
+
+        with Served.file(KITCHEN, first.port):
+            texts = [str(number) for number in range(5)]
+            results = await asyncio.gather(*(client.call_tool("echo", {"text": t}) for t in texts))
+            await client.call_tool("write_note", {"text": "after"})
+
+            assert [result.text for result in results] == texts
+            assert await anext(changes) == Change("resource", "kitchen://note")
+
+
+@pytest.fixture
+async def serve():
+    """Serves one aiohttp handler on loopback, and gives its origin."""
+    runners = []
+
+    async def start(handler):
+        runners.append(web.ServerRunner(web.Server(handler)))
+        await runners[-1].setup()
+        await web.TCPSite(runners[-1], "127.0.0.1", 0).start()
+        return f"http://127.0.0.1:{runners[-1].addresses[0][1]}"
+
+    yield start
+    for runner in runners:
+        await runner.cleanup()
+
+
+async def sessionless_old_server(request):
+    if request.path == "/mcp":
+        raise web.HTTPTemporaryRedirect("/mcp/")
+    if request.method != "POST":
+        return web.Response(status=405)
+    message = await request.json()
+    results = {
+        "initialize": {"protocolVersion": OLD, "capabilities": {}},
+        "tools/list": {"tools": []},
+    }
+    if message["method"] not in results:
+        return web.Response(status=400 if "id" in message else 202, text="Bad Request")
+    reply = {"jsonrpc": "2.0", "id": message["id"], "result": results[message["method"]]}
+    return web.Response(text=json.dumps(reply, indent=2), content_type="application/json")
+
+
+async def test_an_old_server_without_sessions_behind_a_redirect(serve):
+    async with Client(await serve(sessionless_old_server) + "/mcp") as client:
+        assert (client.protocol, await client.list_tools()) == (OLD, [])
+
+
+@pytest.mark.parametrize("lure", ["redirect", "endpoint"])
+async def test_credentials_do_not_follow_to_another_origin(serve, lure):
+    visits = []
+
+    async def elsewhere(request):
+        visits.append(request.headers)
+        return web.Response()
+
+    other = await serve(elsewhere)
+
+    async def luring(request):
+        if lure == "redirect":
+            raise web.HTTPTemporaryRedirect(other)
+        if request.method == "POST":
+            return web.Response(status=405)
+        return web.Response(
+            text=f"event: endpoint\ndata: {other}\n\n", content_type="text/event-stream"
+        )
+
+    with pytest.raises(ConnectionFailed, match="another origin"):
+        await Client(await serve(luring), headers={"X-Key": "secret"}).__aenter__()
+    assert visits == []
+
+
+@pytest.mark.parametrize(
+    ("status", "kind", "reason"),
+    [
+        (401, "text/plain", "Authorization"),
+        (200, "text/html", "not MCP"),
+        (404, "text/plain", "404"),
+    ],
+)
+async def test_a_url_that_is_not_for_us_is_explained_without_its_secrets(
+    serve, status, kind, reason
+):
+    async def refusing(request):
+        return web.Response(status=status, text="No.", content_type=kind)
+
+    with pytest.raises(MCPError, match=reason) as failure:
+        await Client(await serve(refusing) + "/mcp?key=hunter2").__aenter__()
+    assert "hunter2" not in str(failure.value)
