@@ -11,6 +11,10 @@ from mcpyard.wire.errors import MCPError
 
 _COMMANDS = {
     "serve": "serve:serve",
+    "connect": "sharing:connect",
+    "status": "sharing:status",
+    "stop": "sharing:stop",
+    "doctor": "doctor:doctor",
     "run": "run:run",
     "list": "calling:list_",
     "call": "calling:call",

@@ -72,14 +72,15 @@ class Reach(Struct):
         env = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
         if self.server and _names_config(self.server):
             read_config(Path(self.server))  # Its mistakes read better from here than from a child.
-            target = [sys.executable, "-m", "mcpyard", "serve", "--stdio", self.server]
-        if isinstance(target, str) and _is_own_hub(target, home):
+            target = [sys.executable, "-P", "-m", "mcpyard", "serve", "--stdio", self.server]
+        is_address = isinstance(target, str) and "://" in target.partition(" ")[0]
+        if is_address and _is_own_hub(str(target), home):
             headers.setdefault("authorization", f"Bearer {owner_token(home)}")
         try:
             return Client(
                 target,
                 headers=headers,
-                env=env,
+                env=None if is_address else env,
                 protocol=self.protocol,
                 roots=self.roots,
                 timeout=self.timeout,

@@ -1,27 +1,28 @@
 """`mcpyard serve`."""
 
+import logging
 import socket
+from functools import partial
 from pathlib import Path
 
 import click
 
 from mcpyard.auth.owner import OwnerCheck, as_owner, owner_token
-from mcpyard.cli.terminal import log_to_stderr, say, verbose_option
+from mcpyard.cli.terminal import log_to_file, log_to_stderr, verbose_option
 from mcpyard.config.home import Home
-from mcpyard.config.model import Config, default_config
-from mcpyard.config.reading import read_config
-from mcpyard.config.running import announced
+from mcpyard.config.model import Config
+from mcpyard.config.running import DEFAULT_PORT, running_hub
 from mcpyard.hub.hub import Hub
+from mcpyard.hub.reloading import Source
+from mcpyard.hub.status import status_of
 from mcpyard.hub.upstream import Upstream
 from mcpyard.transport import loop
-from mcpyard.transport.http.app import Authenticate
-from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard, is_loopback
-from mcpyard.transport.stdio import claim_stdio, serve_stdio
-from mcpyard.web.app import HubApp
-from mcpyard.wire.methods import PROMPTS, RESOURCES, TEMPLATES, TOOLS
+from mcpyard.transport.stdio import claim_stdio
+from mcpyard.web.serving import Site, run_on_http, run_on_stdio
+from mcpyard.wire.errors import MCPError
 
-DEFAULT_PORT = 7337
+log = logging.getLogger("mcpyard")
 
 
 @click.command()
@@ -43,6 +44,7 @@ DEFAULT_PORT = 7337
     help="A name by which clients or web pages reach the hub. May be repeated.",
 )
 @click.option("--stdio", is_flag=True, help="Serve one client on standard input and output.")
+@click.option("--background", is_flag=True, hidden=True)  # How `connect` starts it.
 @verbose_option
 def serve(
     config: Path | None,
@@ -51,6 +53,7 @@ def serve(
     no_auth: bool,
     allowed_hosts: tuple[str, ...],
     stdio: bool,
+    background: bool,
     verbose: bool,
 ) -> None:
     """Serve all the servers of an mcpServers file at one endpoint.
@@ -59,92 +62,79 @@ def serve(
     """
     if stdio:
         claim_stdio()
-    log_to_stderr(verbose=verbose)
     home = Home.find()
-    settings = _load(config, home)
-    hub = Hub(settings, home.era_cache, _StateReport())
+    if background:
+        log_to_file(home.log_file)
+    else:
+        log_to_stderr(verbose=verbose)
+    source = Source(config, home)
+    hub = Hub(source.read(), home, _StateReport(), lambda note: log.warning("%s", note))
     if stdio:
-        _describe(settings, home)
-        loop.run(_on_stdio(hub))
+        _describe(hub.config, home)
+        loop.run(run_on_stdio(hub, source))
         return
-    from mcpyard.transport.http.listener import bind
-
-    with bind(host, port) as listening:
+    with _listen(host, port, home, any_port=background) as listening:
         if no_auth and not is_loopback(listening.getsockname()[0]):
             raise click.UsageError(f"--no-auth would let anyone on the network in through {host}.")
-        authenticate = as_owner if no_auth else OwnerCheck(owner_token(home))
         guard = SiteGuard(
             [host, *allowed_hosts], "If it is yours, start the hub with --allow-host."
         )
-        loop.run(_on_http(hub, home, listening, guard, authenticate))
+        authenticate = as_owner if no_auth else OwnerCheck(owner_token(home))
+        site = Site(listening, guard, authenticate, home.log_file if background else None)
+        greet = partial(_greet, hub.config, home, not no_auth)
+        loop.run(run_on_http(hub, source, home, site, greet))
 
 
-def _load(path: Path | None, home: Home) -> Config:
-    if path is None and not home.config_file.exists():
-        return default_config()
-    return read_config(path or home.config_file)
+def _listen(host: str, port: int, home: Home, *, any_port: bool) -> socket.socket:
+    from mcpyard.transport.http.listener import bind
+
+    try:
+        return bind(host, port)
+    except MCPError as error:
+        if any_port:
+            return bind(host, 0)
+        if (other := running_hub(home)) and other.origin.endswith(f":{port}"):
+            error.message += " It is your own hub: see `mcpyard status` and `mcpyard stop`."
+        raise
 
 
-async def _on_stdio(hub: Hub) -> None:
-    async with hub:
-        await serve_stdio(hub.service)
-
-
-async def _on_http(
-    hub: Hub, home: Home, listening: socket.socket, guard: SiteGuard, authenticate: Authenticate
-) -> None:
-    from mcpyard.transport.http.listener import origin_of, serve_http
-
-    origin = origin_of(listening)
-    endpoint = Endpoint(hub.service)
-    with announced(home, origin) as is_default:
-        _greet(origin, needs_token=authenticate is not as_owner, is_default=is_default)
-        _describe(hub.config, home)
-        async with hub:
-            await serve_http(HubApp(endpoint, guard, authenticate), listening, endpoint.drain)
-
-
-def _greet(origin: str, *, needs_token: bool, is_default: bool) -> None:
+def _greet(config: Config, home: Home, needs_token: bool, origin: str, is_the_one: bool) -> None:
     headers = ', "headers": {"Authorization": "Bearer TOKEN"}' if needs_token else ""
-    say(f"mcpyard is serving at {origin}/mcp\n")
-    say("To connect a client, add this to its mcpServers:")
-    say(f'  "mcpyard": {{"type": "http", "url": "{origin}/mcp"{headers}}}')
-    if needs_token:
-        say("`mcpyard token` prints the TOKEN.")
-    say(f"A client that has only HTTP+SSE uses {origin}/sse.")
-    say(f"To try it from here: mcpyard list{'' if is_default else f' --server {origin}/mcp'}\n")
+    lines = [
+        f"mcpyard is serving at {origin}/mcp\n",
+        "To connect a client, add this to its mcpServers:",
+        f'  "mcpyard": {{"type": "http", "url": "{origin}/mcp"{headers}}}',
+        *(["`mcpyard token` prints the TOKEN."] if needs_token else []),
+        f"A client that has only HTTP+SSE uses {origin}/sse.",
+        f"To try it from here: mcpyard list{'' if is_the_one else f' --server {origin}/mcp'}\n",
+    ]
+    log.info("%s", "\n".join(lines))
+    _describe(config, home)
 
 
 def _describe(config: Config, home: Home) -> None:
     if config.path is None:
-        say(f"Serving the built-in server. Add your own to {home.config_file}, or name a file.")
+        log.info(
+            "Serving the built-in server. Add your own to %s, or name a file.", home.config_file
+        )
     elif not config.servers:
-        say(f"{config.path} lists no servers.")
+        log.warning("%s lists no servers.", config.path)
     for warning in config.warnings:
-        say(warning)
-    for key in config.servers.keys() - config.enabled.keys():
-        say(f"{key}: disabled")
+        log.warning("%s", warning)
+    for key, entry in config.servers.items():
+        if entry.disabled:
+            log.info("%s: disabled", key)
 
 
 class _StateReport:
-    """Prints each server's state as it changes, but a failure that repeats only once."""
+    """Logs each server's state as it changes, but a failure that repeats only once."""
 
     def __init__(self) -> None:
         self._last: dict[str, str] = {}
 
     def __call__(self, upstream: Upstream) -> None:
-        if upstream.state == "starting" and upstream.failure:
-            return
-        line = f"{upstream.key}: {upstream.state}"
-        if upstream.state == "failed":
-            line += f". {upstream.failure}"
-        elif upstream.state == "ready" and (listing := upstream.listing):
-            kinds = {"tool": TOOLS, "prompt": PROMPTS, "resource": RESOURCES, "template": TEMPLATES}
-            counts = {noun: len(listing.items(kind)) for noun, kind in kinds.items()}
-            offers = [
-                f"{n} {noun}{'s' * (n != 1)}" for noun, n in counts.items() if n or noun == "tool"
-            ]
-            line += f" ({', '.join(offers)}; MCP {upstream.revision})"
-        if self._last.get(upstream.key) != line:
+        line = str(status_of(upstream))
+        retrying = upstream.state == "starting" and upstream.failure
+        if not retrying and self._last.get(upstream.key) != line:
             self._last[upstream.key] = line
-            say(line)
+            log.info("%s", line)

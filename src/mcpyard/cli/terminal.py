@@ -3,10 +3,12 @@
 import json
 import logging
 import re
+from pathlib import Path
 from typing import Any
 
 import click
 
+_LOG_BYTES = 5 * 1024 * 1024
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -41,7 +43,24 @@ class _Diagnostics(logging.Handler):
             return
 
 
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def log_to_stderr(*, verbose: bool = False) -> None:
-    logging.getLogger().addHandler(_Diagnostics())
+    _log_to(_Diagnostics(), verbose=verbose)
+
+
+def log_to_file(path: Path) -> None:
+    from logging.handlers import RotatingFileHandler
+
+    handler = RotatingFileHandler(path, maxBytes=_LOG_BYTES, backupCount=1, encoding="utf-8")
+    handler.setFormatter(_Printable("%(asctime)s %(message)s"))
+    _log_to(handler, verbose=True)
+
+
+def _log_to(handler: logging.Handler, *, verbose: bool) -> None:
+    logging.getLogger().addHandler(handler)
     logging.getLogger("mcpyard").setLevel(logging.INFO)
     logging.getLogger("mcpyard.stderr").setLevel(logging.INFO if verbose else logging.WARNING)

@@ -84,5 +84,5 @@ def _runnable(words: list[str], cwd: str | Path | None) -> tuple[str, ...]:
     if script.suffix != ".py" or not script.is_file():
         return tuple(words)
     if len(words) == 1 and b"mcpyard" in script.read_bytes():
-        return sys.executable, "-m", "mcpyard", "run", words[0]
+        return sys.executable, "-P", "-m", "mcpyard", "run", words[0]
     return sys.executable, *words

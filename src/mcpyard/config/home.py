@@ -36,6 +36,15 @@ class Home(Struct, frozen=True):
         return self.state / "hub.json"
 
     @property
+    def log_file(self) -> Path:
+        """The background hub's."""
+        return self.state / "hub.log"
+
+    @property
+    def database_file(self) -> Path:
+        return self.state / "mcpyard.db"
+
+    @property
     def era_cache(self) -> Path:
         return self.cache / "revisions"
 

@@ -16,11 +16,10 @@ from mcpyard.config.likeness import Imported, merged, offers_more
 from mcpyard.config.model import Config, ServerEntry, default_prefix
 from mcpyard.config.own_file import OwnFile
 from mcpyard.config.reading import config_in
-from mcpyard.config.running import running_hub
+from mcpyard.config.running import DEFAULT_PORT, running_hub
 from mcpyard.config.sources import Found, Source, hub_subcommand
 from mcpyard.wire.errors import ConfigError
 
-_DEFAULT_PORT = "7337"
 _LOCAL_HUB = re.compile(
     r"https?://(?:localhost|127\.0\.0\.1|\[::1\]|0\.0\.0\.0):(\d+)/(?:mcp|sse)\b"
 )
@@ -56,7 +55,7 @@ def is_the_hub(name: str, entry: ServerEntry, home: Home) -> bool:
     if hub_subcommand(entry):
         return True
     ports = _LOCAL_HUB.findall(" ".join([entry.url or "", *entry.args]))
-    if not ports or name == "mcpyard" or _DEFAULT_PORT in ports:
+    if not ports or name == "mcpyard" or str(DEFAULT_PORT) in ports:
         return bool(ports)
     hub = running_hub(home)
     return hub is not None and hub.origin.rpartition(":")[2] in ports

@@ -1,6 +1,5 @@
 """The note by which commands find the hub that is running."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -10,10 +9,14 @@ from msgspec import Struct
 
 from mcpyard.config.home import Home, write_private
 
+DEFAULT_PORT = 7337
+
 
 class RunningHub(Struct):
     origin: str
     pid: int
+    door: int  # The port of the local door.
+    secret: str  # What opens it.
 
 
 def _lock(home: Home) -> FileLock:
@@ -21,13 +24,13 @@ def _lock(home: Home) -> FileLock:
 
 
 @contextmanager
-def announced(home: Home, origin: str) -> Iterator[bool]:
+def announced(home: Home, hub: RunningHub) -> Iterator[bool]:
     """Yields whether this is now the home's hub. The first one to run is, until it ends."""
     lock = _lock(home)
     try:
         home.state.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock.acquire(timeout=0.2)  # A command that is only looking holds it for a moment.
-        write_private(home.hub_file, msgspec.json.encode(RunningHub(origin, os.getpid())))
+        write_private(home.hub_file, msgspec.json.encode(hub))
     except (Timeout, OSError):
         lock.release()
     try:

@@ -109,3 +109,8 @@ async def result_of(handler: Handler, call: Call) -> Result:
     if isinstance(outcome, InputRequired):
         raise MCPError(f"The server asked a question during {call.method}, where none is allowed.")
     return outcome
+
+
+def tool_error(message: object) -> Result:
+    """A tool's failure as a result, which is how a model gets to read it."""
+    return {"content": [{"type": "text", "text": str(message)}], "isError": True}

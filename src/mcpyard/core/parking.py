@@ -148,11 +148,11 @@ class Parking:
     """Handles are random, single-use, and good only for the principal and request that got them."""
 
     def __init__(self, timeout: float = QUESTION_TIMEOUT) -> None:
-        self._timeout = timeout
+        self.timeout = timeout
         self._parked: dict[str, _Parked] = {}
 
-    def __len__(self) -> int:
-        return len(self._parked)
+    def __contains__(self, handle: str | None) -> bool:
+        return handle in self._parked
 
     async def attend(self, live: LiveCall) -> Outcome:
         result = await live.wait()
@@ -178,7 +178,7 @@ class Parking:
         except MCPError:
             live.abandon()
             raise
-        parked = _Parked(live, binding, self._parked, self._timeout)
+        parked = _Parked(live, binding, self._parked, self.timeout)
         return InputRequired(live.questions, parked.handle, waiting=parked)
 
     def close(self) -> None:

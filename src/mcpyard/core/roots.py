@@ -3,7 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Handler, InputRequired, Outcome
+from mcpyard.core.call import Answers, Call, Handler, InputRequired, Outcome
 from mcpyard.core.questions import MAX_ROUNDS
 from mcpyard.core.sealing import invalid_state
 from mcpyard.wire.errors import MCPError
@@ -11,6 +11,11 @@ from mcpyard.wire.fields import Fields, encode
 from mcpyard.wire.methods import LIST_ROOTS
 
 _State = tuple[list[str], str | None]  # The keys that we owe an answer, and the server's own state.
+
+
+def other_than_roots(answers: Answers) -> Answers:
+    """A client can send answers that nobody asked it for."""
+    return {key: a for key, a in answers.items() if isinstance(a, MCPError) or "roots" not in a}
 
 
 async def answering_roots(handler: Handler, call: Call, roots: list[Fields]) -> Outcome:
@@ -23,8 +28,7 @@ async def answering_roots(handler: Handler, call: Call, roots: list[Fields]) -> 
         except msgspec.DecodeError:
             raise invalid_state() from None
     caller = replace(call.caller, capabilities=call.caller.capabilities | {"roots": {}})
-    given = (call.answers or {}).items()
-    answers = {key: a for key, a in given if isinstance(a, MCPError) or "roots" not in a}
+    answers = other_than_roots(call.answers or {})
     for _ in range(MAX_ROUNDS):
         answers |= {key: {"roots": roots} for key in owed}
         outcome = await handler(replace(call, caller=caller, answers=answers or None, state=state))

@@ -41,6 +41,11 @@ class Interests(Struct, frozen=True):
             wanted["resourceSubscriptions"] = self.uris
         return {"notifications": wanted}
 
+    def everything(self) -> list[tuple[str, Fields]]:
+        """The notifications that say that all of it has changed."""
+        lists: list[tuple[str, Fields]] = [(method, {}) for method in sorted(self.changes)]
+        return lists + [(RESOURCE_UPDATED, {"uri": uri}) for uri in self.uris]
+
     def covers(self, uri: str) -> bool:
         """A server may report a change to something inside the resource that is watched."""
         return any(
@@ -144,11 +149,8 @@ async def keep_listening(handler: Handler, call: Call, is_open: Callable[[], boo
             acknowledged = acknowledged or method == ACKNOWLEDGED
             call.emit(method, params)
             return
-        accepted = Interests.of(params)
-        for change in sorted(accepted.changes):
-            call.emit(change, {})
-        for uri in accepted.uris:
-            call.emit(RESOURCE_UPDATED, {"uri": uri})
+        for change in Interests.of(params).everything():
+            call.emit(*change)
 
     failures = 0
     while is_open():

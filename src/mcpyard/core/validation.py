@@ -3,7 +3,7 @@
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from mcpyard.wire.fields import encode
+import msgspec
 
 if TYPE_CHECKING:
     from jsonschema_rs import ValidationError
@@ -29,6 +29,9 @@ class SchemaCheck:
             )
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             raise ValueError(str(error).partition("\n")[0]) from None
+
+    def accepts(self, value: Any) -> bool:
+        return self._validator.is_valid(value)
 
     def problems(self, value: Any) -> list[str]:
         """One sentence for each fault: the field, what was expected, and what came."""
@@ -84,7 +87,7 @@ def _dotted(path: list[Any]) -> str:
 
 
 def shown(value: Any) -> str:
-    text = encode(value).decode()
+    text = msgspec.json.Encoder(decimal_format="number").encode(value).decode()
     return text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…"
 
 

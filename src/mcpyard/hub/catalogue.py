@@ -6,15 +6,19 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from mcpyard.config.model import Config
+from mcpyard.config.model import Config, ToolOverride
 from mcpyard.core.call import Result
+from mcpyard.hub.fitting.arguments import ArgumentCheck
+from mcpyard.hub.fitting.definitions import mend
 from mcpyard.hub.listing import Listing
 from mcpyard.hub.names import public_name
 from mcpyard.hub.uris import Links, UriRoutes, markers_for
+from mcpyard.server.tools import DEPRECATION_NOTICE
 from mcpyard.wire import headers
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, RawFields, encode, field, plain, present
 from mcpyard.wire.methods import LISTS, PROMPTS, RESOURCES, SEPARATOR, TEMPLATES, TOOLS, ListKind
+from mcpyard.wire.types import REPLACED_BY
 
 _decode_item = msgspec.json.Decoder(RawFields).decode
 _APP_KEYS = ("ui/resourceUri", "openai/outputTemplate")
@@ -26,6 +30,8 @@ class Offer(Struct):
     key: str
     name: str
     mirrored: headers.ParamPaths | None = None
+    check: ArgumentCheck | None = None
+    size: int = 0  # Of its definition, in bytes.
 
 
 class Note(Struct, frozen=True):
@@ -44,6 +50,7 @@ class Catalogue:
     def __init__(
         self, config: Config, listings: Mapping[str, Listing | None], links: Links
     ) -> None:
+        self._config = config
         self.prefixes = {key: config.prefix_of(key) for key in listings}
         self.markers = markers_for(list(listings))
         self.routes = UriRoutes(self.markers, links)
@@ -69,6 +76,7 @@ class Catalogue:
 
     def _merge(self, kind: ListKind) -> Iterator[Fields]:
         for key, listing in self._listings.items():
+            originals = set()
             for raw in listing.items(kind):
                 subject = f"an entry among its {kind.key}"
                 try:
@@ -77,24 +85,50 @@ class Catalogue:
                     if not original:
                         raise MCPError(f"it has no `{kind.identifier}`")
                     subject = repr(original)
-                    item[kind.identifier] = self._admit(kind, key, original, item)
+                    originals.add(original)
+                    if kind is TOOLS and not self._is_wanted(key, original):
+                        continue
+                    faults = mend(kind, item)
+                    admit = self._admit_named if kind in self.offers else self._admit_resource
+                    admit(kind, key, original, item)
                 except (MCPError, msgspec.DecodeError) as fault:
                     self.notes.append(Note(key, subject, "set aside", str(fault)))
                 else:
+                    self.notes += [Note(key, subject, "mended", fault) for fault in faults]
                     yield item
+            if kind is TOOLS:
+                self._note_unused_settings(key, originals)
 
-    def _admit(self, kind: ListKind, key: str, original: str, item: Fields) -> str:
-        """The item's public identifier. Raises why it cannot be offered."""
-        if kind in (RESOURCES, TEMPLATES):
-            claim = self.routes.claim if kind is RESOURCES else self.routes.claim_template
-            public = claim(original, key)
-            if public != original:
-                reason = "another server has that URI"
-                self.notes.append(Note(key, repr(original), f"offered as {public}", reason))
-            return public
-        prefix = self.prefixes[key]
-        public = public_name(prefix, original)
-        mended = public != (prefix + SEPARATOR if prefix else "") + original
+    def _is_wanted(self, key: str, name: str) -> bool:
+        entry = self._config.servers[key]
+        if name in entry.tools and entry.tools[name].disabled:
+            return False
+        return entry.include_tools is None or name in entry.include_tools
+
+    def _note_unused_settings(self, key: str, tools: set[str]) -> None:
+        entry = self._config.servers[key]
+        for name in dict.fromkeys([*entry.tools, *(entry.include_tools or ())]):
+            if name not in tools:
+                reason = "the server has no such tool"
+                self.notes.append(
+                    Note(key, repr(name), "named in the configuration in vain", reason)
+                )
+
+    def _admit_resource(self, kind: ListKind, key: str, original: str, item: Fields) -> None:
+        claim = self.routes.claim if kind is RESOURCES else self.routes.claim_template
+        public = item[kind.identifier] = claim(original, key)
+        if public != original:
+            reason = "another server has that URI"
+            self.notes.append(Note(key, repr(original), f"offered as {public}", reason))
+
+    def _admit_named(self, kind: ListKind, key: str, original: str, item: Fields) -> None:
+        """Raises why the item cannot be offered."""
+        entry, prefix = self._config.servers[key], self.prefixes[key]
+        override = (entry.tools.get(original) if kind is TOOLS else None) or ToolOverride()
+        name = override.name or original
+        limit = self._config.settings.max_name_length
+        public = item["name"] = public_name(prefix, name, limit)
+        mended = public != (prefix + SEPARATOR if prefix else "") + name
         owner = self.prefix_owner(public)
         if owner not in (None, key) and not (prefix and mended):
             raise MCPError(f"its name lies under the prefix of {owner}")
@@ -103,12 +137,32 @@ class Catalogue:
         offer = Offer(key, original)
         if kind is TOOLS:
             offer.mirrored = _mirrored(item)
+            offer.check = ArgumentCheck(item["inputSchema"]) if entry.validate else None
             self._relink_app(key, item)
+            if "_meta" in item:
+                self._rename_successor(key, item)
+            if override.description is not None or override.hint:
+                own = field(item, "description", str)
+                parts = own if override.description is None else override.description, override.hint
+                item["description"] = "\n\n".join(filter(None, parts))
+        offer.size = len(encode(item))
         self.offers[kind][public] = offer
         if mended:
-            reason = "names are limited in length, and to letters, digits, _ and -"
+            reason = f"names are limited to {limit} letters, digits, _ and -"
             self.notes.append(Note(key, repr(original), f"offered as {public}", reason))
-        return public
+
+    def _rename_successor(self, key: str, tool: Fields) -> None:
+        """A deprecated tool must name its successor as the client will see it."""
+        meta = field(tool, "_meta", dict, {})
+        if isinstance(successor := meta.get(REPLACED_BY), str):
+            override = self._config.servers[key].tools.get(successor, ToolOverride())
+            limit = self._config.settings.max_name_length
+            public = public_name(self.prefixes[key], override.name or successor, limit)
+            notices = map(DEPRECATION_NOTICE.format, (successor, public))
+            tool["description"] = field(tool, "description", str, "").replace(
+                next(notices), next(notices), 1
+            )
+            tool["_meta"] = meta | {REPLACED_BY: public}
 
     def _relink_app(self, key: str, tool: Fields) -> None:
         """A tool with a user interface names the resource that holds it."""

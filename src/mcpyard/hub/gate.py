@@ -12,9 +12,13 @@ class Gate:
     def __init__(self, name: str, slots: int) -> None:
         self.inside = 0
         self._name = name
+        self._waiting: deque[asyncio.Future[None]] = deque()
+        self.resize(slots)
+
+    def resize(self, slots: int) -> None:
         self._slots = slots
         self._max_waiting = max(slots * _WAITING_PER_SLOT, 64)
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._admit()
 
     def try_enter(self) -> bool:
         if self.inside >= self._slots:
@@ -40,9 +44,13 @@ class Gate:
             raise
 
     def leave(self) -> None:
-        while self._waiting:
+        self.inside -= 1
+        if self._waiting:
+            self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting and self.inside < self._slots:
             turn = self._waiting.popleft()
             if not turn.done():
-                turn.set_result(None)  # The slot passes straight on.
-                return
-        self.inside -= 1
+                self.inside += 1
+                turn.set_result(None)

@@ -1,147 +1,118 @@
-"""The hub: a workspace for each principal and project, and the pool of servers behind them."""
+"""The hub: a workspace for each principal and project, over one pool of servers."""
 
 import asyncio
-import logging
 import os
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
 from typing import Self
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from mcpyard.config.launch import Launch
+from mcpyard.config.home import Home
 from mcpyard.config.model import Config
-from mcpyard.core.background import Background
-from mcpyard.core.call import OWNER, Call, Caller, Identity, Outcome
+from mcpyard.core.call import OWNER, Call, Outcome
+from mcpyard.core.roots import other_than_roots
 from mcpyard.core.sealing import Sealer
 from mcpyard.era.inbound.service import Service
-from mcpyard.era.outbound.connection import Connection, Introduction
 from mcpyard.hub.catalogue import Note
-from mcpyard.hub.listing import Listing
+from mcpyard.hub.fitting.fitter import Fitter
+from mcpyard.hub.memory import ListingMemory
+from mcpyard.hub.pool import INFO, Pool
+from mcpyard.hub.recipe import Scope
 from mcpyard.hub.router import Router
-from mcpyard.hub.system import system_server
 from mcpyard.hub.upstream import Upstream
 from mcpyard.hub.workspace import Workspace
-from mcpyard.transport.dialing import dial
-from mcpyard.version import VERSION
+from mcpyard.store.database import Database
 from mcpyard.wire.errors import MCPError
-from mcpyard.wire.fields import Fields, present
-
-log = logging.getLogger("mcpyard")
+from mcpyard.wire.fields import Fields
+from mcpyard.wire.methods import TOOLS
 
 MAX_WORKSPACES = 256
-INFO = {"name": "mcpyard", "version": VERSION}
-# An old server is told this once. A question that the caller of the moment cannot take is declined.
-_RELAYED: Fields = {"sampling": {"tools": {}}, "elicitation": {"form": {}, "url": {}}}
 _MAX_NOTES = 10_000
-
-
-class Scope(Struct, frozen=True):
-    """Callers with the same scope share processes; no others do."""
-
-    principal: str
-    project: str
-    roots: tuple[tuple[str, str | None], ...] = ()
 
 
 class Hub:
     def __init__(
         self,
         config: Config,
-        era_cache: Path | None = None,
+        home: Home,
         on_state: Callable[[Upstream], None] = lambda upstream: None,
+        on_note: Callable[[Note], None] = lambda note: None,
     ) -> None:
         self.config = config
         self.service = Service(self, INFO, wants_roots=True)
-        self._era_cache = era_cache
+        self.own_scope = Scope(OWNER.principal, os.getcwd())
+        self.workspaces: dict[Scope, Workspace] = {}
+        self._database = Database(home.database_file)
+        self.pool = Pool(self.own_scope, ListingMemory(self._database), home.era_cache, self)
         self._on_state = on_state
-        self._own_scope = Scope(OWNER.principal, os.getcwd())
-        self._routers: dict[Scope, Router] = {}
-        self._listings: dict[tuple[str, str], Listing] = {}  # The latest, by principal and server.
+        self._on_note = on_note
+        self._fitters: dict[Scope, Fitter] = {}
+        self._changing = asyncio.Lock()
         self._reported: set[Note] = set()
         self._sealer = Sealer()
-        self._background = Background()
 
     async def __aenter__(self) -> Self:
-        self._open(self._own_scope)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        upstreams = {
-            u for router in self._routers.values() for u in router.workspace.upstreams.values()
-        }
-        await asyncio.gather(*(upstream.close() for upstream in upstreams))
-        await self._background.join()
+        async with self._changing:
+            await asyncio.gather(*(fitter.close() for fitter in self._fitters.values()))
+            await self.pool.close()
+            await self._database.close()
 
     async def __call__(self, call: Call) -> Outcome:
         caller = call.caller
-        identity = caller.identity
+        identity, project = caller.identity, self.own_scope.project
         if identity.local:
-            scope = Scope(
-                identity.principal, identity.project or self._own_scope.project, caller.roots
-            )
+            scope = Scope(identity.principal, identity.project or project, caller.roots)
         else:
-            scope = Scope(identity.principal, self._own_scope.project)
-        router = self._routers.get(scope) or self._open(scope)
-        if not identity.local and "roots" in caller.capabilities:
-            call = _without_roots(call)
-        return await router.route(call.method)(call)
+            scope, call = Scope(identity.principal, project), _without_roots(call)
+        if scope not in self._fitters:
+            await self.open(scope)
+        return await self._fitters[scope].route(call)(call)
 
-    def _open(self, scope: Scope) -> Router:
-        if len(self._routers) >= MAX_WORKSPACES:
-            self._drop_unused_workspaces()
-        workspace = Workspace(self.config, self._report)
-        for key, entry in self.config.enabled.items():
-            shared = entry.shared and scope != self._own_scope
-            own = self._routers[self._own_scope].workspace.upstreams if shared else {}
-            workspace.upstreams[key] = own.get(key) or self._new_upstream(scope, key)
-        router = self._routers[scope] = Router(workspace, self._sealer)
-        for upstream in workspace.upstreams.values():
-            if upstream.listing is None:
-                upstream.start()
-        return router
+    async def open(self, scope: Scope) -> Workspace:
+        """Of the scope's servers, those with no stored catalogue start now."""
+        async with self._changing:
+            if scope not in self.workspaces:
+                if len(self.workspaces) >= MAX_WORKSPACES:
+                    await self._drop_unused_workspaces()
+                upstreams = await self.pool.provide(self.config, scope)
+                workspace = self.workspaces[scope] = Workspace(self.config, upstreams, self._report)
+                self._fitters[scope] = Fitter(workspace, Router(workspace, self._sealer))
+            return self.workspaces[scope]
 
-    def _drop_unused_workspaces(self) -> None:
-        for scope, router in list(self._routers.items()):
-            workspace = router.workspace
+    async def reconfigure(self, config: Config) -> None:
+        async with self._changing:
+            before, self.config = self.config, config
+            for scope, workspace in self.workspaces.items():
+                workspace.reconfigure(config, await self.pool.provide(config, scope))
+                if config.settings.clients != before.settings.clients:
+                    workspace.broadcast.publish(TOOLS.changed, {})
+            self._release_unused_servers()
+
+    async def _drop_unused_workspaces(self) -> None:
+        for scope, workspace in list(self.workspaces.items()):
             own = [u for u in workspace.upstreams.values() if not u.entry.shared]
-            unused = not workspace.broadcast and all(u.state in ("idle", "failed") for u in own)
-            if unused and scope != self._own_scope:
-                del self._routers[scope]
-                for upstream in own:
-                    self._background.spawn(upstream.close())
-        if len(self._routers) >= MAX_WORKSPACES:
+            if not workspace.broadcast and all(u.state in ("idle", "failed") for u in own):
+                del self.workspaces[scope]
+                await self._fitters.pop(scope).close()
+        self._release_unused_servers()
+        if len(self.workspaces) >= MAX_WORKSPACES:
             raise MCPError(f"{MAX_WORKSPACES} users and projects are active, which is the limit.")
 
-    def _new_upstream(self, scope: Scope, key: str) -> Upstream:
-        caller = Caller(Identity(scope.principal), _RELAYED)
-        listing = self._listings.get((scope.principal, key))
-        connect = partial(self._connect, self.config, scope, key)
-        return Upstream(key, self.config.servers[key], connect, caller, listing, self)
-
-    async def _connect(self, config: Config, scope: Scope, key: str) -> Connection:
-        entry = config.servers[key]
-        launch = Launch(config.path, key, entry, scope.project)
-        target = launch.target(system_server(scope.project)._serving if entry.builtin else None)
-        roots = launch.roots() or [present(uri=uri, name=name) for uri, name in scope.roots]
-        # An instance that was started only to be listed gives way: it may hold a port or a lock.
-        spare = self._routers[self._own_scope].workspace.upstreams.get(key)
-        if scope != self._own_scope and spare and spare.state == "ready" and not spare.used:
-            await spare.stop()
-        introduction = Introduction(INFO, _RELAYED, roots or None, entry.question_timeout)
-        return await dial(target, introduction, self._era_cache)
+    def _release_unused_servers(self) -> None:
+        self.pool.keep_only({u for w in self.workspaces.values() for u in w.upstreams.values()})
 
     def _users_of(self, upstream: Upstream) -> dict[Scope, Workspace]:
-        workspaces = ((scope, router.workspace) for scope, router in self._routers.items())
+        workspaces = self.workspaces.items()
         return {scope: w for scope, w in workspaces if w.upstreams.get(upstream.key) is upstream}
 
-    def listing_changed(self, upstream: Upstream) -> None:
-        for scope, workspace in self._users_of(upstream).items():
-            if upstream.listing:
-                self._listings[scope.principal, upstream.key] = upstream.listing
-            workspace.changed()
+    def listing_read(self, upstream: Upstream, *, changed: bool) -> None:
+        self.pool.remember(upstream)
+        if changed:
+            for workspace in self._users_of(upstream).values():
+                workspace.changed()
 
     def state_changed(self, upstream: Upstream) -> None:
         self._on_state(upstream)
@@ -155,15 +126,13 @@ class Hub:
     def _report(self, note: Note) -> None:
         if note not in self._reported and len(self._reported) < _MAX_NOTES:
             self._reported.add(note)
-            log.warning("%s", note)
+            self._on_note(note)
 
 
 def _without_roots(call: Call) -> Call:
     """Roots widen what a server will read, so only the owner's local clients may supply them."""
+    if "roots" not in call.caller.capabilities and not call.answers:
+        return call
     capabilities = {k: v for k, v in call.caller.capabilities.items() if k != "roots"}
-    answers = call.answers and {
-        key: answer
-        for key, answer in call.answers.items()
-        if isinstance(answer, MCPError) or "roots" not in answer
-    }
-    return replace(call, caller=replace(call.caller, capabilities=capabilities), answers=answers)
+    caller = replace(call.caller, capabilities=capabilities)
+    return replace(call, caller=caller, answers=call.answers and other_than_roots(call.answers))

@@ -41,7 +41,7 @@ class Lister:
         connection: Connection,
         caller: Caller,
         earlier: Listing | None,
-        on_listing: Callable[[Listing], None],
+        on_listing: Callable[["Lister"], None],
     ) -> None:
         self._connection = connection
         self._caller = caller
@@ -111,7 +111,7 @@ class Lister:
             self._fresh_until[kind] = time.monotonic() + max(whole.ttl_ms / 1000, _SHORTEST_LIFE)
         if whole.items != self.listing.items(kind):
             self.listing = replace(self.listing, lists=self.listing.lists | {kind.key: whole.items})
-            self._on_listing(self.listing)
+            self._on_listing(self)
 
     async def close(self) -> None:
         await self._background.close()

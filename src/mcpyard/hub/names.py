@@ -5,11 +5,10 @@ import hashlib
 from mcpyard.config.model import legal
 from mcpyard.wire.methods import SEPARATOR
 
-MAX_NAME_LENGTH = 48  # Model providers allow 64, and clients add a prefix of their own.
 _DIGEST_LENGTH = 6
 
 
-def public_name(prefix: str, name: str, limit: int = MAX_NAME_LENGTH) -> str:
+def public_name(prefix: str, name: str, limit: int) -> str:
     """`PREFIX__NAME` if that is legal and short enough, and otherwise mended and given a digest.
 
     It depends on nothing but its arguments, so no other server or tool can change it.

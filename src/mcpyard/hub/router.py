@@ -4,11 +4,12 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Handler, InputRequired, Outcome, Result
+from mcpyard.core.call import Call, Handler, InputRequired, Outcome, Result, tool_error
 from mcpyard.core.sealing import Sealer
 from mcpyard.core.tasks import is_task
 from mcpyard.era.vocabulary import SESSION_ONLY_METHODS
 from mcpyard.hub.catalogue import Offer
+from mcpyard.hub.fitting.arguments import UnfitArguments
 from mcpyard.hub.links import relink, relink_contents
 from mcpyard.hub.upstream import Upstream
 from mcpyard.hub.watching import listen
@@ -81,7 +82,13 @@ class Router:
         if offer.mirrored and call.param_headers is not None:
             check_param_headers(offer.mirrored, call.param("arguments"), call.param_headers)
         upstream = self.workspace.upstreams[offer.key]
-        outcome = await self._forward(upstream, call, call.with_params(name=offer.name))
+        inner = call.with_params(name=offer.name)
+        if offer.check:
+            try:
+                inner.params["arguments"] = offer.check.apply(call.params.get("arguments"))
+            except UnfitArguments as faults:
+                return tool_error(f"Invalid arguments for {name}. {faults}")
+        outcome = await self._forward(upstream, call, inner)
         if isinstance(outcome, dict):
             if is_task(outcome):
                 self._publish_task(upstream, outcome)

@@ -43,10 +43,12 @@ def system_server(project: str) -> Server:
             directory_path: A folder inside the working directory.
         """
         try:
-            folder = Path(os.path.realpath(top / directory_path))
-            # Checked before anything is opened, so errors say nothing about what lies outside.
-            if not folder.is_relative_to(top):
-                raise ToolError(f"{directory_path!r} is outside the working directory.")
+            # Lenient first, so that no error says what exists outside; then strict, because the
+            # lenient form stops resolving at a loop of links.
+            for strict in (False, True):
+                folder = Path(os.path.realpath(top / directory_path, strict=strict))
+                if not folder.is_relative_to(top):
+                    raise ToolError(f"{directory_path!r} is outside the working directory.")
             with os.scandir(folder) as found:
                 first = heapq.nsmallest(MAX_ENTRIES + 1, found, key=lambda entry: entry.name)
         except (OSError, ValueError) as error:

@@ -11,6 +11,7 @@ from typing import Literal, Protocol
 from mcpyard.config.model import ServerEntry
 from mcpyard.core.background import backoff
 from mcpyard.core.call import Call, Caller, Outcome, Result
+from mcpyard.core.parking import Parking
 from mcpyard.core.subscriptions import ALL_CHANGES, Subscription, keep_listening
 from mcpyard.era.outbound.connection import Connection
 from mcpyard.hub.gate import Gate
@@ -28,10 +29,11 @@ _LONGEST_BACKOFF = 60.0
 _CALLS_WAIT_SECONDS = 2.0  # A call waits for a restart that is this close.
 _ACKNOWLEDGE_SECONDS = 1.0
 _SLOW_LIST_SECONDS = 2.0
+_DRAIN_POLL_SECONDS = 0.05
 
 
 class Observer(Protocol):
-    def listing_changed(self, upstream: "Upstream") -> None: ...
+    def listing_read(self, upstream: "Upstream", *, changed: bool) -> None: ...
 
     def state_changed(self, upstream: "Upstream") -> None: ...
 
@@ -40,24 +42,18 @@ class Observer(Protocol):
 
 
 class Upstream:
-    def __init__(
-        self,
-        key: str,
-        entry: ServerEntry,
-        connect: Callable[[], Awaitable[Connection]],
-        caller: Caller,
-        listing: Listing | None,
-        observer: Observer,
-    ) -> None:
+    def __init__(self, key: str, entry: ServerEntry, caller: Caller, observer: Observer) -> None:
         """`caller` is who the hub's own requests, such as lists, are made for."""
         self.key = key
         self.entry = entry
-        self.listing = listing
+        self.listing: Listing | None = None
+        self.parking = Parking()
         self.state: State = "idle"
         self.failure: MCPError | None = None
         self.revision: str | None = None
         self.used = False
-        self._connect = connect
+        self._unconfirmed = True  # Whether lists should wait for it.
+        self._drain_seconds = 0.0
         self._caller = caller
         self._observer = observer
         self._gate = Gate(key, entry.max_calls)
@@ -72,12 +68,38 @@ class Upstream:
         self._watchers = 0
         self._closed = False
 
+    def configure(self, entry: ServerEntry, connect: Callable[[], Awaitable[Connection]]) -> None:
+        """Take settings that need no restart, and the way to make the next connection."""
+        self.entry = entry
+        self._connect = connect
+        self._gate.resize(entry.max_calls)
+        self.parking.timeout = entry.question_timeout
+        self._needed_until = min(self._needed_until, time.monotonic() + entry.idle_timeout)
+
+    def begin_anew(self, listing: Listing | None, doubtful: bool, *, drain_seconds: float) -> None:
+        """Leave the present process, if any, to finish its calls. Start another only if needed."""
+        was_needed = self._watchers or (self.state == "ready" and self.entry.keep_alive)
+        self.failure, self.used = None, False
+        # The old tools stay listed until the new ones are known, so that clients see no gap.
+        self.listing, self._unconfirmed = listing or self.listing, doubtful
+        self._detach(drain_seconds)
+        if doubtful or was_needed:
+            self.start()
+        else:
+            self._enter("idle")
+
+    @property
+    def calls(self) -> int:
+        return self._gate.inside
+
     async def __call__(self, call: Call) -> Outcome:
         self.used = True
         if not self._gate.try_enter():
             await self._gate.wait_to_enter()
         try:
             call.timeout = self.entry.call_timeout
+            if call.state in self.parking:  # Its process may be one that is being replaced.
+                return await self.parking.resume(call)
             try:
                 return await (self._connection or await self._connected())(call)
             except ConnectionFailed as error:
@@ -100,27 +122,30 @@ class Upstream:
         self._enter("starting")
         self._supervisor = asyncio.create_task(self._supervise(self._stopping))
 
-    async def stop(self) -> None:
-        """End the process or session. The next call starts another."""
+    def _detach(self, drain_seconds: float) -> None:
         if self._supervisor and not self._supervisor.done():
+            self._drain_seconds = drain_seconds
             self._supervisor.cancel()
-            self._stopping, self._supervisor, self._connection = self._supervisor, None, None
-            self._enter("idle")
+            self._stopping = self._supervisor
+        self._supervisor = self._connection = self._lister = None
+
+    async def stop(self, drain_seconds: float = 0) -> None:
+        """End the process or session. The next call starts another."""
+        self._detach(drain_seconds)
+        self._enter("idle")
         if self._stopping:
             await asyncio.wait([self._stopping])
 
     async def close(self, drain_seconds: float = 0) -> None:
-        deadline = time.monotonic() + drain_seconds
-        while self._gate.inside and time.monotonic() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
         self._closed = True
-        await self.stop()
+        await self.stop(drain_seconds)
+        self.parking.close()
 
     @property
     def unsettled(self) -> bool:
         """Whether its listing is about to arrive or to change."""
         if self.state == "starting":
-            return self.listing is None and self.failure is None
+            return self._unconfirmed and self.failure is None
         return bool(self._lister and self._lister.reading)
 
     async def settled(self) -> None:
@@ -161,11 +186,16 @@ class Upstream:
         self.state = state
         stirred, self._stirred = self._stirred, asyncio.Event()
         stirred.set()
-        self._observer.state_changed(self)
+        if not self._closed:
+            self._observer.state_changed(self)
 
     async def _supervise(self, predecessor: asyncio.Task[None] | None) -> None:
         if predecessor:
-            await asyncio.wait([predecessor])  # It may hold a port or a lock.
+            try:
+                await asyncio.wait([predecessor])  # It may hold a port or a lock.
+            except asyncio.CancelledError:
+                await asyncio.wait([predecessor])  # Whoever waits for us waits for it too.
+                raise
         failures = 0
         while True:
             began = time.monotonic()
@@ -185,7 +215,8 @@ class Upstream:
 
     async def _pause(self, seconds: float) -> bool:
         """Wait out the backoff. False if there is no point in trying again unasked."""
-        hopeless = isinstance(self.failure, ConfigError)
+        unneeded = self.listing and not self._watchers and time.monotonic() > self._needed_until
+        hopeless = bool(unneeded) or isinstance(self.failure, ConfigError)
         self._retry_at = time.monotonic() + (0 if hopeless else seconds)
         self._hurry.clear()
         self._enter("failed")
@@ -203,7 +234,7 @@ class Upstream:
     async def _live(self) -> None:
         """Connect, and hold the connection until it breaks (which raises) or is idle."""
         connection = await self._connect()
-        lister = Lister(connection, self._caller, self.listing, self._take_listing)
+        lister = Lister(connection, self._caller, self.listing, self._listing_changed)
         # Listening comes before listing, so that no change falls between the two.
         durable = partial(
             keep_listening, connection, is_open=lambda: not connection.link.ended.done()
@@ -221,6 +252,7 @@ class Upstream:
             if not connection.link.ended.done():
                 self._connection, self._lister, self.failure = connection, lister, None
                 self.revision = connection.revision.name
+                self._unconfirmed = False
                 self._take_listing(lister.listing)
                 self._enter("ready")
             await self._until_idle(connection)
@@ -231,7 +263,15 @@ class Upstream:
                 self._connection = None
             if self._lister is lister:
                 self._lister = None
-            await asyncio.gather(standing.close(), lister.close(), connection.close())
+            await asyncio.gather(standing.close(), lister.close(), self._retire(connection))
+
+    async def _retire(self, connection: Connection) -> None:
+        deadline, self._drain_seconds = time.monotonic() + self._drain_seconds, 0
+        try:
+            while connection.busy and time.monotonic() < deadline:
+                await asyncio.wait([connection.link.ended], timeout=_DRAIN_POLL_SECONDS)
+        finally:
+            await connection.close()
 
     async def _until_idle(self, connection: Connection) -> None:
         ended = connection.link.ended
@@ -244,10 +284,13 @@ class Upstream:
             await asyncio.wait([ended], timeout=remaining)
         raise ended.result()
 
+    def _listing_changed(self, lister: Lister) -> None:
+        if lister is self._lister:  # A first listing is taken whole, once the server is ready.
+            self._take_listing(lister.listing)
+
     def _take_listing(self, listing: Listing) -> None:
-        if self._lister is not None and listing != self.listing:
-            self.listing = listing
-            self._observer.listing_changed(self)
+        changed, self.listing = listing != self.listing, listing
+        self._observer.listing_read(self, changed=changed)
 
     def _hear(self, lister: Lister, method: str, params: Fields) -> None:
         if method in methods.CHANGE_FILTERS:

@@ -16,9 +16,11 @@ _REFRESH_SECONDS = 1.0
 
 
 class Workspace:
-    def __init__(self, config: Config, report: Callable[[Note], None]) -> None:
+    def __init__(
+        self, config: Config, upstreams: dict[str, Upstream], report: Callable[[Note], None]
+    ) -> None:
         self.config = config
-        self.upstreams: dict[str, Upstream] = {}
+        self.upstreams = upstreams
         self.broadcast = Broadcast()
         self._report = report
         self._links = Links()
@@ -35,6 +37,11 @@ class Workspace:
             for note in self._catalogue.notes:
                 self._report(note)
         return self._catalogue
+
+    def reconfigure(self, config: Config, upstreams: dict[str, Upstream]) -> None:
+        self.config, self.upstreams = config, upstreams
+        self._deadlines.clear()
+        self.changed()
 
     def changed(self) -> None:
         """Changes within one turn of the loop are merged and announced together."""
@@ -70,15 +77,15 @@ class Workspace:
             if upstream.unsettled:
                 allowance = FIRST_LIST_SECONDS if upstream.state == "starting" else _REFRESH_SECONDS
                 if (remaining := self._deadlines.setdefault(key, now + allowance) - now) > 0:
-                    waits[key] = remaining
+                    waits[upstream] = remaining
             else:
                 self._deadlines.pop(key, None)
         if waits:
-            await asyncio.gather(*(self._wait_for(key, seconds) for key, seconds in waits.items()))
+            await asyncio.gather(*map(self._wait_for, waits, waits.values()))
 
-    async def _wait_for(self, key: str, seconds: float) -> None:
+    async def _wait_for(self, upstream: Upstream, seconds: float) -> None:
         try:
-            await asyncio.wait_for(self.upstreams[key].settled(), seconds)
+            await asyncio.wait_for(upstream.settled(), seconds)
         except TimeoutError:
             return
-        self._deadlines.pop(key, None)
+        self._deadlines.pop(upstream.key, None)

@@ -15,14 +15,13 @@ import msgspec
 from msgspec import Struct
 
 from mcpyard.core.background import Background
-from mcpyard.core.call import Call, InputRequired, Outcome, Question, Result
+from mcpyard.core.call import Call, InputRequired, Outcome, Question, Result, tool_error
 from mcpyard.core.parking import LiveCall, Parking
 from mcpyard.core.questions import refusal
 from mcpyard.core.sealing import Sealer
 from mcpyard.era.inbound.service import as_error
 from mcpyard.server.context import Context
 from mcpyard.server.tasks import Task, TaskTable
-from mcpyard.server.tools import error_result
 from mcpyard.wire.errors import CallTimeout, MCPError, ToolError, needs_tasks
 from mcpyard.wire.fields import Fields, encode, encode_sorted
 from mcpyard.wire.methods import CALL_TOOL, TASKS_EXTENSION
@@ -154,7 +153,7 @@ async def _within(
     reason = f"It was stopped after its time limit of {seconds:g} s."
     if call.method != CALL_TOOL:
         raise CallTimeout(reason)
-    return error_result(reason)
+    return tool_error(reason)
 
 
 class Runner:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
-from mcpyard.core.call import Call, Handler, Middleware, Outcome, Result
+from mcpyard.core.call import Call, Handler, Middleware, Outcome, Result, tool_error
 from mcpyard.core.parking import QUESTION_TIMEOUT
 from mcpyard.core.sealing import Sealer
 from mcpyard.core.subscriptions import Broadcast, Interests
@@ -17,7 +17,7 @@ from mcpyard.server.prompts import Completer, PromptHandler
 from mcpyard.server.resources import ResourceHandler, ResourceOptions
 from mcpyard.server.runs import Runner
 from mcpyard.server.threads import on_loop
-from mcpyard.server.tools import Described, ToolHandler, ToolOptions, error_result
+from mcpyard.server.tools import Described, ToolHandler, ToolOptions
 from mcpyard.wire import methods
 from mcpyard.wire.errors import ToolError, unknown_method
 from mcpyard.wire.fields import Fields, plain, present
@@ -225,7 +225,7 @@ class Server:
         except ToolError as error:  # From middleware.
             if call.method != methods.CALL_TOOL:
                 raise
-            return error_result(error.message)
+            return tool_error(error.message)
 
     async def __aenter__(self) -> Self:
         """Hold the lifespan open. Serving does this by itself."""

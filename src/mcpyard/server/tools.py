@@ -9,7 +9,7 @@ import msgspec
 from msgspec import Raw
 from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Result
+from mcpyard.core.call import Call, Result, tool_error
 from mcpyard.core.validation import SchemaCheck
 from mcpyard.server.codecs import Codec, Schema, codec_for, dump, object_schema
 from mcpyard.server.context import Context
@@ -23,7 +23,7 @@ log = logging.getLogger("mcpyard")
 
 BLOCKS: tuple[type, ...] = get_args(Content)
 _PORTABLE_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
-_NOTICE = "Deprecated: use {} instead."
+DEPRECATION_NOTICE = "Deprecated: use {} instead."
 _WRAPPER = "result"
 
 
@@ -88,14 +88,10 @@ def with_prefix(tool: Tool, prefix: str) -> Tool:
     """A deprecated tool must name its successor as the client will see it."""
     tool = replace(tool, name=prefix + tool.name)
     if old := tool.replaced_by:
-        notices = _NOTICE.format(old), _NOTICE.format(prefix + old)
+        notices = DEPRECATION_NOTICE.format(old), DEPRECATION_NOTICE.format(prefix + old)
         tool.description = (tool.description or "").replace(*notices, 1)
         tool.meta = {**(tool.meta or {}), REPLACED_BY: prefix + old}
     return tool
-
-
-def error_result(message: object) -> Result:
-    return {"content": [Text(str(message))], "isError": True}
 
 
 class ToolHandler:
@@ -117,7 +113,7 @@ class ToolHandler:
                 described["name"],
             )
         successor = options.get("replaced_by")
-        notice = successor and _NOTICE.format(successor)
+        notice = successor and DEPRECATION_NOTICE.format(successor)
         paragraphs = notice, described["description"], options.get("hint")
         described["description"] = "\n\n".join(filter(None, paragraphs)) or None
         if successor:
@@ -144,18 +140,18 @@ class ToolHandler:
                 raise InvalidArguments(" ".join(problems))
             values = self.function.bind(arguments)
         except InvalidArguments as fault:
-            return error_result(f"Invalid arguments for {name}. {fault}")
+            return tool_error(f"Invalid arguments for {name}. {fault}")
         try:
             if self.task and context:
                 await context.become_task(required=self.task == "required")
             return self._output.result(await self.function(values, context))
         except ToolError as error:
-            return error_result(error.message)
+            return tool_error(error.message)
         except MCPError:
             raise
         except Exception:
             log.exception("The tool %s failed.", name)
-            return error_result(f"{name} failed unexpectedly. The server's log has the details.")
+            return tool_error(f"{name} failed unexpectedly. The server's log has the details.")
 
 
 class _Output:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from mcpyard.era.outbound.channel import Channel, HttpRefusal
+from mcpyard.era.outbound.channel import Channel, HttpRefusal, StartTimeout
 from mcpyard.era.outbound.connection import Connection, Introduction
 from mcpyard.era.outbound.memory import EraMemory
 from mcpyard.era.outbound.negotiation import Negotiation
@@ -53,9 +53,10 @@ class Target(Struct, frozen=True):
 async def dial(target: Target, introduction: Introduction, cache: Path | None) -> Connection:
     """`cache` is the folder in which what was detected is remembered."""
     memory = _memory(target, cache)
+    opened: list[Channel] = []
     try:
         async with asyncio.timeout(target.start_timeout):
-            transport, connection = await _try_transports(target, introduction, memory)
+            transport, connection = await _try_transports(target, introduction, memory, opened)
     except (MCPError, TimeoutError) as error:
         if memory:
             memory.forget()
@@ -64,9 +65,10 @@ async def dial(target: Target, introduction: Introduction, cache: Path | None) -
             raise
         if isinstance(error, MCPError):
             reason = f"{target.name} refused to connect: {target.redact(error.message)}"
-        else:
-            reason = f"{target.name} did not answer within {target.start_timeout:g} s of starting."
-        raise ConnectionFailed(reason, sent=False) from None
+            raise ConnectionFailed(reason, sent=False) from None
+        reason = f"{target.name} did not answer within {target.start_timeout:g} s of starting."
+        last_output = next(filter(None, (channel.last_output() for channel in opened[::-1])), "")
+        raise StartTimeout(reason + last_output, sent=False) from None
     if memory:
         memory.remember(transport, connection.revision.name)
     return connection
@@ -85,13 +87,17 @@ def _identity(place: Command | Address) -> object:
 
 
 async def _try_transports(
-    target: Target, introduction: Introduction, memory: EraMemory | None
+    target: Target, introduction: Introduction, memory: EraMemory | None, opened: list[Channel]
 ) -> tuple[str, Connection]:
+    def open_channel(transport: str) -> Channel:
+        opened.append(channels[transport]())
+        return opened[-1]
+
     known_transport, known_revision = memory.recall() if memory else (None, None)
     channels = _channels(target)
     refusals: list[HttpRefusal] = []
     for transport in sorted(channels, key=lambda name: name != known_transport):
-        negotiation = Negotiation(channels[transport], target.name, introduction)
+        negotiation = Negotiation(partial(open_channel, transport), target.name, introduction)
         remembered = known_revision if transport == known_transport else None
         try:
             return transport, await negotiation.connect(target.protocol, remembered)

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 from mcpyard.wire.jsonrpc import one_line
 
+DRAIN_SECONDS = 10.0  # How long calls in flight may go on when serving stops.
+MAX_UNREAD_BYTES = 16 * 1024 * 1024
 _FLUSH_BYTES = 64 * 1024
 
 

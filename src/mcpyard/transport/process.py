@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import os
-import shutil
 import signal
 import sys
 from collections import deque
@@ -11,7 +10,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import cast
 
-from mcpyard.era.outbound.channel import Channel, Receiver
+from mcpyard.era.outbound.channel import Channel, ProcessEnded, Receiver
+from mcpyard.transport.environment import child_environment, locate
+from mcpyard.transport.lineage import Lineage
 from mcpyard.transport.pipes import LineWriter
 from mcpyard.wire.errors import ConnectionFailed
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, Malformed, RequestId, decode
@@ -19,30 +20,10 @@ from mcpyard.wire.lines import LineSplitter
 
 log = logging.getLogger("mcpyard")
 
-# What programs need to find their files, their network and their screen. No credentials.
-_INHERITED = frozenset(
-    """
-    HOME LOGNAME PATH SHELL TERM USER LANG LANGUAGE TZ TMPDIR DISPLAY WAYLAND_DISPLAY XAUTHORITY
-    HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE
-    CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS APPDATA COMSPEC HOMEDRIVE HOMEPATH LOCALAPPDATA PATHEXT
-    PROCESSOR_ARCHITECTURE PROGRAMDATA PROGRAMFILES SYSTEMDRIVE SYSTEMROOT TEMP TMP USERNAME
-    USERPROFILE WINDIR
-    """.split()  # noqa: SIM905
-)
-_INHERITED_PREFIXES = ("LC_", "XDG_")
 _GRACE_SECONDS = 1.0
 _LAST_WORDS_SECONDS = 0.1
 _STDERR_LINES = 10
 _SHOWN_BYTES = 2000
-
-
-def child_environment(own: Mapping[str, str]) -> dict[str, str]:
-    inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if name.upper() in _INHERITED or name.startswith(_INHERITED_PREFIXES)
-    }
-    return inherited | dict(own)
 
 
 class ProcessChannel(Channel, asyncio.SubprocessProtocol):
@@ -70,14 +51,18 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
     async def open(self, receiver: Receiver) -> None:
         self._receiver = receiver
         self._writer = LineWriter(self._write)
-        loop = asyncio.get_running_loop()
         try:
+            program, env = locate(self._argv[0], self._env, self._cwd)
+        except ConnectionFailed as error:
+            raise ConnectionFailed(self._redact(error.message), sent=False) from None
+        try:
+            self._lineage = Lineage()
             # A session of its own lets us end the child's children with it.
-            await loop.subprocess_exec(
+            await asyncio.get_running_loop().subprocess_exec(
                 lambda: self,
-                self._locate(),
+                program,
                 *self._argv[1:],
-                env=self._env,
+                env=env | self._lineage.environment,
                 cwd=self._cwd,
                 start_new_session=os.name == "posix",
             )
@@ -85,28 +70,10 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
             reason = f"The command {self._argv[0]!r} cannot be run: {error}."
             raise ConnectionFailed(self._redact(reason), sent=False) from None
 
-    def _locate(self) -> str:
-        command, path = self._argv[0], self._env.get("PATH", os.defpath)
-        if self._cwd and not os.path.isdir(self._cwd):
-            reason = f"The working directory {self._cwd} does not exist."
-        elif os.path.dirname(command):
-            file = os.path.abspath(os.path.join(self._cwd or "", command))
-            if found := shutil.which(file):
-                return found
-            fault = "is not executable" if os.path.exists(file) else "does not exist"
-            reason = f"The command {file} {fault}."
-        elif found := shutil.which(command, path=path):
-            return os.path.abspath(found)
-        else:
-            reason = f"The command {command!r} was not found. Install it, or give its full path."
-            reason += f" Searched: {path}"
-        if " " in command:
-            reason += ' If it includes arguments, move them to "args".'
-        raise ConnectionFailed(self._redact(reason), sent=False)
-
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._process = cast(asyncio.SubprocessTransport, transport)
         self._stdin = cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
+        self._lineage.begin(self._process.get_pid())
 
     def send(
         self,
@@ -191,9 +158,10 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
             self._signal(force=True)
             await self._exits_within(_GRACE_SECONDS)
             await self._last_words()
-            self._receiver.closed(ConnectionFailed(self._obituary()))
+            self._receiver.closed(ProcessEnded(self._obituary()))
         finally:
             self._signal(force=True)
+            self._lineage.end()
             self._process.close()
 
     async def _exits_within(self, seconds: float) -> bool:
@@ -219,8 +187,11 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         assert self._process is not None
         code = self._process.get_returncode() or 0
         how = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
-        last_lines = "".join(f"\n  {line}" for line in self._stderr)
-        return f"{self._name} {how}." + (f" Its last output:{last_lines}" if last_lines else "")
+        return f"{self._name} {how}.{self.last_output()}"
+
+    def last_output(self) -> str:
+        lines = "".join(f"\n  {line}" for line in self._stderr)
+        return f" Its last output:{lines}" if lines else ""
 
 
 def _is_noise(incoming: object) -> bool:

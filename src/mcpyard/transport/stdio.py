@@ -13,12 +13,10 @@ from functools import cache
 from mcpyard.core.call import OWNER
 from mcpyard.era.inbound.duplex import Duplex
 from mcpyard.era.inbound.service import Service
-from mcpyard.transport.pipes import LineWriter
+from mcpyard.transport.pipes import DRAIN_SECONDS, MAX_UNREAD_BYTES, LineWriter
 from mcpyard.wire.jsonrpc import decode
 from mcpyard.wire.lines import LineSplitter
 
-DRAIN_SECONDS = 10.0
-_MAX_UNREAD_BYTES = 16 * 1024 * 1024
 _CHUNK_BYTES = 256 * 1024
 
 
@@ -42,7 +40,10 @@ class Stdio(asyncio.Protocol):
 
     def __init__(self, on_data: Callable[[bytes], None]) -> None:
         self.congested = False
+        self.writable = asyncio.Event()
+        self.writable.set()
         self.finished = asyncio.Event()
+        self._held = self._paused = False
         self._on_data = on_data
         self._reader: asyncio.ReadTransport | None = None
         self._pipe: asyncio.WriteTransport | None = None
@@ -57,7 +58,7 @@ class Stdio(asyncio.Protocol):
             self._pipe, _ = await loop.connect_write_pipe(
                 lambda: _Output(self), os.fdopen(self._sink, "wb", 0)
             )
-            self._pipe.set_write_buffer_limits(_MAX_UNREAD_BYTES)
+            self._pipe.set_write_buffer_limits(MAX_UNREAD_BYTES)
             self._reader, _ = await loop.connect_read_pipe(lambda: self, os.fdopen(source, "rb", 0))
         else:
             threading.Thread(target=self._read_blocking, args=(source, loop), daemon=True).start()
@@ -96,8 +97,16 @@ class Stdio(asyncio.Protocol):
     def set_congested(self, congested: bool) -> None:
         """While the client does not read, neither do we."""
         self.congested = congested
+        (self.writable.clear if congested else self.writable.set)()
+        self.hold_input(self._held)
+
+    def hold_input(self, held: bool) -> None:
+        self._held = held
         if self._reader and not self._reader.is_closing():
-            (self._reader.pause_reading if congested else self._reader.resume_reading)()
+            paused = held or self.congested
+            if paused != self._paused:
+                self._paused = paused
+                (self._reader.pause_reading if paused else self._reader.resume_reading)()
 
     def output_closed(self) -> None:
         self._flushed.set()

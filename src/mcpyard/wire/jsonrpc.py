@@ -61,7 +61,7 @@ _decode_outline = msgspec.json.Decoder(dict[str, Raw] | list[Raw]).decode
 
 def decode(data: bytes) -> Incoming:
     """One message, or a batch of them."""
-    if len(data) > 2 * MAX_DEPTH and _too_deep(data):
+    if len(data) > 2 * MAX_DEPTH and too_deep(data):
         reason = f"The message is nested deeper than the limit of {MAX_DEPTH} levels."
         return salvage(MCPError(reason, INVALID_REQUEST), data, data)
     try:
@@ -163,7 +163,7 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _QUOTED = re.compile(rb'"[^"]*"')
 
 
-def _too_deep(data: bytes) -> bool:
+def too_deep(data: bytes) -> bool:
     """Measure nesting with byte operations alone, as the payload is never decoded."""
     if data.count(b"{") + data.count(b"[") <= MAX_DEPTH:
         return False

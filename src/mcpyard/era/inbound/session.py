@@ -1,6 +1,7 @@
 """Serving a client that has a session: the handshake, pushed questions and standing listens."""
 
 import asyncio
+import os
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -38,7 +39,8 @@ class Session:
         self._standing = standing
         self._log_level = "debug"  # Until the client chooses, it hears all that a server says.
         self._asked: dict[RequestId, asyncio.Future[Fields | MCPError]] = {}
-        self._last_question = 0
+        # A late answer that was meant for an earlier session must not fit a question of this one.
+        self._last_question = int.from_bytes(os.urandom(3)) * 64
         self._listens: dict[str | None, Subscription] = {}  # By URI; None is for list changes.
         self._roots_known = True
         self._roots_lock = asyncio.Lock()

@@ -15,6 +15,14 @@ class HttpRefusal(ConnectionFailed):
         self.status = status
 
 
+class ProcessEnded(ConnectionFailed):
+    """The server's process exited."""
+
+
+class StartTimeout(ConnectionFailed):
+    """The server was reached or started, but did not answer."""
+
+
 class SessionExpired(ConnectionFailed):
     def __init__(self) -> None:
         super().__init__("The server no longer knows our session.", sent=False)
@@ -52,6 +60,10 @@ class Channel(ABC):
 
     def drop(self, request_id: RequestId) -> None:  # noqa: B027
         """Stop reading the stream of this request, if it has one."""
+
+    def last_output(self) -> str:
+        """What the server last said outside the protocol, as a sentence to append to an error."""
+        return ""
 
     async def establish(self, version: str, initialized: bytes) -> None:
         """Send the message that ends the handshake, ahead of all that follow."""

@@ -3,16 +3,16 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from mcpyard.core.call import Call, Outcome, Result
-from mcpyard.core.parking import QUESTION_TIMEOUT
+from mcpyard.core.parking import Parking
 from mcpyard.era.outbound.link import Link, OpenRequest
 from mcpyard.era.revisions import Revision
-from mcpyard.era.vocabulary import OLD_RESOURCE_NOT_FOUND, PROGRESS_TOKEN, SESSION_ONLY_METHODS
+from mcpyard.era.vocabulary import PROGRESS_TOKEN, SESSION_ONLY_METHODS
 from mcpyard.wire import methods
-from mcpyard.wire.errors import INVALID_PARAMS, MCPError, ResourceNotFound
-from mcpyard.wire.fields import Fields, field
+from mcpyard.wire.fields import Fields, RawFields, field
 from mcpyard.wire.jsonrpc import RequestId, encode_notification, id_in
 
 # Requests that report no progress, and are never taken for the source of a question or a log.
@@ -25,7 +25,8 @@ class Introduction(Struct):
     info: dict[str, Any]
     capabilities: dict[str, Any] = {}  # Told once to an old server; a new one gets each caller's.
     roots: list[Fields] | None = None  # If given, we answer `roots/list` ourselves.
-    question_timeout: float = QUESTION_TIMEOUT
+    # It outlives a connection, so that a retry after a crash learns what became of its call.
+    parking: Parking = msgspec.field(default_factory=Parking)
 
 
 class Connection(ABC):
@@ -90,14 +91,12 @@ class Connection(ABC):
         return True
 
 
-def classified(call: Call, error: MCPError) -> MCPError:
-    """Recognise a missing resource, which has either no code of its own or a retired one."""
-    if call.method != methods.READ_RESOURCE:
-        return error
-    names_uri = isinstance(error.data, dict) and "uri" in error.data
-    says_so = any(phrase in error.message.lower() for phrase in ("not found", "unknown resource"))
-    if error.code == OLD_RESOURCE_NOT_FOUND or (
-        error.code in (INVALID_PARAMS, 0) and (names_uri or says_so)
-    ):
-        return ResourceNotFound(field(call.params, "uri", str, ""), error.message, error.data)
-    return error
+def strip_meta(fields: Fields, key: str) -> Any:
+    """Remove a key that concerns only this leg of the trip, and return its value."""
+    meta = field(fields, "_meta", RawFields, {})
+    value = meta.pop(key, None)
+    if meta:
+        fields["_meta"] = meta
+    else:
+        del fields["_meta"]
+    return value

@@ -9,8 +9,15 @@ from collections.abc import Callable
 from mcpyard.core.call import Call, Result
 from mcpyard.core.parking import LiveCall
 from mcpyard.era.outbound.channel import Channel
-from mcpyard.wire import jsonrpc
-from mcpyard.wire.errors import CallTimeout, ConnectionFailed, MCPError
+from mcpyard.era.vocabulary import OLD_RESOURCE_NOT_FOUND
+from mcpyard.wire import jsonrpc, methods
+from mcpyard.wire.errors import (
+    INVALID_PARAMS,
+    CallTimeout,
+    ConnectionFailed,
+    MCPError,
+    ResourceNotFound,
+)
 from mcpyard.wire.fields import Fields
 from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId
 
@@ -51,7 +58,8 @@ class Link:
         self, request_id: int, call: Call, params: Fields, headers: dict[str, str] | None = None
     ) -> OpenRequest:
         if self.ended.done():
-            raise ConnectionFailed(self.ended.result().message, sent=False)
+            ending = self.ended.result()
+            raise type(ending)(ending.message, sent=False)
         data = jsonrpc.encode_request(request_id, call.method, params)
         if len(data) > jsonrpc.MAX_MESSAGE_BYTES:
             raise jsonrpc.too_large(b"").error
@@ -102,7 +110,10 @@ class Link:
                 self._dispatch(incoming, related)
             elif (request_id := incoming.request_id or related) is not None:
                 if request := self.pending.pop(request_id, None):
-                    request.settle(jsonrpc.outcome_of(incoming))
+                    outcome = jsonrpc.outcome_of(incoming)
+                    if isinstance(outcome, MCPError):
+                        outcome = _classified(request.call, outcome)
+                    request.settle(outcome)
             elif incoming.error:
                 log.warning("%s reports an error: %s", self.name, incoming.error.message)
         elif isinstance(incoming, list):
@@ -140,8 +151,21 @@ class Link:
         if self._alarm:
             self._alarm.cancel()
         for request_id in list(self.pending):
-            self.request_failed(request_id, ConnectionFailed(error.message))
+            self.request_failed(request_id, type(error)(error.message))
 
     async def close(self) -> None:
         self.closed(ConnectionFailed(f"The connection to {self.name} was closed."))
         await self.channel.close()
+
+
+def _classified(call: Call, error: MCPError) -> MCPError:
+    """Recognise a missing resource, which has either no code of its own or a retired one."""
+    if call.method != methods.READ_RESOURCE:
+        return error
+    names_uri = isinstance(error.data, dict) and "uri" in error.data
+    says_so = any(phrase in error.message.lower() for phrase in ("not found", "unknown resource"))
+    if error.code == OLD_RESOURCE_NOT_FOUND or (
+        error.code in (INVALID_PARAMS, 0) and (names_uri or says_so)
+    ):
+        return ResourceNotFound(str(call.param("uri")), error.message, error.data)
+    return error

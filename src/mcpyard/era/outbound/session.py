@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from mcpyard.core.background import Background
 from mcpyard.core.call import LOG_RANKS, Call, Outcome, Question, Result
-from mcpyard.core.parking import Parking
-from mcpyard.core.subscriptions import Broadcast, Interests
+from mcpyard.core.paging import read_list
+from mcpyard.core.subscriptions import ALL_CHANGES, Broadcast, Interests
 from mcpyard.era import vocabulary as words
 from mcpyard.era.outbound.channel import SessionExpired
-from mcpyard.era.outbound.connection import Connection, Introduction, classified
+from mcpyard.era.outbound.connection import Connection, Introduction, strip_meta
 from mcpyard.era.outbound.link import Link, OpenRequest
 from mcpyard.era.outbound.pushed import PushedQuestions
 from mcpyard.era.questions import usable_capabilities
@@ -33,7 +33,7 @@ class SessionConnection(Connection):
     def __init__(self, link: Link, introduction: Introduction, proposal: Revision) -> None:
         super().__init__(link, introduction)
         self.revision = proposal
-        self._parking = Parking(introduction.question_timeout)
+        self._parking = introduction.parking
         self._pushed = PushedQuestions(link)
         self._broadcast = Broadcast()
         self._watchers: Counter[str] = Counter()
@@ -41,6 +41,8 @@ class SessionConnection(Connection):
         self._level: str | None = None  # The lowest that the server was told to send.
         self._level_change: asyncio.Task[None] | None = None
         self._task_tools: set[str] = set()  # Tools that run only as tasks.
+        self._may_have_task_tools = False  # True until a list shows which they are.
+        self._task_requests: dict[str, int] = {}  # The request that awaits each task's result.
         self._expired = False
         self._renewal: asyncio.Task[MCPError | None] | None = None
         self._background = Background()
@@ -68,7 +70,7 @@ class SessionConnection(Connection):
             )
         self.revision = WITH_SESSIONS[version]
         capabilities = field(reply, "capabilities", dict, {})
-        capabilities.pop("tasks", None)
+        self._may_have_task_tools = capabilities.pop("tasks", None) is not None
         self.discovery = present(
             supportedVersions=[version],
             capabilities=capabilities,
@@ -79,15 +81,12 @@ class SessionConnection(Connection):
         await self.link.channel.establish(version, encode_notification(words.INITIALIZED, {}))
 
     async def __call__(self, call: Call) -> Outcome:
+        if call.state is not None:
+            return await self._parking.resume(call)
         try:
-            if call.state is not None:
-                return await self._parking.resume(call)
-            try:
-                return await self._dispatch(call)
-            except SessionExpired:
-                return await self._dispatch(call)  # It never ran, so it is safe to send again.
-        except MCPError as error:
-            raise classified(call, error) from None
+            return await self._dispatch(call)
+        except SessionExpired:
+            return await self._dispatch(call)  # It never ran, so it is safe to send again.
 
     async def _dispatch(self, call: Call) -> Outcome:
         if self._expired:
@@ -101,8 +100,12 @@ class SessionConnection(Connection):
             self._level_change = None
         if method not in methods.MAY_ASK:
             return await self._without_questions(call)
-        if self._task_tools and field(call.params, "name", str) in self._task_tools:
-            return await self._run_as_task(call)
+        if method == methods.CALL_TOOL:
+            if self._may_have_task_tools:
+                listing = Call(methods.TOOLS.method, {}, call.caller, timeout=call.timeout)
+                await read_list(self, listing, self.link.name)
+            if self._task_tools and field(call.params, "name", str) in self._task_tools:
+                return await self._run_as_task(call)
         return await self._parking.attend(self._start(call, call.params))
 
     async def _without_questions(self, call: Call) -> Result:
@@ -116,6 +119,8 @@ class SessionConnection(Connection):
         result = await self._start(mute, call.params).wait() or {}
         if call.method == methods.TOOLS.method:
             self._learn_task_tools(result)
+            if not field(result, "nextCursor", str):
+                self._may_have_task_tools = False
         return result
 
     def _start(self, call: Call, params: Fields) -> OpenRequest:
@@ -160,11 +165,23 @@ class SessionConnection(Connection):
         # The result blocks until the task ends, and its questions arrive in the meantime.
         request = self._start(replace(call, method=words.TASK_RESULT, timeout=None), task)
         request.call = replace(call, timeout=None)
-        try:
-            return await self._parking.attend(request)
-        except asyncio.CancelledError:
-            self._background.spawn(self._quietly(methods.CANCEL_TASK, task))
-            raise
+        awaited = self._task_requests.items()
+        self._task_requests = {
+            key: number for key, number in awaited if number in self.link.pending
+        }
+        self._task_requests[task["taskId"]] = request.request_id
+        return await self._parking.attend(request)
+
+    def _announce_cancellation(self, request_id: int) -> None:
+        super()._announce_cancellation(request_id)
+        for task_id, awaiting in self._task_requests.items():
+            if awaiting == request_id:
+                self._background.spawn(self._quietly(methods.CANCEL_TASK, {"taskId": task_id}))
+
+    def _request_of_task(self, params: Fields) -> RequestId | None:
+        """A message from inside a task names it. The caller knows no such task, so that goes."""
+        tag = plain(strip_meta(params, words.RELATED_TASK))
+        return self._task_requests.get(str(tag.get("taskId"))) if isinstance(tag, dict) else None
 
     async def _quietly(self, method: str, params: Fields) -> bool:
         try:
@@ -227,13 +244,15 @@ class SessionConnection(Connection):
         finally:
             self._renewal = None
         self._expired = False
-        for change in methods.CHANGE_FILTERS:
-            self._broadcast.publish(change, {})
+        for change in Interests(ALL_CHANGES.changes, tuple(self._subscribed)).everything():
+            self._broadcast.publish(*change)
         return None
 
     def _receive(self, message: Message, related: RequestId | None) -> None:
         method = message.method or ""
         params: Fields = message.params or {}
+        if self._task_requests and "_meta" in params:
+            related = self._request_of_task(params) or related
         if (request_id := message.request_id) is not None:
             self._receive_request(request_id, Question(method, params), related)
         elif method == methods.PROGRESS:
@@ -263,6 +282,5 @@ class SessionConnection(Connection):
         self._background.cancel()
 
     async def close(self) -> None:
-        self._parking.close()
         await super().close()
         await self._background.close()

@@ -1,7 +1,6 @@
 """Talking to a server of the stateless era."""
 
 import logging
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -11,7 +10,7 @@ from mcpyard.core.questions import for_the_wire
 from mcpyard.core.roots import answering_roots
 from mcpyard.era import vocabulary as words
 from mcpyard.era.outbound.channel import HttpRefusal
-from mcpyard.era.outbound.connection import Connection, Introduction, classified
+from mcpyard.era.outbound.connection import Connection, Introduction, strip_meta
 from mcpyard.era.outbound.link import Link
 from mcpyard.era.revisions import Revision
 from mcpyard.wire import errors, headers, methods
@@ -49,7 +48,7 @@ class StatelessConnection(Connection):
         except MCPError as error:
             result = await self._recover(call, error)
         if "_meta" in result and call.method != methods.DISCOVER:
-            _strip_meta(result, methods.SERVER_INFO)
+            strip_meta(result, methods.SERVER_INFO)
         kind = field(result, "resultType", str, "complete")
         if kind == "input_required":
             return _read_questions(result)
@@ -97,7 +96,7 @@ class StatelessConnection(Connection):
             reason = f"{self.link.name} no longer speaks {self.revision.name}: {error.message}"
             self.link.closed(ConnectionFailed(reason))
             raise ConnectionFailed(reason, sent=False)
-        raise classified(call, error)
+        raise error
 
     def _learn_mirroring(self, page: Result) -> None:
         listed = as_raw(page.get(methods.TOOLS.key))
@@ -127,22 +126,11 @@ class StatelessConnection(Connection):
             listen = self.link.pending.get(id_in(params, "requestId"))
             if listen and listen.call.method == methods.LISTEN:
                 self.link.pending.pop(listen.request_id).settle({})
-        elif "_meta" in params and (tag := _strip_meta(params, words.SUBSCRIPTION_ID)):
+        elif "_meta" in params and (tag := strip_meta(params, words.SUBSCRIPTION_ID)):
             if listen := self.link.pending.get(id_in({"id": tag}, "id")):
                 listen.emit(method, params)
         else:
             self._relay_to_caller(method, params, related)
-
-
-def _strip_meta(fields: Fields, key: str) -> Any:
-    """Remove a key that concerns only this leg of the trip, and return its value."""
-    meta = field(fields, "_meta", RawFields, {})
-    value = meta.pop(key, None)
-    if meta:
-        fields["_meta"] = meta
-    else:
-        del fields["_meta"]
-    return value
 
 
 def _read_questions(result: Result) -> InputRequired:

@@ -1,7 +1,7 @@
 """What both HTTP channels need: a connection pool, safe redirects, and errors worth reading."""
 
 import asyncio
-import ipaddress
+import io
 import re
 import urllib.request
 from collections.abc import AsyncIterator, Callable
@@ -11,6 +11,7 @@ from yarl import URL
 
 from mcpyard.core.background import Background
 from mcpyard.era.outbound.channel import Channel, HttpRefusal, Receiver
+from mcpyard.transport.http.guard import is_loopback
 from mcpyard.version import VERSION
 from mcpyard.wire.errors import ConnectionFailed
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, Message, decode, too_large
@@ -21,6 +22,7 @@ EVENT_STREAM = "text/event-stream"
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
 
 _MAX_REDIRECTS = 5
+_LARGE_BODY_BYTES = 1024 * 1024
 _CONNECT_SECONDS = 30
 _IDLE_SECONDS = 4  # Node and uvicorn hang up after 5, and a request sent just then would be lost.
 _REASON_CHARACTERS = 400
@@ -64,8 +66,10 @@ class HttpChannel(Channel):
         address = url or self._url
         for _ in range(_MAX_REDIRECTS):
             try:
+                # aiohttp wants a large body as a file, which it writes in pieces.
+                body = io.BytesIO(data) if data and len(data) > _LARGE_BODY_BYTES else data
                 response = await self._http.request(
-                    method, address, headers=headers, data=data, allow_redirects=False
+                    method, address, headers=headers, data=body, allow_redirects=False
                 )
                 if (
                     response.status not in (301, 302, 307, 308)
@@ -139,10 +143,6 @@ def _shown(url: URL) -> str:
 def _proxy_for(url: URL) -> str | None:
     """Looked up once; aiohttp's `trust_env` would do it, in a thread, for every request."""
     host = url.host or ""
-    try:
-        loopback = ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        loopback = host == "localhost"
-    if loopback or urllib.request.proxy_bypass(host):
+    if is_loopback(host) or urllib.request.proxy_bypass(host):
         return None
     return urllib.request.getproxies().get(url.scheme)

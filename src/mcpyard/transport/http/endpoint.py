@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qs, quote
 
@@ -25,7 +26,9 @@ MAX_STATELESS_REQUESTS = 20_000
 class Endpoint:
     """Its methods raise `Refused` and `Disconnected`; whoever routes to them handles those."""
 
-    def __init__(self, service: Service, session_timeout: float = SESSION_TIMEOUT) -> None:
+    def __init__(
+        self, service: Service, session_timeout: Callable[[], float] = lambda: SESSION_TIMEOUT
+    ) -> None:
         self._service = service
         self._sessions = Sessions(session_timeout)
         self._duplexes: dict[str, tuple[Duplex, EventStream]] = {}

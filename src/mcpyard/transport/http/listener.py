@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import uvicorn
 
 from mcpyard.transport.http.asgi import App
-from mcpyard.transport.stdio import DRAIN_SECONDS
+from mcpyard.transport.pipes import DRAIN_SECONDS
 from mcpyard.wire.errors import MCPError
 
 _BACKLOG = 2048
@@ -36,52 +36,60 @@ def origin_of(listening: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-class _Server(uvicorn.Server):
-    """uvicorn would wait for ever for open streams, and raise the signal again when done."""
+class HttpServer(uvicorn.Server):
+    """uvicorn alone would wait for ever for open streams, and raise the signal again when done."""
 
-    drain: Callable[[float], Awaitable[None]]
-    draining: asyncio.Future[None] | None = None
+    def __init__(self, app: App, drain: Callable[[float], Awaitable[None]]) -> None:
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            http="httptools",
+            ws="none",
+            lifespan="off",
+            access_log=False,
+            log_config=None,
+            log_level="error",
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=2,
+        )
+        super().__init__(config)
+        self._drain = drain
+        self._hurried: asyncio.Future[None] | None = None
 
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
+    async def serve_on(self, listening: socket.socket, on_ready: Callable[[], None]) -> None:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             with suppress(ValueError):  # Only the main thread gets signals.
                 try:
-                    loop.add_signal_handler(number, self._stop)
+                    loop.add_signal_handler(number, self.stop)
                 except (NotImplementedError, RuntimeError):
-                    signal.signal(number, lambda *_: loop.call_soon_threadsafe(self._stop))
+                    signal.signal(number, lambda *_: loop.call_soon_threadsafe(self.stop))
+        on_ready()
+        await self.serve([listening])
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
         yield
 
-    def _stop(self) -> None:
-        if self.should_exit:  # A second signal means now.
-            self.draining = asyncio.ensure_future(self.drain(0))
+    def stop(self) -> None:
+        """Asked a second time, it no longer waits for calls."""
+        if self.should_exit:
+            self._hurried = asyncio.ensure_future(self._drain(0))
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        await self.drain(DRAIN_SECONDS)
+        await self._drain(DRAIN_SECONDS)
         await super().shutdown(sockets)
 
 
 async def serve_http(
-    app: App, listening: socket.socket, drain: Callable[[float], Awaitable[None]]
+    app: App,
+    listening: socket.socket,
+    drain: Callable[[float], Awaitable[None]],
+    on_ready: Callable[[], None] = lambda: None,
 ) -> None:
-    config = uvicorn.Config(
-        app,
-        interface="asgi3",
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        access_log=False,
-        log_config=None,
-        log_level="error",
-        proxy_headers=False,
-        server_header=False,
-        date_header=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=2,
-    )
-    server = _Server(config)
-    server.drain = drain
-    await server.serve([listening])
+    await HttpServer(app, drain).serve_on(listening, on_ready)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mcpyard.core.call import Identity
 from mcpyard.era.inbound.service import Service
@@ -17,11 +17,12 @@ _KEPT_STREAMS = 64
 _KEPT_BYTES = 16 * 1024 * 1024
 _KEPT_SECONDS = 120.0
 _STANDING = b"0"
+_STANDING_BYTES = 256 * 1024  # Many clients never open that stream.
 
 
 class HttpSession(Session):
     def __init__(self, service: Service, identity: Identity) -> None:
-        self.standing = EventStream(_STANDING)
+        self.standing = EventStream(_STANDING, _STANDING_BYTES)
         super().__init__(service, identity, self.standing)
         self.id = os.urandom(16).hex()
         self.last_used = self.last_seen = time.monotonic()
@@ -71,7 +72,7 @@ class HttpSession(Session):
 
 
 class Sessions:
-    def __init__(self, timeout: float = SESSION_TIMEOUT) -> None:
+    def __init__(self, timeout: Callable[[], float]) -> None:
         self._timeout = timeout
         self._sessions: dict[str, HttpSession] = {}
         self._sweeper: asyncio.TimerHandle | None = None
@@ -109,11 +110,11 @@ class Sessions:
             session.tidy()
             if session.attached:
                 session.last_seen = now
-            elif now - max(session.last_used, session.last_seen) > self._timeout:
+            elif now - max(session.last_used, session.last_seen) > self._timeout():
                 self.end(session)
         self._sweeper = None
         if self._sessions:
-            interval = min(self._timeout / 4, _KEPT_SECONDS / 2)
+            interval = min(self._timeout() / 4, _KEPT_SECONDS / 2)
             self._sweeper = asyncio.get_running_loop().call_later(interval, self._sweep)
 
     def close(self) -> None:

@@ -94,7 +94,7 @@ class SseChannel(HttpChannel):
                 body = await read_body(response)
                 if response.status >= 300:
                     raise self._refusal(response, body)
-        except (MCPError, *NETWORK_ERRORS) as error:
+        except Exception as error:  # Whatever went wrong, the call must not hang.
             if request_id is not None:
                 failure = error if isinstance(error, MCPError) else self._failure(error)
                 self._receiver.request_failed(request_id, failure)

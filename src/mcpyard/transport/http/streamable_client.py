@@ -113,7 +113,7 @@ class StreamableChannel(HttpChannel):
                 await self._resume(request_id, parser, None if own else headers)
         except MCPError as error:
             self._receiver.request_failed(request_id, error)
-        except NETWORK_ERRORS as error:
+        except Exception as error:  # Whatever went wrong, the call must not hang.
             self._receiver.request_failed(request_id, self._failure(error))
         finally:
             self._posts.pop(request_id, None)

@@ -20,8 +20,9 @@ _STREAM_HEADERS = (
 class EventStream:
     """With a `name`, events get ids and the latest are kept, so that a client can resume."""
 
-    def __init__(self, name: bytes | None = None) -> None:
+    def __init__(self, name: bytes | None = None, room: int = MAX_UNREAD_BYTES) -> None:
         self.name = name
+        self._room = room
         self.ended = False
         self.unread_bytes = 0
         self._unread: deque[tuple[int, bytes]] = deque()
@@ -33,7 +34,7 @@ class EventStream:
 
     @property
     def congested(self) -> bool:
-        return self.unread_bytes > MAX_UNREAD_BYTES
+        return self.unread_bytes > self._room
 
     @property
     def size(self) -> int:

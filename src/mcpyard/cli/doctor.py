@@ -1,0 +1,64 @@
+"""`mcpyard doctor`."""
+
+import sys
+import textwrap
+from pathlib import Path
+
+import click
+import msgspec
+
+from mcpyard.cli.progress import Display
+from mcpyard.cli.terminal import json_option, log_to_stderr, say, show, show_json, verbose_option
+from mcpyard.config.home import Home
+from mcpyard.hub.doctor import Finding, examine
+from mcpyard.hub.reloading import Source
+from mcpyard.transport import loop
+from mcpyard.wire.types import Progress
+
+
+@click.command()
+@click.argument("config", required=False, type=click.Path(path_type=Path))
+@json_option
+@verbose_option
+def doctor(config: Path | None, as_json: bool, verbose: bool) -> None:
+    """Start each server, and explain what fails and what the hub changes.
+
+    The exit code is 1 if a server fails.
+    """
+    log_to_stderr(verbose=verbose)
+    home = Home.find()
+    settings = Source(config, home).read()
+    if settings.path is None:
+        say("You have no configuration yet. `mcpyard import` makes one from your editors'.")
+    done: list[str] = []
+    with Display("Starting the servers") as display:
+
+        def on_done(key: str) -> None:
+            done.append(key)
+            display.update(Progress(len(done), len(settings.enabled), f"Tried {key}"))
+
+        findings = loop.run(examine(settings, home, on_done))
+    failed = sum(finding.status.state == "failed" for finding in findings)
+    tokens = sum(finding.tokens for finding in findings)
+    if as_json:
+        servers = [_as_json(finding) for finding in findings]
+        show_json({"servers": servers, "tokens": tokens, "warnings": settings.warnings})
+    else:
+        for paragraph in [*settings.warnings, *map(_as_text, findings)]:
+            show(paragraph + "\n")
+        working = f"{len(settings.enabled) - failed} of {len(settings.enabled)} servers work."
+        show(f"{working} Their tools cost about {tokens:,} tokens.")
+    sys.exit(int(failed > 0))
+
+
+def _as_json(finding: Finding) -> dict[str, object]:
+    fields = msgspec.to_builtins(finding)
+    return {**fields.pop("status"), **fields}
+
+
+def _as_text(finding: Finding) -> str:
+    lines = [f"Remedy: {finding.remedy}"] if finding.remedy else []
+    if finding.status.state == "ready":
+        lines.append(f"Its tool definitions cost about {finding.tokens:,} tokens.")
+    lines += [str(note).removeprefix(f"{note.server}: ") for note in finding.notes]
+    return "\n".join([str(finding.status), *(textwrap.indent(line, "  ") for line in lines)])

@@ -1,0 +1,151 @@
+"""`mcpyard connect`, `status` and `stop`: the user's one shared hub."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import Any, Literal
+
+import click
+import msgspec
+from filelock import AsyncFileLock, Timeout
+
+from mcpyard.cli.terminal import json_option, log_to_stderr, say, show, show_json
+from mcpyard.config.home import Home
+from mcpyard.config.running import running_hub
+from mcpyard.transport import loop
+from mcpyard.transport.front import Front, Streams
+from mcpyard.transport.lineage import DISOWNED
+from mcpyard.transport.local import Greeting, knock
+from mcpyard.transport.stdio import claim_stdio
+from mcpyard.wire.errors import MCPError
+
+_START_SECONDS = 60
+_POLL_SECONDS = 0.05
+
+
+async def _visit(
+    home: Home, purpose: Literal["join", "status", "stop"]
+) -> tuple[bytes, Streams] | None:
+    if hub := running_hub(home):
+        with suppress(OSError):  # It is on its way out.
+            reply, reader, writer = await knock(
+                hub.door, Greeting(hub.secret, purpose, os.getcwd())
+            )
+            return reply, (reader, writer)
+    return None
+
+
+async def _join(home: Home, may_start: bool) -> Streams | None:
+    visit = await _visit(home, "join")
+    if visit is None and may_start:
+        try:
+            home.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Of several that come at once, one starts the hub and the others then find it.
+            async with AsyncFileLock(home.state / "start.lock", timeout=2 * _START_SECONDS):
+                visit = await _visit(home, "join") or await _start_and_join(home)
+        except (OSError, Timeout) as error:
+            raise MCPError(f"The hub cannot be started: {error}") from None
+    return visit[1] if visit else None
+
+
+async def _start_and_join(home: Home) -> tuple[bytes, Streams]:
+    deadline, hub = time.monotonic() + _START_SECONDS, None
+    while time.monotonic() < deadline:
+        if visit := await _visit(home, "join"):
+            return visit
+        if hub is None and running_hub(home) is None:
+            written, hub = _spawn(home)
+        elif hub is not None and hub.poll():
+            last_words = home.log_file.read_bytes()[written:][-2000:].decode(errors="replace")
+            raise MCPError(f"The hub did not start. {last_words.strip().removeprefix('Error: ')}")
+        await asyncio.sleep(_POLL_SECONDS)
+    raise MCPError(f"The hub did not start within {_START_SECONDS} s. See {home.log_file}.")
+
+
+def _spawn(home: Home) -> tuple[int, "subprocess.Popen[bytes]"]:
+    """The hub, and where its words in the log begin."""
+    detached = getattr(subprocess, "DETACHED_PROCESS", 0)
+    own_home = {"MCPYARD_HOME": str(home.state)} if os.environ.get("MCPYARD_HOME") else {}
+    with open(os.open(home.log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as log:
+        return log.tell(), subprocess.Popen(
+            [sys.executable, "-P", "-m", "mcpyard", "serve", "--background"],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=os.path.expanduser("~") if os.path.isdir(os.path.expanduser("~")) else home.state,
+            env=os.environ | own_home | DISOWNED,
+            start_new_session=True,
+            creationflags=detached,
+        )
+
+
+@click.command()
+def connect() -> None:
+    """Join your shared hub on stdio, starting it if need be. This is what editors launch.
+
+    The working directory is the project that servers are started in.
+    """
+    claim_stdio()
+    log_to_stderr()
+    home = Home.find()
+
+    async def main() -> None:
+        await Front(lambda may_start: _join(home, may_start)).run()
+
+    loop.run(main())
+
+
+async def _errand(home: Home, purpose: Literal["status", "stop"]) -> Any:
+    visit = await _visit(home, purpose)
+    if visit is None:
+        return None
+    visit[1][1].close()
+    return msgspec.json.decode(visit[0])
+
+
+@click.command()
+@json_option
+def status(as_json: bool) -> None:
+    """Show the running hub and its servers. The exit code is 1 if none is running."""
+    from mcpyard.hub.status import ServerStatus
+
+    report = loop.run(_errand(Home.find(), "status"))
+    if as_json:
+        show_json({"running": report is not None, **(report or {})})
+    if report is None:
+        raise MCPError(
+            "No hub is running. An editor's `mcpyard connect` starts one; so does `mcpyard serve`."
+        )
+    if as_json:
+        return
+    show("The hub is serving at {url} (process {pid}, version {version}).".format_map(report))
+    show(f"Configuration: {report['config'] or 'none, so the built-in server'}")
+    if report["configError"]:
+        show(f"Its latest edit is not in force. {report['configError']}")
+    if report["log"]:
+        show(f"Log: {report['log']}")
+    show(f"Clients joined by `connect`: {report['joined']}\n")
+    for server in msgspec.convert(report["servers"], list[ServerStatus]):
+        show(f"{server}" + (f"\n  in {server.project}" if server.project else ""))
+
+
+@click.command()
+def stop() -> None:
+    """Stop the running hub, once its calls have finished. An editor's next request starts it."""
+    home = Home.find()
+    hub = running_hub(home)
+    if hub is None:
+        say("No hub is running.")
+        return
+    loop.run(_errand(home, "stop"))
+    deadline = time.monotonic() + _START_SECONDS
+    while running_hub(home) == hub:
+        if time.monotonic() > deadline:
+            raise MCPError(
+                f"The hub (process {hub.pid}) has not stopped within {_START_SECONDS} s."
+            )
+        time.sleep(_POLL_SECONDS)
+    say("The hub has stopped.")

@@ -1,0 +1,84 @@
+"""Starting every server, and saying what is wrong and what the hub does about it."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from mcpyard.config.home import Home
+from mcpyard.config.model import Config
+from mcpyard.era.outbound.channel import HttpRefusal, ProcessEnded, StartTimeout
+from mcpyard.hub.catalogue import Catalogue, Note
+from mcpyard.hub.hub import Hub
+from mcpyard.hub.status import ServerStatus, status_of
+from mcpyard.hub.upstream import Upstream
+from mcpyard.wire.errors import ConnectionFailed, MCPError
+from mcpyard.wire.methods import TOOLS
+
+BYTES_PER_TOKEN = 4  # The usual rule of thumb; each model counts a little differently.
+
+
+class Finding(Struct):
+    status: ServerStatus
+    remedy: str | None = None
+    tokens: int = 0
+    notes: list[Note] = []
+
+
+async def examine(config: Config, home: Home, on_done: Callable[[str], None]) -> list[Finding]:
+    async with Hub(config, home) as hub:
+        workspace = await hub.open(hub.own_scope)
+
+        async def try_out(upstream: Upstream) -> Finding:
+            try:
+                await upstream.ready()
+            except MCPError as error:
+                failure = upstream.failure or error
+                status = ServerStatus(upstream.key, "failed", error=failure.message)
+                finding = Finding(status, _remedy(failure, upstream))
+            else:
+                finding = Finding(status_of(upstream))
+            await upstream.stop()
+            on_done(upstream.key)
+            return finding
+
+        tried = await asyncio.gather(*map(try_out, workspace.upstreams.values()))
+        findings = {finding.status.server: finding for finding in tried}
+        for finding in tried:
+            if finding.status.error is None:
+                _add_catalogue(finding, workspace.catalogue)
+    return [findings.get(key) or Finding(ServerStatus(key, "disabled")) for key in config.servers]
+
+
+def _add_catalogue(finding: Finding, catalogue: Catalogue) -> None:
+    key = finding.status.server
+    offers = [offer for offer in catalogue.offers[TOOLS].values() if offer.key == key]
+    finding.tokens = sum(offer.size for offer in offers) // BYTES_PER_TOKEN
+    finding.notes = [note for note in catalogue.notes if note.server == key]
+    for offer in offers:
+        if offer.check and (fault := offer.check.compile()):
+            reason = f"its `inputSchema` is invalid ({fault})"
+            finding.notes.append(
+                Note(key, repr(offer.name), "called without a check of its arguments", reason)
+            )
+
+
+def _remedy(failure: MCPError, upstream: Upstream) -> str | None:
+    """None where the failure's own message has it."""
+    if isinstance(failure, ProcessEnded):
+        return (
+            "Run the command by hand to see more. It gets only a minimal environment from the hub, "
+            'so put each variable that it needs in its "env".'
+        )
+    if isinstance(failure, StartTimeout):
+        cause = (
+            "the URL is an MCP endpoint"
+            if upstream.entry.url
+            else "it serves MCP on stdio, and waits for no input"
+        )
+        return f'Check that {cause}. If it is only slow, raise its "startTimeout".'
+    if isinstance(failure, HttpRefusal) and failure.status in (401, 403):
+        return 'It needs authorization. Give it "headers": {"Authorization": "Bearer ${TOKEN}"}.'
+    if upstream.entry.url and isinstance(failure, ConnectionFailed):
+        return 'Check that the server is running, and that its "url" is right, path included.'
+    return None

@@ -1,0 +1,1 @@
+"""Making what servers offer usable by clients and models that are stricter than they are."""

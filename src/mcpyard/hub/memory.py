@@ -1,0 +1,75 @@
+"""Remembering listings between runs. The hub serves on without it, only less lazily."""
+
+import asyncio
+import logging
+import time
+
+import msgspec
+
+from mcpyard.core.background import Background
+from mcpyard.hub.listing import Listing
+from mcpyard.hub.recipe import Recipe
+from mcpyard.store.catalogues import Catalogues, Shelf, Stored
+from mcpyard.store.database import Database, StoreError
+from mcpyard.wire.fields import encode
+
+log = logging.getLogger("mcpyard")
+
+_TRUSTED_SECONDS = 7 * 24 * 3600  # `npx` and `uvx` upgrade a server without any setting changing.
+
+Recalled = tuple[Listing | None, bool]
+"""A listing, and whether the server should be started to confirm it."""
+
+
+class ListingMemory:
+    def __init__(self, database: Database) -> None:
+        self._catalogues = Catalogues(database)
+        self._unwritten: dict[Shelf, Listing] = {}
+        self._writer: asyncio.Task[None] | None = None
+        self._background = Background()
+        self._complaint: str | None = None
+
+    async def recall(self, recipes: list[Recipe]) -> list[Recalled]:
+        await self.flush()
+        try:
+            found = await self._catalogues.nearest([recipe.shelf for recipe in recipes])
+        except StoreError as error:
+            self._complain(error)
+            return [(None, True)] * len(recipes)
+        return [_judge(recipe, stored) for recipe, stored in zip(recipes, found, strict=True)]
+
+    def keep(self, shelf: Shelf, listing: Listing) -> None:
+        self._unwritten[shelf] = listing
+        if self._writer is None or self._writer.done():
+            self._writer = self._background.spawn(self._write())
+
+    async def flush(self) -> None:
+        await self._background.join()
+
+    async def _write(self) -> None:
+        while self._unwritten:
+            shelf = next(iter(self._unwritten))
+            try:
+                await self._catalogues.put(shelf, encode(self._unwritten.pop(shelf)))
+            except StoreError as error:
+                self._complain(error)
+
+    def _complain(self, error: StoreError) -> None:
+        if error.message != self._complaint:
+            self._complaint = error.message
+            log.warning("%s Until it can, every server starts with the hub.", error.message)
+
+
+def _judge(recipe: Recipe, stored: Stored | None) -> Recalled:
+    if stored is None:
+        return None, True
+    try:
+        listing = msgspec.json.decode(stored.listing, type=Listing)
+    except msgspec.DecodeError:
+        return None, True
+    doubtful = (
+        stored.shelf.with_roots != recipe.shelf.with_roots
+        or (recipe.uses_project and stored.shelf.project != recipe.shelf.project)
+        or time.time() - stored.stored_at > _TRUSTED_SECONDS
+    )
+    return listing, doubtful

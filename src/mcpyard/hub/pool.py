@@ -1,0 +1,95 @@
+"""The running servers: one instance for each scope that uses it, or one for all if it is shared."""
+
+import asyncio
+from functools import partial
+from pathlib import Path
+
+from mcpyard.config.launch import Launch
+from mcpyard.config.model import Config
+from mcpyard.core.background import Background
+from mcpyard.core.call import Caller, Identity
+from mcpyard.core.parking import Parking
+from mcpyard.era.outbound.connection import Connection, Introduction
+from mcpyard.hub.memory import ListingMemory
+from mcpyard.hub.recipe import Recipe, Scope, recipe_for
+from mcpyard.hub.system import system_server
+from mcpyard.hub.upstream import Observer, Upstream
+from mcpyard.transport.dialing import dial
+from mcpyard.transport.pipes import DRAIN_SECONDS
+from mcpyard.version import VERSION
+from mcpyard.wire.fields import Fields, present
+
+INFO = {"name": "mcpyard", "version": VERSION}
+# An old server is told this once. A question that the caller of the moment cannot take is declined.
+_RELAYED: Fields = {"sampling": {"tools": {}}, "elicitation": {"form": {}, "url": {}}}
+
+Place = tuple[Scope, str]  # A scope, and a server's key.
+
+
+class Pool:
+    def __init__(
+        self, own_scope: Scope, memory: ListingMemory, era_cache: Path | None, observer: Observer
+    ) -> None:
+        self.upstreams: dict[Place, Upstream] = {}
+        self._recipes: dict[Upstream, Recipe] = {}
+        self._own_scope = own_scope
+        self._memory = memory
+        self._era_cache = era_cache
+        self._observer = observer
+        self._background = Background()
+
+    async def provide(self, config: Config, scope: Scope) -> dict[str, Upstream]:
+        """The scope's servers under this configuration. Only those that changed are restarted."""
+        places = {
+            key: (self._own_scope if entry.shared else scope, key)
+            for key, entry in config.enabled.items()
+        }
+        recipes = {place: recipe_for(config, place[1], place[0]) for place in places.values()}
+        news = [
+            p
+            for p in recipes
+            if p not in self.upstreams or self._recipes[self.upstreams[p]] != recipes[p]
+        ]
+        recalled = dict(
+            zip(news, await self._memory.recall([recipes[p] for p in news]), strict=True)
+        )
+        for key, place in places.items():
+            entry = config.servers[key]
+            if place not in self.upstreams:
+                caller = Caller(Identity(place[0].principal), _RELAYED)
+                self.upstreams[place] = Upstream(key, entry, caller, self._observer)
+            upstream = self.upstreams[place]
+            upstream.configure(entry, partial(self._connect, config, place, upstream.parking))
+            if place in recalled:
+                self._recipes[upstream] = recipes[place]
+                upstream.begin_anew(*recalled[place], drain_seconds=DRAIN_SECONDS)
+        return {key: self.upstreams[place] for key, place in places.items()}
+
+    def keep_only(self, wanted: set[Upstream]) -> None:
+        for place, upstream in list(self.upstreams.items()):
+            if upstream not in wanted:
+                del self.upstreams[place], self._recipes[upstream]
+                self._background.spawn(upstream.close(DRAIN_SECONDS))
+
+    def remember(self, upstream: Upstream) -> None:
+        if upstream.listing and upstream in self._recipes:
+            self._memory.keep(self._recipes[upstream].shelf, upstream.listing)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(upstream.close() for upstream in self.upstreams.values()))
+        await self._background.join()
+        await self._memory.flush()
+
+    async def _connect(self, config: Config, place: Place, parking: Parking) -> Connection:
+        scope, key = place
+        entry = config.servers[key]
+        launch = Launch(config.path, key, entry, scope.project)
+        target = launch.target(system_server(scope.project)._serving if entry.builtin else None)
+        roots = launch.roots() or [present(uri=uri, name=name) for uri, name in scope.roots]
+        # An instance that was started only to be listed gives way: it may hold a port or a lock.
+        for other, spare in list(self.upstreams.items()):
+            if other[1] == key and other != place and spare.state == "ready" and not spare.used:
+                await spare.stop()
+        return await dial(
+            target, Introduction(INFO, _RELAYED, roots or None, parking), self._era_cache
+        )

@@ -1,0 +1,56 @@
+"""A hub's state, for people."""
+
+from msgspec import Struct
+
+from mcpyard.hub.hub import Hub
+from mcpyard.hub.recipe import Scope
+from mcpyard.hub.upstream import Upstream
+from mcpyard.wire.methods import PROMPTS, RESOURCES, TEMPLATES, TOOLS
+
+_NOUNS = {"tool": TOOLS, "prompt": PROMPTS, "resource": RESOURCES, "template": TEMPLATES}
+
+
+class ServerStatus(Struct, omit_defaults=True):
+    server: str
+    state: str
+    project: str | None = None
+    revision: str | None = None
+    offers: dict[str, int] | None = None
+    calls: int = 0
+    error: str | None = None
+
+    def __str__(self) -> str:
+        line = f"{self.server}: {self.state}"
+        if self.error:
+            return f"{line}. {self.error}"
+        if self.offers is None or self.state == "starting":
+            return line
+        counts = [
+            f"{n} {noun}{'s' * (n != 1)}" for noun, n in self.offers.items() if n or noun == "tool"
+        ]
+        when = f"MCP {self.revision}" if self.state == "ready" else "starts on first use"
+        return f"{line} ({', '.join(counts)}; {when})"
+
+
+def status_of(upstream: Upstream, scope: Scope | None = None) -> ServerStatus:
+    listing = upstream.listing
+    return ServerStatus(
+        upstream.key,
+        upstream.state,
+        None if scope is None or upstream.entry.shared else scope.project,
+        upstream.revision,
+        {noun: len(listing.items(kind)) for noun, kind in _NOUNS.items()} if listing else None,
+        upstream.calls,
+        upstream.failure.message if upstream.failure and upstream.state == "failed" else None,
+    )
+
+
+def statuses(hub: Hub) -> list[ServerStatus]:
+    """One for each instance that is not idle, and one for each server that has no such instance."""
+    found = []
+    for key, entry in hub.config.servers.items():
+        instances = [(scope, u) for (scope, name), u in hub.pool.upstreams.items() if name == key]
+        active = [status_of(u, scope) for scope, u in instances if u.state != "idle"]
+        dormant = [status_of(u) for _, u in instances[:1]]
+        found += active or dormant or [ServerStatus(key, "disabled" if entry.disabled else "idle")]
+    return found

@@ -1,0 +1,152 @@
+"""The door by which this machine's `mcpyard` commands reach a running hub.
+
+It is a socket on loopback with the framing of stdio, so that `connect` can copy bytes and needs no
+HTTP library. The first line must carry a secret that only the hub's owner can read.
+"""
+
+import asyncio
+import hmac
+import os
+from collections.abc import Callable
+from typing import Any, Literal, cast
+
+import msgspec
+from msgspec import Struct
+
+from mcpyard.core.background import Background
+from mcpyard.core.call import OWNER
+from mcpyard.era.inbound.duplex import Duplex
+from mcpyard.era.inbound.service import Service
+from mcpyard.transport.pipes import DRAIN_SECONDS, MAX_UNREAD_BYTES, LineWriter
+from mcpyard.wire.fields import encode
+from mcpyard.wire.jsonrpc import decode
+from mcpyard.wire.lines import LineSplitter
+
+_MAX_GREETING_BYTES = 64 * 1024
+_GREETING_SECONDS = 5
+_MAX_CONNECTIONS = 1024
+
+
+class Greeting(Struct):
+    secret: str
+    purpose: Literal["join", "status", "stop"]
+    project: str | None = None
+
+
+class LocalDoor:
+    """`errands` answers the purposes other than joining."""
+
+    def __init__(self, service: Service, errands: dict[str, Callable[[], Any]]) -> None:
+        self.secret = os.urandom(32).hex()
+        self.service = service
+        self.errands = errands
+        self.visitors: set[_Visitor] = set()
+        self.background = Background()
+
+    @property
+    def joined(self) -> int:
+        return sum(visitor.duplex is not None for visitor in self.visitors)
+
+    async def open(self) -> int:
+        """Returns the port."""
+        loop = asyncio.get_running_loop()
+        self._server = await loop.create_server(lambda: _Visitor(self), "127.0.0.1", 0)
+        port: int = self._server.sockets[0].getsockname()[1]
+        return port
+
+    async def drain(self, seconds: float) -> None:
+        self._server.close()
+        await asyncio.gather(*(visitor.drain(seconds) for visitor in list(self.visitors)))
+        await self.background.join()
+
+
+class _Visitor(asyncio.Protocol):
+    def __init__(self, door: LocalDoor) -> None:
+        self.duplex: Duplex | None = None
+        self.congested = False
+        self._door = door
+        self._greeting = b""
+        self._lines = LineSplitter()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._socket = cast(asyncio.Transport, transport)
+        self._socket.set_write_buffer_limits(MAX_UNREAD_BYTES)
+        self._writer = LineWriter(self._write)
+        self.send = self._writer.send
+        patience = _GREETING_SECONDS if len(self._door.visitors) < _MAX_CONNECTIONS else 0
+        self._deadline = asyncio.get_running_loop().call_later(patience, self._socket.abort)
+        self._door.visitors.add(self)
+
+    def _write(self, data: bytes) -> None:
+        if not self._socket.is_closing():
+            self._socket.write(data)
+
+    def data_received(self, data: bytes) -> None:
+        if self.duplex is None:
+            line, complete, data = (self._greeting + data).partition(b"\n")
+            self._greeting = line
+            if complete or len(line) > _MAX_GREETING_BYTES:
+                self._greet(line)
+        if self.duplex is not None:
+            for item in self._lines.feed(data):
+                self.duplex.receive(decode(item) if isinstance(item, bytes) else item)
+
+    def _greet(self, line: bytes) -> None:
+        try:
+            greeting = msgspec.json.decode(line, type=Greeting)
+        except (ValueError, RecursionError):
+            greeting = None
+        if not (
+            greeting and hmac.compare_digest(greeting.secret.encode(), self._door.secret.encode())
+        ):
+            self._socket.abort()
+            return
+        self._deadline.cancel()
+        if greeting.purpose == "join":
+            identity = msgspec.structs.replace(OWNER, project=greeting.project)
+            self.duplex = Duplex(self._door.service, identity, self)
+            self._write(b"{}\n")
+        else:
+            self._write(encode(self._door.errands[greeting.purpose]()) + b"\n")
+            self._socket.close()
+
+    def eof_received(self) -> bool:
+        """The client's input has ended, but it still wants the answers to what it sent."""
+        self._door.background.spawn(self.drain(DRAIN_SECONDS))
+        return True
+
+    async def drain(self, seconds: float) -> None:
+        if self.duplex:
+            await self.duplex.drain(seconds)
+        self._writer.flush()
+        self._socket.close()
+
+    def pause_writing(self) -> None:
+        self.congested = True
+        self._socket.pause_reading()
+
+    def resume_writing(self) -> None:
+        self.congested = False
+        self._socket.resume_reading()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._deadline.cancel()
+        self._door.visitors.discard(self)
+        if self.duplex:
+            self._door.background.spawn(self.duplex.close())
+
+
+async def knock(
+    port: int, greeting: Greeting
+) -> tuple[bytes, asyncio.StreamReader, asyncio.StreamWriter]:
+    """The hub's reply, and the connection. Raises OSError if the hub is not there."""
+    reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=MAX_UNREAD_BYTES)
+    try:
+        writer.write(encode(greeting) + b"\n")
+        reply = await asyncio.wait_for(reader.readline(), 6 * _GREETING_SECONDS)
+        if not reply:
+            raise ConnectionResetError("The hub hung up.")
+    except BaseException:
+        writer.close()
+        raise
+    return reply, reader, writer

@@ -1,0 +1,81 @@
+"""The program that `lineage` starts. It runs alone, so it imports nothing of ours.
+
+A descendant is known by its session, by its parent, or by the mark in its environment. The last
+two need /proc; without it, only the child's process group is ended.
+"""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+
+_GRACE_SECONDS = 1.0
+_POLL_SECONDS = 0.05
+
+
+def _descendants(sessions: set[int], variable: bytes, mark: bytes) -> set[int]:
+    found: set[int] = set()
+    parents: dict[int, int] = {}
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc") if os.path.isdir("/proc") else ())):
+        with suppress(OSError, ValueError):
+            with open(f"/proc/{pid}/stat", "rb") as file:
+                state, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
+            marks = _marks(pid, variable)
+            # Marks that do not include ours mean that it was disowned, as the shared hub is.
+            if state != b"Z" and (marks is None or mark in marks):
+                parents[pid] = int(parent)
+                if marks is not None or int(session) in sessions:
+                    found.add(pid)
+    while children := {pid for pid, parent in parents.items() if parent in found} - found:
+        found |= children
+    return found
+
+
+def _marks(pid: int, variable: bytes) -> bytes | None:
+    with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+        return next((line for line in file.read().split(b"\0") if line.startswith(variable)), None)
+    return None
+
+
+def _send(number: signal.Signals, groups: set[int], pids: set[int]) -> None:
+    for target in [-group for group in groups] + list(pids):
+        with suppress(OSError):
+            os.kill(target, number)
+
+
+def _reap(sessions: set[int], variable: bytes, mark: bytes, grace: float) -> None:
+    # Noted before any signal, since a child whose parent has died can no longer be traced to it.
+    known = _descendants(sessions, variable, mark)
+    if grace:
+        _send(signal.SIGTERM, sessions, known)
+        deadline = time.monotonic() + grace
+        while time.monotonic() < deadline and (known or not os.path.isdir("/proc")):
+            time.sleep(_POLL_SECONDS)
+            known = {pid for pid in known if os.path.exists(f"/proc/{pid}")}
+    for _ in range(20):  # They may fork while we look.
+        known |= _descendants(sessions, variable, mark)
+        _send(signal.SIGKILL, sessions, known)
+        if not known:
+            break
+        known = set()
+        time.sleep(_POLL_SECONDS)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    variable, our_mark = sys.argv[1].encode() + b"=", sys.argv[2].encode()
+    sessions: set[int] = set()
+    for line in sys.stdin.buffer:
+        verb, pid, mark = line.split()
+        if verb == b"watch":
+            sessions.add(int(pid))
+        else:
+            sessions.discard(int(pid))
+            _reap({int(pid)}, variable, mark, 0)
+    _reap(sessions, variable, our_mark, _GRACE_SECONDS)
+
+
+if __name__ == "__main__":
+    main()

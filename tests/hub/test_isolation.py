@@ -1,0 +1,130 @@
+"""One server's faults stay its own."""
+
+import asyncio
+import json
+
+import pytest
+
+from mcpyard import Change, MCPError
+from tests.support.programs import NEW, OLD, kitchen, scripted
+
+OK = '{"jsonrpc":"2.0","id":ID,"result":{"content":[{"type":"text","text":"%s"}]}}'
+
+
+async def names(client):
+    return {tool.name for tool in await client.list_tools()}
+
+
+@pytest.mark.parametrize(
+    "banner", ["started\n", "no line break", '{"level":30}\n', "[1] up\n[]\n\n"]
+)
+async def test_a_banner_on_stdout_is_logged_and_skipped(start_hub, banner):
+    hub = start_hub({"noisy": scripted(banner=banner)})
+    async with hub.client() as client:
+        assert int((await client.call_tool("noisy__pid")).text)
+    assert hub.wait_for("noisy wrote to stdout .*: (.*)")[1] == banner.splitlines()[0]
+
+
+async def test_state_survives_between_calls_and_clients(start_hub):
+    hub = start_hub({"k": kitchen()})
+    async with hub.client(protocol=OLD) as first:
+        await first.call_tool("k__write_note", {"text": "kept"})
+    async with hub.client(protocol=NEW) as second:
+        assert (await second.read_resource("kitchen://note")).text == "kept"
+
+
+@pytest.mark.parametrize("revision", ["2024-11-05", OLD])
+async def test_a_new_client_sees_every_tool_of_an_old_server_in_its_first_list(start_hub, revision):
+    many = [{"name": f"t{number}", "inputSchema": {"type": "object"}} for number in range(300)]
+    hub = start_hub({"old": scripted(revision=revision, tools=many, probe="ignore")})
+    async with hub.client(protocol=NEW) as client:
+        assert {f"old__t{number}" for number in range(300)} <= await names(client)
+
+
+async def test_silent_and_dead_servers_take_no_tools_away_and_a_late_one_is_announced(
+    start_hub, tmp_path
+):
+    gate = tmp_path / "gate"
+    hub = start_hub(
+        {
+            "late": scripted(
+                {"protocol": OLD}, hold=str(gate), initialize={"instructions": "Wait."}
+            ),
+            "dead": scripted(die="No."),
+            "gone": {"url": "http://127.0.0.1:1/mcp"},
+            "stuck": scripted(
+                results={"prompts/list": None}, initialize={"capabilities": {"prompts": {}}}
+            ),
+            "fine": scripted(),
+        }
+    )
+    async with hub.client() as client, client.watch() as changes:
+        assert {name.partition("__")[0] for name in await names(client)} == {"fine", "stuck"}
+        for key, reason in (("dead", "code 3"), ("gone", "cannot be reached")):
+            with pytest.raises(MCPError, match=rf"{key} is not running.*{reason}"):
+                await client.call_tool(f"{key}__pid")
+        waiting = asyncio.create_task(client.call_tool("late__pid"))
+        assert int((await client.call_tool("fine__pid")).text)
+
+        gate.touch()
+
+        assert int((await waiting).text)
+        assert await anext(changes) == Change("tools")
+        assert "late__pid" in await names(client)
+
+
+@pytest.mark.parametrize(
+    ("line", "padding", "reason"),
+    [
+        ('{"jsonrpc":"2.0","id":ID,"result":7}', 0, "Expected `object"),
+        ('{"jsonrpc":"2.0","id":ID,"result":{"a":NaN}}', 0, "Parse error"),
+        ('{"jsonrpc":"2.0","id":ID,"result":{"a":' + "[" * 300 + "]" * 300 + "}}", 0, "200 levels"),
+        ('{"result":{"a":"PADDING"},"jsonrpc":"2.0","id":ID}', 64 * 1024 * 1024, "64 MiB"),
+    ],
+    ids=["shape", "syntax", "depth", "size"],
+)
+async def test_an_unreadable_response_fails_its_own_call_and_no_other(
+    start_hub, line, padding, reason
+):
+    async with start_hub({"s": scripted()}).client() as client:
+        pid = (await client.call_tool("s__pid")).text
+        with pytest.raises(MCPError, match=reason):
+            await client.call_tool("s__reply", {"line": line, "padding": padding})
+        assert (await client.call_tool("s__pid")).text == pid
+
+
+async def test_half_an_emoji_does_not_cost_the_result(start_hub):
+    async with start_hub({"s": scripted()}).client() as client:
+        result = await client.call_tool("s__reply", {"line": OK % r"\ud83d\ude00 \\ud83d \ud83d"})
+    assert result.text == "😀 \\ud83d \ufffd"
+
+
+async def test_instructions_are_merged_and_say_whose_they_are(start_hub):
+    hub = start_hub(
+        {
+            "k": kitchen(),
+            "mute": scripted(),
+            "s": scripted(initialize={"instructions": "Be brief."}),
+        }
+    )
+    hub.wait_for("ready", 3)
+    for revision in (OLD, NEW):
+        async with hub.client(protocol=revision) as client:
+            first, second = client.instructions.split("# Server ")[1:]
+        assert ("k__NAME" in first, "Mind the stove." in first, "Be brief." in second) == (
+            True,
+        ) * 3
+
+
+async def test_a_server_without_a_prefix_cannot_take_anothers_names(start_hub):
+    taken = [{"name": "b__pid", "inputSchema": {"type": "object"}}]
+    hub = start_hub(
+        {"a": scripted({"prefix": ""}, tools=taken), "b": scripted(), "c": scripted({"prefix": ""})}
+    )
+    hub.wait_for("ready", 3)
+    async with hub.client() as client:
+        assert isinstance(json.loads((await client.call_tool("b__pid")).text), int)
+        with pytest.raises(MCPError, match="Did you mean b__mirror"):
+            await client.call_tool("b__miror")
+    hub.wait_for("a: 'b__pid' is set aside: .*prefix of b")
+    hub.wait_for("c: 'pid' is set aside: a already offers")
