@@ -8,6 +8,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from mcpyard.config.registry import RegistrySettings
+from mcpyard.config.search import SearchSettings
 from mcpyard.core.parking import QUESTION_TIMEOUT
 from mcpyard.transport.dialing import START_TIMEOUT
 
@@ -87,6 +89,21 @@ class ClientProfile(Struct, rename="camel", omit_defaults=True, forbid_unknown_f
     prompts_as_tools: Annotated[bool, _about("Also offer prompts through tools.")] = False
 
 
+BundleName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
+_Patterns = Annotated[list[Annotated[str, Meta(max_length=1024)]], Meta(max_length=4096)]
+
+
+class BundleEntry(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+    """A named set of tools, prompts and resources. Patterns match SERVER__NAME or SERVER__URI."""
+
+    description: Annotated[str | None, _about("What the bundle is for.")] = None
+    include: Annotated[_Patterns, _about("Patterns of what it has.")] = []
+    bundles: Annotated[_Patterns, _about("Other bundles, whose contents it has too.")] = []
+    exclude: Annotated[_Patterns, _about("Patterns of what it never has.")] = []
+    search: Annotated[bool, _about("List find_tools and call_tool in place of its tools.")] = False
+    pinned: Annotated[_Patterns, _about("Patterns of tools to list beside find_tools.")] = []
+
+
 class Settings(Struct, rename="camel", omit_defaults=True, kw_only=True):
     """The keys that may stand beside `mcpServers`."""
 
@@ -98,6 +115,13 @@ class Settings(Struct, rename="camel", omit_defaults=True, kw_only=True):
         dict[str, ClientProfile],
         _about("Profiles by client name pattern. The first match applies."),
     ] = {}
+    bundles: Annotated[dict[BundleName, BundleEntry], _about("The bundles, by name.")] = {}
+    search: Annotated[SearchSettings, _about("How tools are found by meaning.")] = msgspec.field(
+        default_factory=SearchSettings
+    )
+    registry: Annotated[RegistrySettings, _about("The catalogue of available servers.")] = (
+        msgspec.field(default_factory=RegistrySettings)
+    )
 
 
 class Config(Struct, kw_only=True):
