@@ -36,5 +36,5 @@ $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing mcpyard and its development tools into $(VENV) ..."
-	@$(PIP) -e '.[dev]'
+	@$(PIP) -e '.[all,dev]'
 	@touch $@ $(VENV)/installed
