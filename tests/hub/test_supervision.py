@@ -19,6 +19,7 @@ from tests.support.programs import (
     Served,
     entry,
     kitchen,
+    mcpyard,
     scripted,
     scripted_command,
 )
@@ -349,3 +350,30 @@ async def test_a_broken_edit_leaves_the_last_good_one_in_force(start_hub):
         hub.config.write_text(good)
         hub.wait_for("was reloaded")
         assert await pid_of(client) == pid
+
+
+def test_health_checks_are_recorded_restart_a_wedged_server_and_wake_no_idle_one(
+    start_hub, tmp_path
+):
+    deaf, journals = tmp_path / "deaf", [Journal(tmp_path, name) for name in ("wedged", "idle")]
+    often = {"healthInterval": 0.05}
+    hub = start_hub(
+        {
+            "wedged": scripted(often, deaf=str(deaf), journal=journals[0].path),
+            "idle": scripted(often | {"idleTimeout": 0.5}, journal=journals[1].path),
+        }
+    )
+    hub.wait_for("idle: idle")
+    hub.wait_for("wedged: ready")
+
+    deaf.touch()
+    hub.wait_for("wedged: failed.*3 health checks in a row")
+    deaf.unlink()
+    hub.wait_for("wedged: ready", 2)
+
+    wedged, idle = json.loads(mcpyard("status", "--json").stdout)["servers"]
+    assert (wedged["state"], wedged["latencyMs"] > 0) == ("ready", True)
+    assert "health checks" in wedged["lastError"]["error"]
+    assert (idle["state"], len(journals[1].pids())) == ("idle", 1)
+    assert 0 < len(idle["history"]) <= 20
+    assert "Last error" in mcpyard("status").stdout

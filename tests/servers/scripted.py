@@ -6,6 +6,7 @@ Its one argument is a JSON object, with any of these keys:
     probe         what it does on `server/discover`: "error", "ignore", "exit" or "wedge"
     banner        text that it writes to stdout before anything else
     hold          a file that must exist before it reads any input
+    deaf          a file while whose existence it ignores pings
     die           text that it writes to stderr before it exits with code 3
     journal       a file to which it adds a line when it starts, and for each message
     initialize    fields for its `initialize` result
@@ -104,6 +105,8 @@ def respond(request_id, method, params):
         send(id=request_id, result={"tools": tools + script.get("tools", [])})
     elif method == "tools/call":
         threading.Thread(target=call_tool, args=(request_id, params), daemon=True).start()
+    elif method == "ping" and os.path.exists(script.get("deaf", "")):
+        pass
     elif method in ("ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe"):
         send(id=request_id, result={})
     elif method != "server/discover" or script.get("probe", "error") == "error":

@@ -12,6 +12,8 @@ from mcpyard.cli.terminal import log_to_file, log_to_stderr, verbose_option
 from mcpyard.config.home import Home
 from mcpyard.config.model import Config
 from mcpyard.config.running import DEFAULT_PORT, running_hub
+from mcpyard.config.search import SearchSettings
+from mcpyard.hub.finding import ToolSearch
 from mcpyard.hub.hub import Hub
 from mcpyard.hub.reloading import Source
 from mcpyard.hub.status import status_of
@@ -44,6 +46,7 @@ log = logging.getLogger("mcpyard")
     help="A name by which clients or web pages reach the hub. May be repeated.",
 )
 @click.option("--stdio", is_flag=True, help="Serve one client on standard input and output.")
+@click.option("--bundle", metavar="NAME", help="With --stdio, offer only this bundle.")
 @click.option("--background", is_flag=True, hidden=True)  # How `connect` starts it.
 @verbose_option
 def serve(
@@ -53,6 +56,7 @@ def serve(
     no_auth: bool,
     allowed_hosts: tuple[str, ...],
     stdio: bool,
+    bundle: str | None,
     background: bool,
     verbose: bool,
 ) -> None:
@@ -60,6 +64,8 @@ def serve(
 
     Without CONFIG, it serves your own configuration or, if you have none, the built-in server.
     """
+    if bundle is not None and not stdio:
+        raise click.UsageError(f"Over HTTP every bundle has its own path, here /mcp/{bundle}.")
     if stdio:
         claim_stdio()
     home = Home.find()
@@ -68,10 +74,12 @@ def serve(
     else:
         log_to_stderr(verbose=verbose)
     source = Source(config, home)
-    hub = Hub(source.read(), home, _StateReport(), lambda note: log.warning("%s", note))
+    hub = Hub(
+        source.read(), home, _StateReport(), lambda note: log.warning("%s", note), _open_search
+    )
     if stdio:
         _describe(hub.config, home)
-        loop.run(run_on_stdio(hub, source))
+        loop.run(run_on_stdio(hub, source, bundle))
         return
     with _listen(host, port, home, any_port=background) as listening:
         if no_auth and not is_loopback(listening.getsockname()[0]):
@@ -83,6 +91,12 @@ def serve(
         site = Site(listening, guard, authenticate, home.log_file if background else None)
         greet = partial(_greet, hub.config, home, not no_auth)
         loop.run(run_on_http(hub, source, home, site, greet))
+
+
+def _open_search(settings: SearchSettings, home: Home) -> ToolSearch:
+    from mcpyard.search.engine import open_search
+
+    return open_search(settings, home)
 
 
 def _listen(host: str, port: int, home: Home, *, any_port: bool) -> socket.socket:

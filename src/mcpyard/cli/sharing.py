@@ -27,34 +27,34 @@ _POLL_SECONDS = 0.05
 
 
 async def _visit(
-    home: Home, purpose: Literal["join", "status", "stop"]
+    home: Home, purpose: Literal["join", "status", "stop"], bundle: str | None = None
 ) -> tuple[bytes, Streams] | None:
     if hub := running_hub(home):
         with suppress(OSError):  # It is on its way out.
             reply, reader, writer = await knock(
-                hub.door, Greeting(hub.secret, purpose, os.getcwd())
+                hub.door, Greeting(hub.secret, purpose, os.getcwd(), bundle)
             )
             return reply, (reader, writer)
     return None
 
 
-async def _join(home: Home, may_start: bool) -> Streams | None:
-    visit = await _visit(home, "join")
+async def _join(home: Home, bundle: str | None, may_start: bool) -> Streams | None:
+    visit = await _visit(home, "join", bundle)
     if visit is None and may_start:
         try:
             home.state.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Of several that come at once, one starts the hub and the others then find it.
             async with AsyncFileLock(home.state / "start.lock", timeout=2 * _START_SECONDS):
-                visit = await _visit(home, "join") or await _start_and_join(home)
+                visit = await _visit(home, "join", bundle) or await _start_and_join(home, bundle)
         except (OSError, Timeout) as error:
             raise MCPError(f"The hub cannot be started: {error}") from None
     return visit[1] if visit else None
 
 
-async def _start_and_join(home: Home) -> tuple[bytes, Streams]:
+async def _start_and_join(home: Home, bundle: str | None) -> tuple[bytes, Streams]:
     deadline, hub = time.monotonic() + _START_SECONDS, None
     while time.monotonic() < deadline:
-        if visit := await _visit(home, "join"):
+        if visit := await _visit(home, "join", bundle):
             return visit
         if hub is None and running_hub(home) is None:
             written, hub = _spawn(home)
@@ -83,7 +83,8 @@ def _spawn(home: Home) -> tuple[int, "subprocess.Popen[bytes]"]:
 
 
 @click.command()
-def connect() -> None:
+@click.option("--bundle", metavar="NAME", help="Offer only this bundle.")
+def connect(bundle: str | None) -> None:
     """Join your shared hub on stdio, starting it if need be. This is what editors launch.
 
     The working directory is the project that servers are started in.
@@ -93,7 +94,7 @@ def connect() -> None:
     home = Home.find()
 
     async def main() -> None:
-        await Front(lambda may_start: _join(home, may_start)).run()
+        await Front(lambda may_start: _join(home, bundle, may_start)).run()
 
     loop.run(main())
 
@@ -129,7 +130,15 @@ def status(as_json: bool) -> None:
         show(f"Log: {report['log']}")
     show(f"Clients joined by `connect`: {report['joined']}\n")
     for server in msgspec.convert(report["servers"], list[ServerStatus]):
-        show(f"{server}" + (f"\n  in {server.project}" if server.project else ""))
+        show(str(server))
+        if server.project:
+            show(f"  Project: {server.project}")
+        if server.history:
+            marks = "".join("x" if check.error else "+" for check in server.history)
+            latency = "" if server.latency_ms is None else f", last in {server.latency_ms:g} ms"
+            show(f"  Checks: {marks}{latency}")
+        if server.last_error and not server.error:
+            show(f"  Last error, at {server.last_error.at}: {server.last_error.error}")
 
 
 @click.command()

@@ -67,6 +67,7 @@ class ServerEntry(Struct, rename="camel", omit_defaults=True, kw_only=True):
     )
     idle_timeout: Annotated[Seconds, _about("Seconds without use before the server stops.")] = 900
     keep_alive: Annotated[bool, _about("The server is never stopped for being idle.")] = False
+    health_interval: Annotated[Seconds, _about("Seconds between checks of a running server.")] = 30
     max_calls: Annotated[int, Meta(ge=1), _about("The most calls in flight at once.")] = 128
     validate: Annotated[bool, _about("Check arguments against each tool's schema.")] = True
     include_tools: Annotated[list[str] | None, _about("If given, no other tool is offered.")] = None

@@ -24,6 +24,7 @@ class Identity(Struct, frozen=True):
     principal: str
     local: bool = False  # On this machine and the owner's, so trusted with roots and a project.
     project: str | None = None
+    bundle: str | None = None  # The part of a hub that it came in by.
 
 
 OWNER = Identity("owner", local=True)

@@ -1,13 +1,11 @@
 """The listings of all servers, merged into what clients see. Built anew at each change."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import msgspec
 from msgspec import Raw, Struct
 
 from mcpyard.config.model import Config, ToolOverride
-from mcpyard.core.call import Result
 from mcpyard.hub.fitting.arguments import ArgumentCheck
 from mcpyard.hub.fitting.definitions import mend
 from mcpyard.hub.listing import Listing
@@ -16,22 +14,23 @@ from mcpyard.hub.uris import Links, UriRoutes, markers_for
 from mcpyard.server.tools import DEPRECATION_NOTICE
 from mcpyard.wire import headers
 from mcpyard.wire.errors import MCPError
-from mcpyard.wire.fields import Fields, RawFields, encode, field, plain, present
+from mcpyard.wire.fields import Fields, RawFields, encode, field, plain
 from mcpyard.wire.methods import LISTS, PROMPTS, RESOURCES, SEPARATOR, TEMPLATES, TOOLS, ListKind
 from mcpyard.wire.types import REPLACED_BY
 
 _decode_item = msgspec.json.Decoder(RawFields).decode
+_NOTHING = Raw(b"null")
 _APP_KEYS = ("ui/resourceUri", "openai/outputTemplate")
 
 
 class Offer(Struct):
-    """Where a public name leads."""
+    """Where a public name or URI leads."""
 
     key: str
     name: str
     mirrored: headers.ParamPaths | None = None
     check: ArgumentCheck | None = None
-    size: int = 0  # Of its definition, in bytes.
+    definition: Raw = _NOTHING
 
 
 class Note(Struct, frozen=True):
@@ -54,28 +53,22 @@ class Catalogue:
         self.prefixes = {key: config.prefix_of(key) for key in listings}
         self.markers = markers_for(list(listings))
         self.routes = UriRoutes(self.markers, links)
-        self.offers: dict[ListKind, dict[str, Offer]] = {TOOLS: {}, PROMPTS: {}}
+        self.offers: dict[ListKind, dict[str, Offer]] = {kind: {} for kind in LISTS.values()}
         self.notes: list[Note] = []
-        self._listings = {key: listing for key, listing in listings.items() if listing}
+        self.listings = {key: listing for key, listing in listings.items() if listing}
         self.routes.readers += [
-            k for k, v in self._listings.items() if "resources" in v.capabilities
+            k for k, v in self.listings.items() if "resources" in v.capabilities
         ]
-        # Resources come first, since a tool may point at one.
-        merged = {kind: list(self._merge(kind)) for kind in (RESOURCES, TEMPLATES, TOOLS, PROMPTS)}
-        self.pages: dict[ListKind, Raw] = {
-            kind: Raw(encode(merged[kind])) for kind in LISTS.values()
-        }
-        self.discovery: Result = present(
-            capabilities=self._capabilities(), instructions=self._instructions()
-        )
+        for kind in (RESOURCES, TEMPLATES, TOOLS, PROMPTS):  # A tool may point at a resource.
+            self._merge(kind)
 
     def prefix_owner(self, name: str) -> str | None:
         """The server with the longest prefix that this name begins with."""
         owners = (k for k, p in self.prefixes.items() if p and name.startswith(p + SEPARATOR))
         return max(owners, key=lambda key: len(self.prefixes[key]), default=None)
 
-    def _merge(self, kind: ListKind) -> Iterator[Fields]:
-        for key, listing in self._listings.items():
+    def _merge(self, kind: ListKind) -> None:
+        for key, listing in self.listings.items():
             originals = set()
             for raw in listing.items(kind):
                 subject = f"an entry among its {kind.key}"
@@ -89,13 +82,12 @@ class Catalogue:
                     if kind is TOOLS and not self._is_wanted(key, original):
                         continue
                     faults = mend(kind, item)
-                    admit = self._admit_named if kind in self.offers else self._admit_resource
+                    admit = self._admit_named if kind in (TOOLS, PROMPTS) else self._admit_resource
                     admit(kind, key, original, item)
                 except (MCPError, msgspec.DecodeError) as fault:
                     self.notes.append(Note(key, subject, "set aside", str(fault)))
                 else:
                     self.notes += [Note(key, subject, "mended", fault) for fault in faults]
-                    yield item
             if kind is TOOLS:
                 self._note_unused_settings(key, originals)
 
@@ -117,6 +109,7 @@ class Catalogue:
     def _admit_resource(self, kind: ListKind, key: str, original: str, item: Fields) -> None:
         claim = self.routes.claim if kind is RESOURCES else self.routes.claim_template
         public = item[kind.identifier] = claim(original, key)
+        self.offers[kind][public] = Offer(key, original, definition=Raw(encode(item)))
         if public != original:
             reason = "another server has that URI"
             self.notes.append(Note(key, repr(original), f"offered as {public}", reason))
@@ -145,7 +138,7 @@ class Catalogue:
                 own = field(item, "description", str)
                 parts = own if override.description is None else override.description, override.hint
                 item["description"] = "\n\n".join(filter(None, parts))
-        offer.size = len(encode(item))
+        offer.definition = Raw(encode(item))
         self.offers[kind][public] = offer
         if mended:
             reason = f"names are limited to {limit} letters, digits, _ and -"
@@ -178,35 +171,6 @@ class Catalogue:
             if isinstance(holder, dict) and isinstance(uri := holder.get(name), str):
                 holder[name] = self.routes.claim(uri, key)
                 tool["_meta"] = meta
-
-    def _capabilities(self) -> dict[str, Any]:
-        """Servers come and go, so the basic ones are declared whoever is there at the moment."""
-        capabilities: dict[str, Any] = {
-            "tools": {"listChanged": True},
-            "prompts": {"listChanged": True},
-            "resources": {"listChanged": True, "subscribe": True},
-            "completions": {},
-            "logging": {},
-        }
-        for listing in reversed(self._listings.values()):
-            for group in ("extensions", "experimental"):
-                if isinstance(more := listing.capabilities.get(group), dict) and more:
-                    capabilities[group] = capabilities.get(group, {}) | more
-        return capabilities
-
-    def _instructions(self) -> str | None:
-        sections = []
-        for key, listing in self._listings.items():
-            if text := (listing.instructions or "").strip():
-                prefix = self.prefixes[key]
-                naming = (
-                    f"\n\nIts tools and prompts are named {prefix}{SEPARATOR}NAME."
-                    if prefix
-                    else ""
-                )
-                alone = len(self.prefixes) == 1 and not prefix
-                sections.append(text if alone else f"# Server {key}{naming}\n\n{text}")
-        return "\n\n".join(sections) or None
 
 
 def _mirrored(tool: Fields) -> headers.ParamPaths | None:

@@ -53,7 +53,7 @@ async def examine(config: Config, home: Home, on_done: Callable[[str], None]) ->
 def _add_catalogue(finding: Finding, catalogue: Catalogue) -> None:
     key = finding.status.server
     offers = [offer for offer in catalogue.offers[TOOLS].values() if offer.key == key]
-    finding.tokens = sum(offer.size for offer in offers) // BYTES_PER_TOKEN
+    finding.tokens = sum(len(offer.definition) for offer in offers) // BYTES_PER_TOKEN
     finding.notes = [note for note in catalogue.notes if note.server == key]
     for offer in offers:
         if offer.check and (fault := offer.check.compile()):

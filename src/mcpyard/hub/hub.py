@@ -2,32 +2,44 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Self
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from mcpyard.config.home import Home
-from mcpyard.config.model import Config
+from mcpyard.config.model import BundleEntry, Config
+from mcpyard.config.search import SearchSettings
 from mcpyard.core.call import OWNER, Call, Outcome
 from mcpyard.core.roots import other_than_roots
 from mcpyard.core.sealing import Sealer
 from mcpyard.era.inbound.service import Service
+from mcpyard.hub.bundles import unknown_bundle
 from mcpyard.hub.catalogue import Note
+from mcpyard.hub.finding import Searchable, ToolSearch
 from mcpyard.hub.fitting.fitter import Fitter
 from mcpyard.hub.memory import ListingMemory
 from mcpyard.hub.pool import INFO, Pool
 from mcpyard.hub.recipe import Scope
 from mcpyard.hub.router import Router
+from mcpyard.hub.searching import Searching
 from mcpyard.hub.upstream import Upstream
+from mcpyard.hub.view import View
 from mcpyard.hub.workspace import Workspace
 from mcpyard.store.database import Database
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields
-from mcpyard.wire.methods import TOOLS
 
 MAX_WORKSPACES = 256
 _MAX_NOTES = 10_000
+
+
+class _Entrance(Struct):
+    """The way in for the callers of one scope and bundle."""
+
+    fitter: Fitter
+    searching: Searching
 
 
 class Hub:
@@ -37,16 +49,20 @@ class Hub:
         home: Home,
         on_state: Callable[[Upstream], None] = lambda upstream: None,
         on_note: Callable[[Note], None] = lambda note: None,
+        open_search: Callable[[SearchSettings, Home], ToolSearch] | None = None,
     ) -> None:
         self.config = config
-        self.service = Service(self, INFO, wants_roots=True)
+        self.service = Service(self, INFO, wants_roots=True, find_bundle=self.bundle)
         self.own_scope = Scope(OWNER.principal, os.getcwd())
         self.workspaces: dict[Scope, Workspace] = {}
-        self._database = Database(home.database_file)
-        self.pool = Pool(self.own_scope, ListingMemory(self._database), home.era_cache, self)
+        self.database = Database(home.database_file)
+        self.pool = Pool(self.own_scope, ListingMemory(self.database), home.era_cache, self)
         self._on_state = on_state
         self._on_note = on_note
-        self._fitters: dict[Scope, Fitter] = {}
+        self._home = home
+        self._open_search = open_search
+        self._search: ToolSearch | None = None
+        self._entrances: dict[tuple[Scope, str | None], _Entrance] = {}
         self._changing = asyncio.Lock()
         self._reported: set[Note] = set()
         self._sealer = Sealer()
@@ -56,9 +72,10 @@ class Hub:
 
     async def __aexit__(self, *exc_info: object) -> None:
         async with self._changing:
-            await asyncio.gather(*(fitter.close() for fitter in self._fitters.values()))
+            await self._close_entrances(list(self._entrances))
+            await self._close_search()
             await self.pool.close()
-            await self._database.close()
+            await self.database.close()
 
     async def __call__(self, call: Call) -> Outcome:
         caller = call.caller
@@ -67,9 +84,54 @@ class Hub:
             scope = Scope(identity.principal, identity.project or project, caller.roots)
         else:
             scope, call = Scope(identity.principal, project), _without_roots(call)
-        if scope not in self._fitters:
-            await self.open(scope)
-        return await self._fitters[scope].route(call)(call)
+        bundle = identity.bundle
+        searches = bundle is not None and self.bundle(bundle).search
+        entrance = self._entrances.get((scope, bundle)) or await self._enter(scope, bundle)
+        return await (entrance.searching if searches else entrance.fitter.route(call))(call)
+
+    def bundle(self, name: str) -> BundleEntry:
+        if name not in self.config.settings.bundles:
+            raise unknown_bundle(name, self.config)
+        return self.config.settings.bundles[name]
+
+    async def view(self, bundle: str | None) -> View:
+        """What a client in the hub's own project would be shown."""
+        if bundle is not None:
+            self.bundle(bundle)
+        window = (await self.open(self.own_scope)).window(bundle)
+        await window.settle()
+        return window.view
+
+    async def searchable(self, bundle: str | None) -> Sequence[Searchable]:
+        return (await self.view(bundle)).searchable
+
+    async def bundle_contents(self, bundle: str) -> dict[str, list[str]]:
+        return {kind.key: list(offers) for kind, offers in (await self.view(bundle)).offers.items()}
+
+    async def _enter(self, scope: Scope, bundle: str | None) -> _Entrance:
+        workspace = await self.open(scope)
+        if (scope, bundle) not in self._entrances:
+            window = workspace.window(bundle)
+            fitter = Fitter(workspace, Router(window, self._sealer))
+            self._entrances[scope, bundle] = _Entrance(
+                fitter, Searching(window, fitter, self._engine)
+            )
+        return self._entrances[scope, bundle]
+
+    def _engine(self) -> ToolSearch:
+        if self._search is None:
+            if self._open_search is None:
+                raise MCPError("This hub was put together without a search engine.")
+            self._search = self._open_search(self.config.settings.search, self._home)
+        return self._search
+
+    async def _close_search(self) -> None:
+        search, self._search = self._search, None
+        if search:
+            await search.close()
+
+    async def _close_entrances(self, keys: list[tuple[Scope, str | None]]) -> None:
+        await asyncio.gather(*(self._entrances.pop(key).fitter.close() for key in keys))
 
     async def open(self, scope: Scope) -> Workspace:
         """Of the scope's servers, those with no stored catalogue start now."""
@@ -78,8 +140,7 @@ class Hub:
                 if len(self.workspaces) >= MAX_WORKSPACES:
                     await self._drop_unused_workspaces()
                 upstreams = await self.pool.provide(self.config, scope)
-                workspace = self.workspaces[scope] = Workspace(self.config, upstreams, self._report)
-                self._fitters[scope] = Fitter(workspace, Router(workspace, self._sealer))
+                self.workspaces[scope] = Workspace(self.config, upstreams, self._report)
             return self.workspaces[scope]
 
     async def reconfigure(self, config: Config) -> None:
@@ -87,16 +148,16 @@ class Hub:
             before, self.config = self.config, config
             for scope, workspace in self.workspaces.items():
                 workspace.reconfigure(config, await self.pool.provide(config, scope))
-                if config.settings.clients != before.settings.clients:
-                    workspace.broadcast.publish(TOOLS.changed, {})
             self._release_unused_servers()
+            if config.settings.search != before.settings.search:
+                await self._close_search()
 
     async def _drop_unused_workspaces(self) -> None:
         for scope, workspace in list(self.workspaces.items()):
             own = [u for u in workspace.upstreams.values() if not u.entry.shared]
-            if not workspace.broadcast and all(u.state in ("idle", "failed") for u in own):
+            if not workspace.is_watched and all(u.state in ("idle", "failed") for u in own):
                 del self.workspaces[scope]
-                await self._fitters.pop(scope).close()
+                await self._close_entrances([key for key in self._entrances if key[0] == scope])
         self._release_unused_servers()
         if len(self.workspaces) >= MAX_WORKSPACES:
             raise MCPError(f"{MAX_WORKSPACES} users and projects are active, which is the limit.")
@@ -121,7 +182,7 @@ class Hub:
         users = self._users_of(upstream)
         if len({scope.principal for scope in users}) == 1:  # Otherwise it may be anyone's business.
             for workspace in users.values():
-                workspace.broadcast.publish(method, params)
+                workspace.relay(upstream.key, method, params)
 
     def _report(self, note: Note) -> None:
         if note not in self._reported and len(self._reported) < _MAX_NOTES:

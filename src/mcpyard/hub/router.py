@@ -13,7 +13,7 @@ from mcpyard.hub.fitting.arguments import UnfitArguments
 from mcpyard.hub.links import relink, relink_contents
 from mcpyard.hub.upstream import Upstream
 from mcpyard.hub.watching import listen
-from mcpyard.hub.workspace import Workspace
+from mcpyard.hub.workspace import Window
 from mcpyard.wire import errors, methods
 from mcpyard.wire.errors import MCPError, ResourceNotFound
 from mcpyard.wire.fields import RawFields, field, required
@@ -24,12 +24,13 @@ _LONGEST_TASK_SECONDS = 24 * 3600.0
 
 
 class Router:
-    def __init__(self, workspace: Workspace, sealer: Sealer) -> None:
-        self.workspace = workspace
+    def __init__(self, window: Window, sealer: Sealer) -> None:
+        self._window = window
+        self._workspace = window.workspace
         self._sealer = sealer
         self._routes: dict[str, Handler] = {
             methods.DISCOVER: self._discover,
-            methods.LISTEN: partial(listen, workspace),
+            methods.LISTEN: partial(listen, window),
             methods.CALL_TOOL: partial(self._call_named, TOOLS),
             methods.GET_PROMPT: partial(self._call_named, PROMPTS),
             methods.READ_RESOURCE: self._read,
@@ -42,46 +43,46 @@ class Router:
         return self._routes.get(method, self._pass_on)
 
     async def _discover(self, call: Call) -> Result:
-        await self.workspace.settle()
-        return self.workspace.catalogue.discovery
+        await self._window.settle()
+        return self._window.view.discovery
 
     async def _list(self, call: Call) -> Result:
         """One page, because many clients read no further."""
         kind = methods.LISTS[call.method]
         if field(call.params, "cursor", str):
             raise errors.unknown_cursor()
-        await self.workspace.settle(kind)
-        return {kind.key: self.workspace.catalogue.pages[kind]}
+        await self._window.settle(kind)
+        return {kind.key: self._window.view.pages[kind]}
 
     async def _find(self, kind: ListKind, name: str) -> Offer:
         """A name that is not listed may belong to a server that has yet to tell us of it."""
-        workspace = self.workspace
-        if offer := workspace.catalogue.offers[kind].get(name):
+        window, workspace = self._window, self._workspace
+        if offer := window.view.offers[kind].get(name):
             return offer
-        if owner := workspace.catalogue.prefix_owner(name):
+        if owner := window.view.prefix_owner(name):
             workspace.upstreams[owner].refresh_if_stale(kind)
             await workspace.upstreams[owner].ready()
         else:
-            await workspace.settle(kind)
-            prefixes = workspace.catalogue.prefixes
+            await window.settle(kind)
+            prefixes = window.view.prefixes
             for key in [key for key, prefix in prefixes.items() if not prefix]:
                 upstream = workspace.upstreams.get(key)
-                if upstream and name not in workspace.catalogue.offers[kind]:
+                if upstream and name not in window.view.offers[kind]:
                     if len(prefixes) == 1:
                         await upstream.ready()
                     elif upstream.unsettled:
                         await upstream.settled()
-        offers = workspace.catalogue.offers[kind]
+        offers = window.view.offers[kind]
         if name not in offers:
             raise errors.unknown_name(kind.key.removesuffix("s"), name, offers)
         return offers[name]
 
     async def _call_named(self, kind: ListKind, call: Call) -> Outcome:
         name = required(call.params, "name", str)
-        offer = self.workspace.catalogue.offers[kind].get(name) or await self._find(kind, name)
+        offer = self._window.view.offers[kind].get(name) or await self._find(kind, name)
         if offer.mirrored and call.param_headers is not None:
             check_param_headers(offer.mirrored, call.param("arguments"), call.param_headers)
-        upstream = self.workspace.upstreams[offer.key]
+        upstream = self._workspace.upstreams[offer.key]
         inner = call.with_params(name=offer.name)
         if offer.check:
             try:
@@ -97,7 +98,7 @@ class Router:
         return outcome
 
     def _relink(self, upstream: Upstream, result: Result) -> None:
-        routes = self.workspace.catalogue.routes
+        routes = self._window.view.routes
         if upstream.key in routes.readers:  # Links from any other server lead outside MCP.
             relink(result, lambda uri: routes.link(uri, upstream.key))
 
@@ -107,7 +108,7 @@ class Router:
             inner.state = self._sealer.open(call).decode().partition("\n")[2]
         outcome = await upstream(inner)
         if isinstance(outcome, InputRequired) and outcome.state is not None:
-            content = f"{self.workspace.catalogue.markers.get(upstream.key)}\n{outcome.state}"
+            content = f"{self._window.view.markers.get(upstream.key)}\n{outcome.state}"
             outcome.state = self._sealer.seal(
                 content.encode(), call, upstream.entry.question_timeout
             )
@@ -115,10 +116,10 @@ class Router:
 
     async def _read(self, call: Call) -> Outcome:
         uri = required(call.params, "uri", str)
-        places = await self.workspace.locate(uri)
+        places = await self._window.locate(uri)
         if call.state is not None:  # Of several candidates, only the one that asked may get this.
             asker = self._sealer.open(call).decode().partition("\n")[0]
-            places = [p for p in places if self.workspace.catalogue.markers[p[0].key] == asker]
+            places = [p for p in places if self._window.view.markers.get(p[0].key) == asker]
         failures: list[MCPError] = []
         for upstream, own_uri in places:
             try:
@@ -127,7 +128,7 @@ class Router:
                 failures.append(error)
                 continue
             if own_uri != uri and isinstance(outcome, dict):
-                routes = self.workspace.catalogue.routes
+                routes = self._window.view.routes
                 relink_contents(outcome, partial(routes.qualified, key=upstream.key))
             if isinstance(outcome, dict) and "cacheScope" in outcome:
                 outcome["cacheScope"] = "private"  # Not every caller of the hub may see it.
@@ -142,13 +143,10 @@ class Router:
         reference = required(call.params, "ref", dict)
         if reference.get("type") == "ref/prompt":
             offer = await self._find(PROMPTS, required(reference, "name", str))
-            upstream, own = self.workspace.upstreams[offer.key], {"name": offer.name}
+            upstream, own = self._workspace.upstreams[offer.key], {"name": offer.name}
         else:
             uri = required(reference, "uri", str)
-            places = await self.workspace.locate(uri)
-            if not places:
-                raise ResourceNotFound(uri)
-            upstream, own = places[0][0], {"uri": places[0][1]}
+            upstream, own = await self._find_template(uri)
         try:
             return await upstream(call.with_params(ref=reference | own))
         except MCPError as error:
@@ -156,9 +154,18 @@ class Router:
                 raise
         return {"completion": {"values": []}}  # The hub declares completion for all its servers.
 
+    async def _find_template(self, uri: str) -> tuple[Upstream, dict[str, str]]:
+        if uri not in self._window.view.offers[methods.TEMPLATES]:
+            await self._window.settle(methods.TEMPLATES)
+        offers = self._window.view.offers
+        offer = offers[methods.TEMPLATES].get(uri) or offers[methods.RESOURCES].get(uri)
+        if offer is None:
+            raise errors.unknown_name("resource template", uri, offers[methods.TEMPLATES])
+        return self._workspace.upstreams[offer.key], {"uri": offer.name}
+
     def _publish_task(self, upstream: Upstream, task: Result) -> None:
         """The id names the server, whose process must live as long as the task does."""
-        marker = self.workspace.catalogue.markers.get(upstream.key, "")
+        marker = self._window.view.markers.get(upstream.key, "")
         task["taskId"] = marker + required(task, "taskId", str)
         if field(task, "status", str) in ("working", "input_required"):
             lifetime = field(task, "ttlMs", float, _LONGEST_TASK_SECONDS * 1000) / 1000
@@ -168,9 +175,9 @@ class Router:
         if not call.caller.has_extension(methods.TASKS_EXTENSION):
             raise errors.needs_tasks()
         task_id = required(call.params, "taskId", str)
-        for key, marker in self.workspace.catalogue.markers.items():
+        for key, marker in self._window.view.markers.items():
             if task_id.startswith(marker):
-                upstream = self.workspace.upstreams[key]
+                upstream = self._workspace.upstreams[key]
                 outcome = await upstream(call.with_params(taskId=task_id.removeprefix(marker)))
                 if isinstance(outcome, dict) and "taskId" in outcome:
                     self._publish_task(upstream, outcome)
@@ -182,14 +189,15 @@ class Router:
 
     async def _pass_on(self, call: Call) -> Outcome:
         """An unknown method goes by its prefix, or to the one server that it can be for."""
-        catalogue = self.workspace.catalogue
-        method, keys = call.method, list(catalogue.prefixes)
-        if owner := catalogue.prefix_owner(method):
-            method, keys = method.removeprefix(catalogue.prefixes[owner] + SEPARATOR), [owner]
+        view = self._window.view
+        method, keys = call.method, list(view.prefixes)
+        if owner := view.prefix_owner(method):
+            method, keys = method.removeprefix(view.prefixes[owner] + SEPARATOR), [owner]
         elif len(keys) > 1:
-            keys = [key for key in keys if not catalogue.prefixes[key]]
+            keys = [key for key in keys if not view.prefixes[key]]
         # A prefix must not be a way round the checks on the methods that we do know.
-        if len(keys) != 1 or method in self._routes or method in SESSION_ONLY_METHODS:
+        known = method in self._routes or method in SESSION_ONLY_METHODS
+        if len(keys) != 1 or known or view.selection:  # Nor can a bundle vouch for any other.
             raise errors.unknown_method(call.method)
         inner = replace(call, method=method)
-        return await self._forward(self.workspace.upstreams[keys[0]], call, inner)
+        return await self._forward(self._workspace.upstreams[keys[0]], call, inner)

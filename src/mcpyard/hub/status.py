@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from mcpyard.hub.health import Check
 from mcpyard.hub.hub import Hub
 from mcpyard.hub.recipe import Scope
 from mcpyard.hub.upstream import Upstream
@@ -10,14 +11,17 @@ from mcpyard.wire.methods import PROMPTS, RESOURCES, TEMPLATES, TOOLS
 _NOUNS = {"tool": TOOLS, "prompt": PROMPTS, "resource": RESOURCES, "template": TEMPLATES}
 
 
-class ServerStatus(Struct, omit_defaults=True):
+class ServerStatus(Struct, rename="camel", omit_defaults=True):
     server: str
     state: str
     project: str | None = None
     revision: str | None = None
     offers: dict[str, int] | None = None
     calls: int = 0
-    error: str | None = None
+    error: str | None = None  # Why it is failed or unhealthy now.
+    latency_ms: float | None = None
+    last_error: Check | None = None
+    history: list[Check] = []  # Oldest first.
 
     def __str__(self) -> str:
         line = f"{self.server}: {self.state}"
@@ -33,15 +37,20 @@ class ServerStatus(Struct, omit_defaults=True):
 
 
 def status_of(upstream: Upstream, scope: Scope | None = None) -> ServerStatus:
-    listing = upstream.listing
+    listing, health = upstream.listing, upstream.health
+    unhealthy = upstream.state == "ready" and health.failures_in_a_row
+    in_trouble = unhealthy or upstream.state == "failed"
     return ServerStatus(
         upstream.key,
-        upstream.state,
+        "unhealthy" if unhealthy else upstream.state,
         None if scope is None or upstream.entry.shared else scope.project,
         upstream.revision,
         {noun: len(listing.items(kind)) for noun, kind in _NOUNS.items()} if listing else None,
         upstream.calls,
-        upstream.failure.message if upstream.failure and upstream.state == "failed" else None,
+        health.last_error.error if health.last_error and in_trouble else None,
+        health.history[-1].latency_ms if health.history else None,
+        health.last_error,
+        list(health.history),
     )
 
 

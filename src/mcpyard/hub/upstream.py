@@ -9,12 +9,13 @@ from functools import partial
 from typing import Literal, Protocol
 
 from mcpyard.config.model import ServerEntry
-from mcpyard.core.background import backoff
+from mcpyard.core.background import Background, backoff
 from mcpyard.core.call import Call, Caller, Outcome, Result
 from mcpyard.core.parking import Parking
 from mcpyard.core.subscriptions import ALL_CHANGES, Subscription, keep_listening
 from mcpyard.era.outbound.connection import Connection
 from mcpyard.hub.gate import Gate
+from mcpyard.hub.health import Health
 from mcpyard.hub.listing import Lister, Listing
 from mcpyard.wire import methods
 from mcpyard.wire.errors import ConfigError, ConnectionFailed, MCPError
@@ -29,6 +30,7 @@ _LONGEST_BACKOFF = 60.0
 _CALLS_WAIT_SECONDS = 2.0  # A call waits for a restart that is this close.
 _ACKNOWLEDGE_SECONDS = 1.0
 _SLOW_LIST_SECONDS = 2.0
+_MISSED_CHECKS = 3
 _DRAIN_POLL_SECONDS = 0.05
 
 
@@ -48,6 +50,7 @@ class Upstream:
         self.entry = entry
         self.listing: Listing | None = None
         self.parking = Parking()
+        self.health = Health()
         self.state: State = "idle"
         self.failure: MCPError | None = None
         self.revision: str | None = None
@@ -207,6 +210,7 @@ class Upstream:
             except Exception as error:
                 log.exception("Unexpected error while running %s.", self.key)
                 self.failure = MCPError(f"Unexpected {type(error).__name__}; see the hub's log.")
+            self.health.failed(self.failure)
             steady = self.state == "ready" and time.monotonic() - began > _STEADY_SECONDS
             failures = 1 if steady else failures + 1
             if not await self._pause(backoff(failures, longest=_LONGEST_BACKOFF)):
@@ -239,7 +243,7 @@ class Upstream:
         durable = partial(
             keep_listening, connection, is_open=lambda: not connection.link.ended.done()
         )
-        emit = partial(self._hear, lister)
+        emit, checking = partial(self._hear, lister), Background()
         standing = Subscription(
             durable,
             Call(methods.LISTEN, ALL_CHANGES.as_params(), self._caller, None, emit, "debug"),
@@ -252,9 +256,10 @@ class Upstream:
             if not connection.link.ended.done():
                 self._connection, self._lister, self.failure = connection, lister, None
                 self.revision = connection.revision.name
-                self._unconfirmed = False
+                self._unconfirmed, self.health.failures_in_a_row = False, 0
                 self._take_listing(lister.listing)
                 self._enter("ready")
+            checking.spawn(self._keep_checking(connection))
             await self._until_idle(connection)
             self._stopping, self._supervisor, self._connection = self._supervisor, None, None
             self._enter("idle")
@@ -263,7 +268,20 @@ class Upstream:
                 self._connection = None
             if self._lister is lister:
                 self._lister = None
-            await asyncio.gather(standing.close(), lister.close(), self._retire(connection))
+            await asyncio.gather(
+                checking.close(), standing.close(), lister.close(), self._retire(connection)
+            )
+
+    async def _keep_checking(self, connection: Connection) -> None:
+        """A check is no use of the server, so it keeps none from going idle."""
+        missed = 0
+        while missed < _MISSED_CHECKS:
+            await self.health.probe(connection, self.entry.health_interval)
+            # A server with one thread cannot answer while it works, and is no worse for that.
+            missed = missed + 1 if self.health.failures_in_a_row and not connection.busy else 0
+            await asyncio.sleep(self.entry.health_interval if missed < _MISSED_CHECKS else 0)
+        reason = f"{self.key} failed {_MISSED_CHECKS} health checks in a row, so it is restarted."
+        connection.link.closed(ConnectionFailed(reason))
 
     async def _retire(self, connection: Connection) -> None:
         deadline, self._drain_seconds = time.monotonic() + self._drain_seconds, 0

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from mcpyard.core.call import Call, Emit, Result
 from mcpyard.core.subscriptions import MAX_WATCHED, Interests, Subscription
 from mcpyard.hub.upstream import Upstream
-from mcpyard.hub.workspace import Workspace
+from mcpyard.hub.workspace import Window
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, required
 from mcpyard.wire.methods import ACKNOWLEDGED, LISTEN, RESOURCE_UPDATED
@@ -17,7 +17,7 @@ from mcpyard.wire.methods import ACKNOWLEDGED, LISTEN, RESOURCE_UPDATED
 _SUBSCRIBE_SECONDS = 30
 
 
-async def listen(workspace: Workspace, call: Call) -> Result:
+async def listen(window: Window, call: Call) -> Result:
     """Servers are subscribed to first, so that the acknowledgement is true when it is sent."""
     wanted = Interests.of(call.params)
     relay = _Relay(call.emit)
@@ -25,13 +25,12 @@ async def listen(workspace: Workspace, call: Call) -> Result:
         tuple[Upstream, bool], dict[str, str]
     ] = {}  # Each own URI, with its public one.
     for uri in wanted.uris:
-        for upstream, own_uri in (await workspace.locate(uri))[:1]:
+        for upstream, own_uri in (await window.locate(uri))[:1]:
             spellings.setdefault((upstream, own_uri != uri), {})[own_uri] = uri
     subscriptions: list[tuple[Subscription, dict[str, str]]] = []
     try:
         for (upstream, qualified), uris in spellings.items():
-            routes = workspace.catalogue.routes
-            respell = partial(routes.qualified, key=upstream.key) if qualified else str
+            respell = partial(_public_uri, window, upstream.key, qualified)
             params = Interests(uris=tuple(uris)).as_params()
             inner = Call(LISTEN, params, call.caller, None, partial(relay.updated, respell))
             subscriptions.append((Subscription(upstream.watch, inner), uris))
@@ -39,10 +38,18 @@ async def listen(workspace: Workspace, call: Call) -> Result:
         for subscription, uris in subscriptions:
             accepted.update(map(uris.get, await _accepted_uris(subscription)))
         granted = Interests(wanted.changes, tuple(uri for uri in wanted.uris if uri in accepted))
-        return await workspace.broadcast.serve(replace(call, emit=relay.emit), granted)
+        return await window.broadcast.serve(replace(call, emit=relay.emit), granted)
     finally:
         for subscription, _ in subscriptions:
             subscription.cancel()
+
+
+def _public_uri(window: Window, key: str, qualified: bool, uri: str) -> str | None:
+    """None if the bundle lacks it: it may have changed, or this may lie inside what is watched."""
+    view = window.view
+    if key not in view.markers or not view.has_resource(key, uri):
+        return None
+    return view.routes.qualified(uri, key) if qualified else uri
 
 
 async def _accepted_uris(subscription: Subscription) -> tuple[str, ...]:
@@ -67,10 +74,12 @@ class _Relay:
             for update in early.values():
                 self._emit(RESOURCE_UPDATED, update)
 
-    def updated(self, respell: Callable[[str], str], method: str, params: Fields) -> None:
+    def updated(self, respell: Callable[[str], str | None], method: str, params: Fields) -> None:
         if method != RESOURCE_UPDATED:
             return
         uri = respell(required(params, "uri", str))
+        if uri is None:
+            return
         if self._early is None:
             self._emit(method, {**params, "uri": uri})
         elif len(self._early) < MAX_WATCHED:

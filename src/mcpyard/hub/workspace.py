@@ -6,10 +6,13 @@ from collections.abc import Callable
 
 from mcpyard.config.model import Config
 from mcpyard.core.subscriptions import Broadcast
+from mcpyard.hub.bundles import Selection
 from mcpyard.hub.catalogue import Catalogue, Note
 from mcpyard.hub.upstream import Upstream
 from mcpyard.hub.uris import Links
-from mcpyard.wire.methods import LISTS, ListKind
+from mcpyard.hub.view import View
+from mcpyard.wire.fields import Fields
+from mcpyard.wire.methods import LISTS, TOOLS, ListKind
 
 FIRST_LIST_SECONDS = 4.0
 _REFRESH_SECONDS = 1.0
@@ -21,11 +24,10 @@ class Workspace:
     ) -> None:
         self.config = config
         self.upstreams = upstreams
-        self.broadcast = Broadcast()
-        self._report = report
+        self.report = report
+        self._windows: dict[str | None, Window] = {}
         self._links = Links()
         self._catalogue: Catalogue | None = None
-        self._announced: Catalogue | None = None
         self._deadlines: dict[str, float] = {}
 
     @property
@@ -33,45 +35,49 @@ class Workspace:
         if self._catalogue is None:
             listings = {key: upstream.listing for key, upstream in self.upstreams.items()}
             self._catalogue = Catalogue(self.config, listings, self._links)
-            self._announced = self._announced or self._catalogue
             for note in self._catalogue.notes:
-                self._report(note)
+                self.report(note)
         return self._catalogue
 
+    @property
+    def is_watched(self) -> bool:
+        return any(window.broadcast for window in self._windows.values())
+
+    def window(self, bundle: str | None) -> "Window":
+        if bundle not in self._windows:
+            self._windows[bundle] = Window(self, bundle)
+        return self._windows[bundle]
+
     def reconfigure(self, config: Config, upstreams: dict[str, Upstream]) -> None:
-        self.config, self.upstreams = config, upstreams
+        before, self.config, self.upstreams = self.config.settings, config, upstreams
         self._deadlines.clear()
         self.changed()
+        for bundle, window in list(self._windows.items()):
+            entries = (s.bundles.get(bundle or "") for s in (before, config.settings))
+            listed_differently = len({e and (e.search, tuple(e.pinned)) for e in entries}) > 1
+            if listed_differently or before.clients != config.settings.clients:
+                window.broadcast.publish(TOOLS.changed, {})
 
     def changed(self) -> None:
-        """Changes within one turn of the loop are merged and announced together."""
-        if self._catalogue is not None:
-            self._catalogue = None
-            asyncio.get_running_loop().call_soon(self._announce)
+        self._catalogue = None
+        for window in self._windows.values():
+            window.changed()
 
-    def _announce(self) -> None:
-        before, now = self._announced, self.catalogue
-        self._announced = now
-        changed = (k.changed for k in LISTS.values() if before and before.pages[k] != now.pages[k])
-        for method in dict.fromkeys(changed):
-            self.broadcast.publish(method, {})
+    def relay(self, key: str, method: str, params: Fields) -> None:
+        """Pass on what a server said outside any call."""
+        for window in self._windows.values():
+            if window.broadcast and key in window.view.heard:
+                window.broadcast.publish(method, params)
 
-    async def locate(self, uri: str) -> list[tuple[Upstream, str]]:
-        """The servers to ask for a resource, likeliest first, each with its spelling of the URI."""
-        places = self.catalogue.routes.owners(uri)
-        if not places:
-            await self.settle()
-            places = self.catalogue.routes.owners(uri) or self.catalogue.routes.guesses(uri)
-        return [(self.upstreams[key], own_uri) for key, own_uri in places]
-
-    async def settle(self, kind: ListKind | None = None) -> None:
-        """Wait, but not for long, for the servers whose listing is on its way.
+    async def settle(self, keys: list[str], kind: ListKind | None) -> None:
+        """Wait, but not for long, for those of these servers whose listing is on its way.
 
         Each server's allowance runs from the first request that waits for it, and is not given
         again, so a hung server delays a client once, not once for each list.
         """
         now, waits = time.monotonic(), {}
-        for key, upstream in self.upstreams.items():
+        for key in keys:
+            upstream = self.upstreams[key]
             if kind:
                 upstream.refresh_if_stale(kind)
             if upstream.unsettled:
@@ -89,3 +95,50 @@ class Workspace:
         except TimeoutError:
             return
         self._deadlines.pop(upstream.key, None)
+
+
+class Window:
+    """One endpoint's hold on a workspace: its current view, and the clients that follow it."""
+
+    def __init__(self, workspace: Workspace, bundle: str | None) -> None:
+        self.workspace = workspace
+        self.broadcast = Broadcast()
+        self._bundle = bundle
+        self._view: View | None = None
+        self._announced: View | None = None
+
+    @property
+    def view(self) -> View:
+        if self._view is None:
+            config = self.workspace.config
+            selection = None if self._bundle is None else Selection(self._bundle, config)
+            self._view = View(self.workspace.catalogue, selection)
+            self._announced = self._announced or self._view
+            for note in self._view.notes():
+                self.workspace.report(note)
+        return self._view
+
+    def changed(self) -> None:
+        """Changes within one turn of the loop are merged and announced together."""
+        if self._view is not None:
+            self._view = None
+            asyncio.get_running_loop().call_soon(self._announce)
+
+    def _announce(self) -> None:
+        before, now = self._announced, self.view
+        self._announced = now
+        changed = (k.changed for k in LISTS.values() if before and before.pages[k] != now.pages[k])
+        for method in dict.fromkeys(changed):
+            self.broadcast.publish(method, {})
+
+    async def settle(self, kind: ListKind | None = None) -> None:
+        await self.workspace.settle(self.view.servers, kind)
+
+    async def locate(self, uri: str) -> list[tuple[Upstream, str]]:
+        """The servers to ask for a resource, likeliest first, each with its spelling of the URI."""
+        places = self.view.routes.owners(uri)
+        if not places:
+            await self.settle()
+            places = self.view.routes.owners(uri) or self.view.routes.guesses(uri)
+        allowed = (place for place in places if self.view.has_resource(*place))
+        return [(self.workspace.upstreams[key], own_uri) for key, own_uri in allowed]

@@ -32,14 +32,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _SHORTEST_SECRET = 16
 
 # Components may be added at any time, so everything is declared from the start.
-_CAPABILITIES = {
-    "tools": {"listChanged": True},
-    "prompts": {"listChanged": True},
-    "resources": {"listChanged": True, "subscribe": True},
-    "completions": {},
-    "logging": {},
-    "extensions": {methods.TASKS_EXTENSION: {}},
-}
+_CAPABILITIES: Fields = methods.BASIC_CAPABILITIES | {"extensions": {methods.TASKS_EXTENSION: {}}}
 
 
 class Server:

@@ -31,6 +31,7 @@ class Greeting(Struct):
     secret: str
     purpose: Literal["join", "status", "stop"]
     project: str | None = None
+    bundle: str | None = None
 
 
 class LocalDoor:
@@ -103,7 +104,9 @@ class _Visitor(asyncio.Protocol):
             return
         self._deadline.cancel()
         if greeting.purpose == "join":
-            identity = msgspec.structs.replace(OWNER, project=greeting.project)
+            identity = msgspec.structs.replace(
+                OWNER, project=greeting.project, bundle=greeting.bundle
+            )
             self.duplex = Duplex(self._door.service, identity, self)
             self._write(b"{}\n")
         else:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
-from mcpyard.core.call import OWNER
+from mcpyard.core.call import OWNER, Identity
 from mcpyard.era.inbound.duplex import Duplex
 from mcpyard.era.inbound.service import Service
 from mcpyard.transport.pipes import DRAIN_SECONDS, MAX_UNREAD_BYTES, LineWriter
@@ -146,7 +146,7 @@ def _are_pipes(source: int, sink: int) -> bool:
     return os.name == "posix" and pipes and not os.path.sameopenfile(source, sink)
 
 
-async def serve_stdio(service: Service) -> None:
+async def serve_stdio(service: Service, identity: Identity = OWNER) -> None:
     """Serve until the input ends or a signal comes, then let running calls finish."""
     lines = LineSplitter()
 
@@ -155,7 +155,7 @@ async def serve_stdio(service: Service) -> None:
             duplex.receive(decode(line) if isinstance(line, bytes) else line)
 
     stdio = Stdio(on_data)
-    duplex = Duplex(service, OWNER, stdio)
+    duplex = Duplex(service, identity, stdio)
     await stdio.open()
     try:
         await stdio.finished.wait()

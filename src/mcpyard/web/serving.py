@@ -8,10 +8,12 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mcpyard.config.home import Home
 from mcpyard.config.running import RunningHub, announced
 from mcpyard.core.background import Background
+from mcpyard.core.call import OWNER
 from mcpyard.hub.hub import Hub
 from mcpyard.hub.reloading import Source
 from mcpyard.hub.status import statuses
@@ -44,9 +46,11 @@ async def _running(hub: Hub, source: Source, *, open_own: bool) -> AsyncIterator
             await background.close()
 
 
-async def run_on_stdio(hub: Hub, source: Source) -> None:
+async def run_on_stdio(hub: Hub, source: Source, bundle: str | None) -> None:
     async with _running(hub, source, open_own=True):
-        await serve_stdio(hub.service)
+        if bundle is not None:
+            hub.bundle(bundle)
+        await serve_stdio(hub.service, replace(OWNER, bundle=bundle))
 
 
 async def run_on_http(

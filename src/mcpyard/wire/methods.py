@@ -1,5 +1,7 @@
 """What is known about each method, whatever the revision."""
 
+from typing import Any
+
 from msgspec import Struct
 
 DISCOVER = "server/discover"
@@ -46,6 +48,14 @@ LISTS = {kind.method: kind for kind in (TOOLS, PROMPTS, RESOURCES, TEMPLATES)}
 
 CHANGE_FILTERS = {kind.changed: f"{kind.capability}ListChanged" for kind in LISTS.values()}
 """For each list-change notification, the key that asks for it in a listen request."""
+
+BASIC_CAPABILITIES: dict[str, Any] = {
+    "tools": {"listChanged": True},
+    "prompts": {"listChanged": True},
+    "resources": {"listChanged": True, "subscribe": True},
+    "completions": {},
+    "logging": {},
+}
 
 MAY_ASK = frozenset({CALL_TOOL, GET_PROMPT, READ_RESOURCE})
 CACHEABLE = frozenset({DISCOVER, READ_RESOURCE, *LISTS})

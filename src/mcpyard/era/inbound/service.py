@@ -1,6 +1,7 @@
 """What a transport is given to serve, and what it gives in return for sending."""
 
 import logging
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from msgspec import Raw, Struct
@@ -17,9 +18,18 @@ log = logging.getLogger("mcpyard")
 
 class Service:
     def __init__(
-        self, handler: Handler, info: dict[str, Any], *, wants_roots: bool = False
+        self,
+        handler: Handler,
+        info: dict[str, Any],
+        *,
+        wants_roots: bool = False,
+        find_bundle: Callable[[str], object] | None = None,
     ) -> None:
-        """With `wants_roots`, a local client with a session is asked for `Caller.roots`."""
+        """With `wants_roots`, a local client with a session is asked for `Caller.roots`.
+
+        `find_bundle` raises for a name that is no bundle. Only a hub has any.
+        """
+        self.find_bundle = find_bundle
         self.handler = handler
         self.info = info
         self.wants_roots = wants_roots

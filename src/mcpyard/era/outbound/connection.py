@@ -12,6 +12,7 @@ from mcpyard.era.outbound.link import Link, OpenRequest
 from mcpyard.era.revisions import Revision
 from mcpyard.era.vocabulary import PROGRESS_TOKEN, SESSION_ONLY_METHODS
 from mcpyard.wire import methods
+from mcpyard.wire.errors import CallTimeout, ConnectionFailed, MCPError
 from mcpyard.wire.fields import Fields, RawFields, field
 from mcpyard.wire.jsonrpc import RequestId, encode_notification, id_in
 
@@ -49,7 +50,19 @@ class Connection(ABC):
     @property
     def busy(self) -> bool:
         """Whether a call is open, parked ones included."""
-        return any(r.call.method != methods.LISTEN for r in self.link.pending.values())
+        return bool(self._open_calls(None))
+
+    async def probe(self, timeout: float) -> None:
+        """Raises unless the server answers. An error of its own is an answer too."""
+        try:
+            await self._cheapest_request(timeout)
+        except (ConnectionFailed, CallTimeout):
+            raise
+        except MCPError:
+            return
+
+    @abstractmethod
+    async def _cheapest_request(self, timeout: float) -> object: ...
 
     async def close(self) -> None:
         await self.link.close()

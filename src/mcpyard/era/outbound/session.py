@@ -131,6 +131,12 @@ class SessionConnection(Connection):
     async def _housekeep(self, method: str, params: Fields) -> Result:
         return await self.link.request(Call(method, {}, timeout=_HOUSEKEEPING_SECONDS), params)
 
+    async def _cheapest_request(self, timeout: float) -> object:
+        with suppress(SessionExpired):
+            return await self.link.request(Call(words.PING, {}, timeout=timeout), {})
+        await self._renewed()
+        return None
+
     def _must_lower_level(self, level: str) -> bool:
         if self._level is not None and LOG_RANKS[self._level] <= LOG_RANKS[level]:
             return False

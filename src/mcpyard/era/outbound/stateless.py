@@ -74,6 +74,9 @@ class StatelessConnection(Connection):
         mirrored = self._headers(call) if self.link.channel.stream_per_request else None
         return await self.link.start(request_id, call, params, mirrored).wait() or {}
 
+    async def _cheapest_request(self, timeout: float) -> object:
+        return await self._round(Call(methods.DISCOVER, {}, timeout=timeout))
+
     def _headers(self, call: Call) -> dict[str, str]:
         mirrored = {words.VERSION_HEADER: self.revision.name, words.METHOD_HEADER: call.method}
         if call.param_headers:

@@ -30,6 +30,9 @@ class Fitter:
         self._handles = Handles(self._forward)
         self._lists: dict[bytes, tuple[Raw, Raw]] = {}  # By profile: the original, and the fitted.
 
+    async def __call__(self, call: Call) -> Outcome:
+        return await self.route(call)(call)
+
     def route(self, call: Call) -> Handler:
         profiles = self._workspace.config.settings.clients
         if profiles and call.method in (

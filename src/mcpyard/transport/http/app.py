@@ -2,10 +2,15 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from mcpyard.core.call import Identity
 from mcpyard.transport.http.asgi import Disconnected, Receive, Refused, Request, Scope, Send
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard
+from mcpyard.wire.errors import INVALID_REQUEST, MCPError
+
+_PATHS = "MCP is served at /mcp, and at /sse for clients of HTTP+SSE."
 
 Authenticate = Callable[[Request], Identity]
 """Raises `Refused` for a caller that may not come in."""
@@ -28,10 +33,23 @@ class McpApp:
             pass
 
     async def route(self, request: Request, path: str) -> None:
-        if path not in ("/mcp", "/sse"):
-            raise Refused(404, "MCP is served at /mcp, and at /sse for clients of HTTP+SSE.")
+        door, _, part = path[1:].partition("/")
+        if door not in ("mcp", "sse"):
+            raise Refused(404, _PATHS)
         identity = self._authenticate(request)
-        if path == "/mcp":
+        if part:
+            identity = self._with_bundle(identity, part)
+        if door == "mcp":
             await self._endpoint.streamable(request, identity)
         else:
             await self._endpoint.legacy_sse(request, identity)
+
+    def _with_bundle(self, identity: Identity, bundle: str) -> Identity:
+        find = self._endpoint.service.find_bundle
+        try:
+            if find is None:
+                raise MCPError(_PATHS, INVALID_REQUEST)
+            find(bundle)
+        except MCPError as error:
+            raise Refused(404, error) from None
+        return replace(identity, bundle=bundle)

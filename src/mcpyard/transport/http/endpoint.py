@@ -29,7 +29,7 @@ class Endpoint:
     def __init__(
         self, service: Service, session_timeout: Callable[[], float] = lambda: SESSION_TIMEOUT
     ) -> None:
-        self._service = service
+        self.service = service
         self._sessions = Sessions(session_timeout)
         self._duplexes: dict[str, tuple[Duplex, EventStream]] = {}
         self._stateless: dict[asyncio.Task[Any], bool] = {}  # Whether each is a listen.
@@ -71,7 +71,7 @@ class Endpoint:
         try:
             try:
                 response, status = await stateless.respond(
-                    self._service, request_id, message, identity, reply, request.headers
+                    self.service, request_id, message, identity, reply, request.headers
                 )
             except asyncio.CancelledError:
                 if task in self._stateless or task.uncancel():
@@ -90,7 +90,7 @@ class Endpoint:
     def _parting_words(self, request_id: RequestId, message: Message) -> bytes:
         """Only a client that is still there reads them, and then the cause is our shutdown."""
         if message.method == LISTEN:
-            return stateless.listen_ended(self._service, request_id)
+            return stateless.listen_ended(self.service, request_id)
         return encode_error(request_id, MCPError("The server shut down before the call ended."))
 
     def _session_of(
@@ -150,7 +150,7 @@ class Endpoint:
     async def _initialize(
         self, request: Request, request_id: RequestId, message: Message, identity: Identity
     ) -> None:
-        session = HttpSession(self._service, identity)
+        session = HttpSession(self.service, identity)
         response = await session.respond(request_id, message, session.standing)
         if session.revision is None:
             await request.reply(200, response)
@@ -210,7 +210,7 @@ class Endpoint:
         if len(self._duplexes) >= MAX_SESSIONS:
             raise Refused(503, f"{MAX_SESSIONS} sessions are in use, which is the limit.")
         stream, session_id = EventStream(), os.urandom(16).hex()
-        duplex = Duplex(self._service, identity, stream)
+        duplex = Duplex(self.service, identity, stream)
         path = quote(request.scope.get("root_path", "") + request.path)
         stream.send(f"{path}?session={session_id}".encode(), b"endpoint")
         self._duplexes[session_id] = duplex, stream

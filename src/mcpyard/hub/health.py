@@ -1,0 +1,48 @@
+"""How a server has been doing."""
+
+import time
+from collections import deque
+from datetime import UTC, datetime
+
+from msgspec import Struct
+
+from mcpyard.era.outbound.connection import Connection
+from mcpyard.wire.errors import MCPError
+
+HISTORY = 20
+_PROBE_SECONDS = 10.0
+
+
+class Check(Struct, rename="camel", omit_defaults=True):
+    """A probe, a start that failed or a crash: it has either a latency or an error."""
+
+    at: str
+    latency_ms: float | None = None
+    error: str | None = None
+
+
+class Health:
+    def __init__(self) -> None:
+        self.history: deque[Check] = deque(maxlen=HISTORY)
+        self.last_error: Check | None = None
+        self.failures_in_a_row = 0
+
+    async def probe(self, connection: Connection, interval: float) -> None:
+        began = time.perf_counter()
+        try:
+            await connection.probe(min(_PROBE_SECONDS, max(interval, 1)))
+        except MCPError as error:
+            if not connection.link.ended.done():  # Otherwise it is recorded as the crash it is.
+                self.failed(error)
+        else:
+            self.failures_in_a_row = 0
+            self.history.append(Check(_now(), round((time.perf_counter() - began) * 1000, 2)))
+
+    def failed(self, error: MCPError) -> None:
+        self.failures_in_a_row += 1
+        self.last_error = Check(_now(), error=error.message)
+        self.history.append(self.last_error)
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
