@@ -13,7 +13,7 @@ from mcpyard.era.inbound.service import Service
 from mcpyard.era.revisions import REVISIONS
 from mcpyard.era.vocabulary import INITIALIZE, SESSION_HEADER, VERSION_HEADER
 from mcpyard.transport.http.asgi import Refused, Request
-from mcpyard.transport.http.reply import Reply
+from mcpyard.transport.http.reply import Clock, Reply
 from mcpyard.transport.http.sessions import MAX_SESSIONS, SESSION_TIMEOUT, HttpSession, Sessions
 from mcpyard.transport.http.streams import EventStream
 from mcpyard.wire.errors import MCPError
@@ -31,6 +31,7 @@ class Endpoint:
     ) -> None:
         self.service = service
         self._sessions = Sessions(session_timeout)
+        self._clock = Clock()
         self._duplexes: dict[str, tuple[Duplex, EventStream]] = {}
         self._stateless: dict[asyncio.Task[Any], bool] = {}  # Whether each is a listen.
 
@@ -67,7 +68,7 @@ class Endpoint:
             raise Refused(503, MCPError(reason), request_id)
         task = _current_task()
         self._stateless[task] = message.method == LISTEN
-        reply = Reply(request, on_gone=lambda: self._interrupt(task))
+        reply = Reply(request, self._clock, on_gone=lambda: self._interrupt(task))
         try:
             try:
                 response, status = await stateless.respond(
@@ -130,7 +131,7 @@ class Endpoint:
         if error := session.admit(request_id):
             raise Refused(400, error, request_id)
         task = session.running[request_id] = _current_task()
-        reply = Reply(request, session.open_stream)
+        reply = Reply(request, self._clock, session.open_stream)
         try:
             response: bytes | None = None
             try:
@@ -165,7 +166,7 @@ class Endpoint:
         refused = batch_refusal(session)
         if refused or session is None:
             raise Refused(400, refused or "")
-        reply = Reply(request, session.open_stream)
+        reply = Reply(request, self._clock, session.open_stream)
         try:
             response = await respond_to_batch(session, batch, reply)
             asked = any(

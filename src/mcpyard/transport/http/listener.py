@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import gc
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Iterator
@@ -14,6 +15,7 @@ from mcpyard.transport.pipes import DRAIN_SECONDS
 from mcpyard.wire.errors import MCPError
 
 _BACKLOG = 2048
+_YOUNG_OBJECTS = 10_000
 _KEEP_ALIVE_SECONDS = 120  # Longer than any common client's, so that it is never we who hang up.
 
 
@@ -68,6 +70,8 @@ class HttpServer(uvicorn.Server):
                     loop.add_signal_handler(number, self.stop)
                 except (NotImplementedError, RuntimeError):
                     signal.signal(number, lambda *_: loop.call_soon_threadsafe(self.stop))
+        # A few dozen requests in flight would otherwise set off a collection that frees nothing.
+        gc.set_threshold(_YOUNG_OBJECTS)
         on_ready()
         await self.serve([listening])
 

@@ -6,8 +6,33 @@ from collections.abc import Callable
 from mcpyard.transport.http.asgi import Request
 from mcpyard.transport.http.streams import KEEP_ALIVE_SECONDS, EventStream
 
-_WATCH_AFTER_SECONDS = 0.05
-_RESUMABLE_AFTER_SECONDS = 0.5
+_TICK_SECONDS = 0.05
+_TICKS_TO_WATCH = 2
+_TICKS_TO_RESUMABLE = 10
+_TICKS_TO_KEEP_ALIVE = int(KEEP_ALIVE_SECONDS / _TICK_SECONDS)
+
+
+class Clock:
+    """Ages the replies that have yet to start. A timer for each would be a tenth of a call."""
+
+    def __init__(self) -> None:
+        self.ages: dict[Reply, int] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None  # The one that a tick is due on.
+
+    def add(self, reply: "Reply") -> None:
+        self.ages[reply] = 0
+        if self._loop is None or self._loop.is_closed():
+            self._loop = asyncio.get_running_loop()
+            self._loop.call_later(_TICK_SECONDS, self._tick, self._loop)
+
+    def _tick(self, loop: asyncio.AbstractEventLoop) -> None:
+        for reply, age in list(self.ages.items()):
+            self.ages[reply] = age + 1
+            reply.reached(age + 1)
+        if self.ages:
+            loop.call_later(_TICK_SECONDS, self._tick, loop)
+        else:
+            self._loop = None
 
 
 class Reply:
@@ -18,38 +43,38 @@ class Reply:
     `open_stream`, and gets a stream early so that it can be resumed.
     """
 
-    __slots__ = ("_gone", "_on_gone", "_open", "_request", "_stream", "_timer", "_writer")
+    __slots__ = ("_clock", "_gone", "_on_gone", "_open", "_over", "_request", "_stream", "_writer")
 
     def __init__(
         self,
         request: Request,
+        clock: Clock,
         open_stream: Callable[[], EventStream] = EventStream,
         on_gone: Callable[[], object] | None = None,
     ) -> None:
         self._request = request
+        self._clock = clock
         self._open = open_stream
         self._on_gone = on_gone
+        self._over = False
         self._stream: EventStream | None = None
         self._writer: asyncio.Task[None] | None = None
         self._gone: asyncio.Task[None] | None = None
-        later = asyncio.get_running_loop().call_later
-        self._timer: asyncio.TimerHandle | None
-        if on_gone:
-            self._timer = later(_WATCH_AFTER_SECONDS, self._wait_longer)
-        else:
-            self._timer = later(_RESUMABLE_AFTER_SECONDS, self._start_stream)
+        clock.add(self)
 
     @property
     def congested(self) -> bool:
         return self._stream is not None and self._stream.congested
 
     def send(self, data: bytes) -> None:
-        if self._timer is not None:  # Otherwise the reply is over.
+        if not self._over:
             self._start_stream().send(data)
 
-    def _wait_longer(self) -> None:
-        self._watch()
-        self._timer = asyncio.get_running_loop().call_later(KEEP_ALIVE_SECONDS, self._start_stream)
+    def reached(self, ticks: int) -> None:
+        if ticks >= (_TICKS_TO_KEEP_ALIVE if self._on_gone else _TICKS_TO_RESUMABLE):
+            self._start_stream()
+        elif ticks == _TICKS_TO_WATCH and self._on_gone:
+            self._watch()
 
     def _watch(self) -> asyncio.Task[None]:
         if self._gone is None:
@@ -58,11 +83,12 @@ class Reply:
 
     async def _notice_departure(self) -> None:
         await self._request.disconnected()
-        if self._on_gone and self._timer is not None:
+        if self._on_gone and not self._over:
             self._on_gone()
 
     def _start_stream(self) -> EventStream:
         if self._stream is None:
+            self._clock.ages.pop(self, None)
             self._stream = self._open()
             self._writer = asyncio.create_task(self._stream.write_to(self._request, self._watch()))
         return self._stream
@@ -71,8 +97,9 @@ class Reply:
         """None ends the reply without a response, as after a cancellation."""
         if response is None:
             self._start_stream()
-        self._stop_timer()
+        self._over = True
         if self._stream is None or self._writer is None:
+            self._clock.ages.pop(self, None)
             await self._request.reply(status, response or b"")
             return
         if response is not None:
@@ -80,15 +107,11 @@ class Reply:
         self._stream.end()
         await self._writer
 
-    def _stop_timer(self) -> None:
-        if self._timer is not None:
-            self._timer.cancel()
-            self._timer = None
-
     def close(self) -> None:
-        self._stop_timer()
-        if self._stream:
+        self._over = True
+        self._clock.ages.pop(self, None)
+        if self._gone:
+            self._gone.cancel()
+        if self._stream and self._writer:
             self._stream.end()
-        for task in (self._gone, self._writer):
-            if task:
-                task.cancel()
+            self._writer.cancel()
