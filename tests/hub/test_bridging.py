@@ -317,3 +317,109 @@ async def test_configured_roots_win_and_a_remote_client_supplies_none(
             assert (await remote.call_tool("set__where")).text == tmp_path.as_uri()
         async with hub.client(protocol=revision, roots=["/"]) as local:
             assert (await local.call_tool("set__where")).text == tmp_path.as_uri()
+
+
+@pytest.mark.parametrize("revision", [OLD, NEW])
+@pytest.mark.parametrize("ending", ["finishes", "is cancelled"])
+async def test_a_question_outlives_the_other_call_that_it_was_taken_to_be_from(
+    start_hub, revision, ending
+):
+    hub, asked = start_hub({"k": kitchen(protocol=OLD, questionTimeout=3)}), []
+
+    async def answer(request):
+        asked.append(request)
+        if len(asked) == 1 and ending == "finishes":
+            await other.call_tool("k__signal", {"event": "go"})
+            await other.call_tool("k__wait_for", {"event": "go"})
+        elif len(asked) == 1:
+            older.cancel()
+            await asyncio.Event().wait()
+        return "Answered."
+
+    async with hub.client(protocol=revision, on_sample=answer) as client, hub.client() as other:
+        older = asyncio.create_task(
+            client.call_tool("k__wait_for", {"event": "go", "announce": "waiting"})
+        )
+        await other.call_tool("k__wait_for", {"event": "waiting"})
+
+        assert (await client.call_tool("k__muse")).text == "Answered."
+
+        assert len(asked) == (1 if ending == "finishes" else 2)
+        assert older.cancelled() or (await older).text == "1"
+
+
+async def test_an_answer_does_not_queue_behind_calls_that_wait_for_it(start_hub):
+    hub = start_hub({"k": kitchen(protocol=OLD, maxCalls=1)})
+
+    async def answer(request):
+        running = asyncio.Event()
+        blockers.append(
+            asyncio.create_task(client.call_tool("k__hang", on_progress=lambda _: running.set()))
+        )
+        await running.wait()
+        return "Through."
+
+    blockers = []
+    async with hub.client(on_sample=answer) as client:
+        assert (await client.call_tool("k__muse")).text == "Through."
+        blockers[0].cancel()
+
+
+def test_an_old_client_that_never_answers_is_told_so(old_server):
+    http = old_server({"questionTimeout": 0.2})
+    http.handshake(OLD, CAN_ANSWER)
+    assert "No answer came within 0.2 s" in http.ask(request("tools/call", ASK))["error"]["message"]
+
+
+def test_a_log_that_cannot_be_attributed_reaches_no_bystander(start_hub, cleanup):
+    hub = start_hub({"old": scripted()})
+    one, two, bystander = clients = [cleanup.enter_context(Http(hub.url)) for _ in range(3)]
+    for number, http in enumerate(clients):
+        http.handshake(name=f"client {number}")
+    hanging = one.post(
+        request("tools/call", tool("old__hang") | {"_meta": {"progressToken": 1}}, id=1)
+    )
+    hanging.next()
+
+    def log(text):
+        return [{"method": "notifications/message", "params": {"level": "info", "data": text}}]
+
+    two.ask(request("tools/call", tool("old__notify", before=log("private"))))
+    one.post({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}})
+    assert hanging.messages() == []
+    two.ask(request("tools/call", tool("old__notify", before=[], after=log("public"))))
+
+    assert bystander.send("GET").next()["params"]["data"] == "public"
+
+
+def test_roots_that_come_late_still_count(start_hub, cleanup):
+    http = cleanup.enter_context(Http(start_hub({"k": kitchen(protocol=OLD)}).url))
+    http.handshake(OLD, {"roots": {}})
+    question, early = http.post(request("tools/call", tool("k__where"))).messages()
+
+    http.post(
+        {"jsonrpc": "2.0", "id": question["id"], "result": {"roots": [{"uri": "file:///late"}]}}
+    )
+
+    assert http.send("GET").next()["method"].endswith("list_changed")
+    assert (text_of(early), text_of(http.ask(request("tools/call", tool("k__where"))))) == (
+        "none",
+        "file:///late",
+    )
+
+
+def test_a_change_is_announced_even_behind_logs_that_nobody_read(old_server):
+    http = old_server(initialize={"capabilities": {"resources": {"subscribe": True}}})
+    http.handshake()
+    http.ask(request("resources/subscribe", {"uri": "a://b"}))
+    logs = [
+        {"method": "notifications/message", "params": {"level": "info", "data": "x" * 100_000}}
+    ] * 10
+    update = {"method": "notifications/resources/updated", "params": {"uri": "a://b"}}
+
+    http.ask(request("tools/call", tool("old__notify", before=[], after=[*logs, update])))
+
+    standing = http.send("GET")
+    while (message := standing.next())["method"] == "notifications/message":
+        pass
+    assert message["params"] == {"uri": "a://b"}

@@ -187,6 +187,19 @@ async def test_an_apps_page_resolves_and_keeps_its_scheme_though_unlisted_and_co
         assert [(await client.read_resource(page)).text for page in pages] == ["a", "b"]
 
 
+async def test_a_servers_own_failure_is_not_passed_off_as_a_missing_resource(start_hub):
+    hub = start_hub(
+        {
+            "a": reader("a", errors={"resources/read": "No such thing: not found."}),
+            "b": reader("b", errors={"resources/read": "Permission denied."}),
+        }
+    )
+    hub.wait_for("ready", 2)
+    async with hub.client() as client:
+        with pytest.raises(MCPError, match="Permission denied"):
+            await client.read_resource("job://1")
+
+
 async def test_a_link_to_something_unlisted_leads_to_the_server_that_gave_it(start_hub):
     hub = start_hub({key: reader(key) for key in "ab"})
     hub.wait_for("ready", 2)

@@ -53,6 +53,21 @@ DOUBLING = {
     | {"60": {}},
 }
 REMOTE = {"type": "object", "properties": {"a": {"$ref": "http://127.0.0.1:1/schema"}}}
+FILTER = {
+    "type": "object",
+    "properties": {"where": {"$ref": "#/$defs/node"}, "odd": {"properties": {"required": False}}},
+    "$defs": {
+        "node": {
+            "oneOf": [
+                {
+                    "type": "object",
+                    "properties": {"of": {"$ref": "#/$defs/node"}, "op": {"const": op}},
+                }
+                for op in ("and", "or", "not")
+            ]
+        }
+    },
+}
 SCHEMAS = {"typed": TYPED, "choice": CHOICE, "doubling": DOUBLING, "remote": REMOTE}
 PROFILES = {
     "strict-*": {"schemas": "plain"},
@@ -67,7 +82,7 @@ PROFILES = {
 def hub(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fitting")
     tools = [{"name": name, "inputSchema": schema} for name, schema in SCHEMAS.items()]
-    tools.append({"name": "raw", "inputSchema": TYPED})
+    tools += [{"name": "raw", "inputSchema": TYPED}, {"name": "filter", "inputSchema": FILTER}]
     servers = {
         "s": scripted(tools=tools),
         "unchecked": scripted({"validate": False}, tools=tools),
@@ -120,6 +135,25 @@ def test_what_is_forwarded_is_what_was_checked_to_the_last_digit(hub):
     with Http(hub.url) as http:
         line = text_of(http.ask(body.encode(), headers))
     assert '"arguments":{"flag":true,"ids":[0.1000000000000000000001]}' in line
+
+
+@pytest.mark.parametrize(
+    ("depth", "leaf", "said"),
+    [
+        (2, "xor", "`where`"),
+        (9, "or", None),
+        (9, "xor", "too deeply to say where"),
+        (60, "or", "too deeply to be checked"),
+    ],
+)
+async def test_the_cost_of_checking_is_bounded(hub, depth, leaf, said):
+    where = {"op": leaf}
+    for _ in range(depth):
+        where = {"of": where, "op": "and"}
+    async with hub.client() as client:
+        got = await arrived(client, "s__filter", {"where": where})
+        assert "`odd.required`" in await arrived(client, "s__filter", {"odd": {"required": 1}})
+    assert said in got if said else got == {"where": where}
 
 
 async def test_a_schema_elsewhere_is_not_fetched_and_its_tool_still_works(hub):

@@ -6,7 +6,8 @@ import json
 import pytest
 
 from mcpyard import Change, MCPError
-from tests.support.programs import NEW, OLD, kitchen, scripted
+from tests.support.journal import Journal
+from tests.support.programs import NEW, OLD, entry, kitchen, mcpyard, scripted
 
 OK = '{"jsonrpc":"2.0","id":ID,"result":{"content":[{"type":"text","text":"%s"}]}}'
 
@@ -77,11 +78,12 @@ async def test_silent_and_dead_servers_take_no_tools_away_and_a_late_one_is_anno
     ("line", "padding", "reason"),
     [
         ('{"jsonrpc":"2.0","id":ID,"result":7}', 0, "Expected `object"),
+        ('{"jsonrpc":"2.0","id":ID,"result":null}', 0, "an object"),
         ('{"jsonrpc":"2.0","id":ID,"result":{"a":NaN}}', 0, "Parse error"),
         ('{"jsonrpc":"2.0","id":ID,"result":{"a":' + "[" * 300 + "]" * 300 + "}}", 0, "200 levels"),
         ('{"result":{"a":"PADDING"},"jsonrpc":"2.0","id":ID}', 64 * 1024 * 1024, "64 MiB"),
     ],
-    ids=["shape", "syntax", "depth", "size"],
+    ids=["shape", "null", "syntax", "depth", "size"],
 )
 async def test_an_unreadable_response_fails_its_own_call_and_no_other(
     start_hub, line, padding, reason
@@ -128,3 +130,63 @@ async def test_a_server_without_a_prefix_cannot_take_anothers_names(start_hub):
             await client.call_tool("b__miror")
     hub.wait_for("a: 'b__pid' is set aside: .*prefix of b")
     hub.wait_for("c: 'pid' is set aside: a already offers")
+
+
+async def test_an_id_sent_back_as_text_and_phps_empty_objects_are_understood(start_hub):
+    hub = start_hub({"s": scripted(initialize={"capabilities": []})})
+    async with hub.client() as client:
+        assert (
+            await client.call_tool("s__reply", {"line": OK.replace("ID", '"ID"') % "hi"})
+        ).text == "hi"
+        assert await client.request("tools/call", {"name": "s__reply", "arguments": {"result": []}})
+
+
+async def test_a_list_that_fails_is_reported_retried_and_not_remembered(start_hub, tmp_path):
+    (broken := tmp_path / "broken").touch()
+    servers = {"s": scripted({"env": {"API_KEY": "hunter2-hunter2"}}, broken=str(broken))}
+    first = start_hub(servers)
+    first.wait_for(r"s: unhealthy.*refused the key \*\*\*")
+    first.stop()
+    examined = mcpyard("doctor", first.config)
+    assert (examined.returncode, "cannot be listed" in examined.stdout) == (1, True)
+
+    second = start_hub(servers)
+    async with second.client() as client, client.watch() as changes:
+        with pytest.raises(MCPError, match="cannot be listed"):
+            await client.call_tool("s__pid")
+        broken.unlink()
+        assert await anext(changes) == Change("tools")
+        assert "s__pid" in await names(client)
+    assert "hunter2" not in first.output + second.output + examined.stdout + examined.stderr
+
+
+async def test_a_server_that_announces_a_change_whenever_it_is_listed_holds_nothing_up(
+    start_hub, tmp_path
+):
+    journal = Journal(tmp_path)
+    async with start_hub({"s": scripted(restless=True, journal=journal.path)}).client() as client:
+        for _ in range(20):
+            with pytest.raises(MCPError, match="Unknown tool"):
+                await client.call_tool("s__typo")
+    assert len(journal.of("tools/list")) < 30
+
+
+async def test_a_flood_of_noise_is_logged_only_in_part(start_hub):
+    hub = start_hub({"s": scripted(banner="noise\n" * 10_000)})
+    hub.wait_for("s: ready")
+    assert hub.output.count("noise") == 20
+
+
+async def test_a_variable_that_is_no_text_takes_no_other_server_down(start_hub):
+    hub = start_hub(
+        {"odd": scripted({"env": {"A": "${RAW}"}}), "s": scripted()}, env={"RAW": "\udce9"}
+    )
+    async with hub.client() as client:
+        assert int((await client.call_tool("s__pid")).text)
+        assert int((await client.call_tool("odd__pid")).text)
+
+
+async def test_a_server_that_closes_its_input_counts_as_failed(start_hub):
+    close_input = ["sh", "-c", "head -n 1 >/dev/null; exec sleep 100 <&-"]
+    hub = start_hub({"s": entry(close_input, protocol=OLD)})
+    hub.wait_for("s: failed.*closed its input")

@@ -196,7 +196,11 @@ async def test_calls_beyond_the_limit_wait_and_beyond_the_queue_are_refused(star
         for call in waiting:
             call.cancel()
         await asyncio.wait(waiting)
-        assert await pid_of(client)
+        while isinstance(
+            outcome := (await asyncio.gather(pid_of(client), return_exceptions=True))[0], MCPError
+        ):
+            assert "is busy" in outcome.message  # The hub has yet to notice that they hung up.
+        assert outcome == journal.pids()[0]
 
 
 async def test_a_silent_call_times_out_but_progress_keeps_one_alive(start_hub, tmp_path):
@@ -377,3 +381,33 @@ def test_health_checks_are_recorded_restart_a_wedged_server_and_wake_no_idle_one
     assert (idle["state"], len(journals[1].pids())) == ("idle", 1)
     assert 0 < len(idle["history"]) <= 20
     assert "Last error" in mcpyard("status").stdout
+
+
+async def test_a_subscription_outlasts_its_server_being_switched_off_and_on(start_hub):
+    hub = start_hub({"k": kitchen()})
+    hub.wait_for("ready")
+    async with hub.client() as client, client.watch("kitchen://note") as changes:
+        for number, disabled in enumerate((True, False), 1):
+            hub.config.write_text(json.dumps({"mcpServers": {"k": kitchen(disabled=disabled)}}))
+            await asyncio.to_thread(hub.wait_for, "was reloaded", number)
+        await anext(changes)
+        await client.call_tool("k__write_note", {"text": "again"})
+        assert await anext(changes) == Change("resource", "kitchen://note")
+
+
+async def test_one_project_is_not_shown_anothers_resources_or_instructions(start_hub, tmp_path):
+    script = tmp_path / "notes.py"
+    script.write_text(
+        "import os, mcpyard\nserver = mcpyard.Server('notes', instructions=os.getcwd())\n"
+        "server.resource(f'file://{os.getcwd()}/notes', name='notes')(lambda: '')"
+    )
+    for project in (tmp_path / "one", tmp_path / "two"):
+        project.mkdir()
+        hub = start_hub({"s": entry([sys.executable, "-m", "mcpyard", "run", script])}, cwd=project)
+        hub.wait_for("s: (ready|idle)")
+        async with hub.client() as client:
+            assert [resource.uri for resource in await client.list_resources()] == [
+                f"file://{project}/notes"
+            ]
+            assert str(project) in client.instructions
+        hub.stop()

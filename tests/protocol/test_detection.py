@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+import uvloop
 from aiohttp import web
 
 from mcpyard import Change, Client, ConnectionFailed, MCPError
@@ -38,10 +39,27 @@ async def test_an_old_server_connects_whatever_it_does_with_the_probe_and_is_pro
     assert journal.of("notifications/cancelled") == []
 
 
-async def test_a_new_server_that_starts_slowly_is_still_found_to_be_new(impatient):
-    async with Client(["sh", "-c", 'sleep 0.5; exec "$@"', "sh", *kitchen_command()]) as client:
+@pytest.mark.parametrize("wrapper", ['sleep 0.5; cat | "$@"', 'cat | { sleep 0.5; exec "$@"; }'])
+async def test_a_new_server_that_starts_slowly_is_still_found_to_be_new(impatient, wrapper):
+    async with Client(["sh", "-c", wrapper, "sh", *kitchen_command()]) as client:
         assert client.protocol == NEW
         assert (await client.call_tool("echo", {"text": "hi"})).text == "hi"
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_a_server_that_has_yet_to_read_its_input_is_left_to_start(monkeypatch, tmp_path, run):
+    monkeypatch.setattr(negotiation, "_PROBE_SECONDS", 0.2)
+    monkeypatch.setattr(negotiation, "_WEDGED_SECONDS", 0.2)
+    starts = tmp_path / "starts"
+
+    async def connect():
+        async with Client(
+            ["sh", "-c", f'echo >> {starts}; sleep 1; exec "$@"', "sh", *scripted_command()]
+        ):
+            pass
+
+    run(connect())
+    assert starts.read_text() == "\n"
 
 
 async def test_a_damaged_memory_only_costs_a_probe(home):
@@ -186,3 +204,27 @@ async def test_a_url_that_is_not_for_us_is_explained_without_its_secrets(
     with pytest.raises(MCPError, match=reason) as failure:
         await Client(await serve(refusing) + "/mcp?key=hunter2").__aenter__()
     assert "hunter2" not in str(failure.value)
+
+
+async def test_one_refused_request_does_not_end_the_others(serve):
+    arrived, release = asyncio.Event(), asyncio.Event()
+
+    async def behind_a_fussy_proxy(request):
+        message = await request.json()
+        name = message["params"].get("name")
+        if name == "refused":
+            return web.Response(status=400, text="Blocked.")
+        if name == "slow":
+            arrived.set()
+            await release.wait()
+        result = {"supportedVersions": [NEW], "capabilities": {}, "content": []}
+        event = json.dumps({"jsonrpc": "2.0", "id": "not the one", "result": result})
+        return web.Response(text=f"data: {event}\n\n", content_type="text/event-stream")
+
+    async with Client(await serve(behind_a_fussy_proxy)) as client:
+        slow = asyncio.create_task(client.call_tool("slow"))
+        await arrived.wait()
+        with pytest.raises(MCPError, match=r"400.*Blocked"):
+            await client.call_tool("refused")
+        release.set()
+        assert (await slow).content == []

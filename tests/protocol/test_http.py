@@ -212,8 +212,8 @@ def test_http_with_sse(http):
 
     assert http.send("POST", initialize("2024-11-05"), path=path).status == 202
     assert stream.next()["result"]["protocolVersion"] == "2024-11-05"
-    assert http.send("POST", b"{", path=path).status == 400
-    assert stream.next()["error"]["code"] == -32700
+    malformed = http.send("POST", b"{", path=path)
+    assert (malformed.status, malformed.json()["error"]["code"]) == (400, -32700)
     assert http.send("POST", request("ping"), path="/sse?session=made-up").status == 404
 
 
@@ -230,6 +230,12 @@ def test_a_stop_signal_ends_listens_and_lets_calls_finish(kind, tmp_path):
         served.process.send_signal(signal.SIGTERM)
 
         assert listen.json()["result"]["_meta"][f"{PREFIX}subscriptionId"] == 9
+        for late in (stateless("tools/call", ECHO), request("tools/call", ECHO)):
+            refused = http.post(late)
+            assert (refused.status, "not started" in refused.json()["error"]["message"]) == (
+                503,
+                True,
+            )
         answer = {"role": "assistant", "model": "m", "content": {"type": "text", "text": "Bye."}}
         http.post({"jsonrpc": "2.0", "id": question["id"], "result": answer})
         assert text_of(call.json()) == "Bye."

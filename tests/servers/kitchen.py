@@ -114,8 +114,10 @@ async def hang(ctx: Context, ask: bool = False):
 
 
 @server.tool
-async def wait_for(event: str, times: int = 1) -> int:
+async def wait_for(event: str, times: int = 1, announce: str | None = None) -> int:
     """Wait until something has happened that often, and return how often it has."""
+    if announce:
+        await count(announce)
     async with changed:
         await changed.wait_for(lambda: counts[event] >= times)
     return counts[event]

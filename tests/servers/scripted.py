@@ -6,11 +6,14 @@ Its one argument is a JSON object, with any of these keys:
     probe         what it does on `server/discover`: "error", "ignore", "exit" or "wedge"
     banner        text that it writes to stdout before anything else
     hold          a file that must exist before it reads any input
+    broken        a file while whose existence `tools/list` fails, quoting the variable API_KEY
+    restless      if true, it announces a change after each `tools/list`
     deaf          a file while whose existence it ignores pings
     die           text that it writes to stderr before it exits with code 3
     journal       a file to which it adds a line when it starts, and for each message
     initialize    fields for its `initialize` result
     results       a result by method, in place of its own; null is never answered
+    errors        an error's message by method
     flood         how many large log messages `notify` sends first; `flooded` waits for that
     tools         more tool definitions; calling one returns the parameters that came, or for
                   the name `raw` the whole line
@@ -89,7 +92,9 @@ def call_tool(request_id, params):
 
 
 def respond(request_id, method, params):
-    if method in script.get("results", {}):
+    if method in script.get("errors", {}):
+        send(id=request_id, error={"code": -32602, "message": script["errors"][method]})
+    elif method in script.get("results", {}):
         if script["results"][method] is not None:
             send(id=request_id, result=script["results"][method])
     elif method == "initialize":
@@ -99,7 +104,12 @@ def respond(request_id, method, params):
             "serverInfo": {"name": "scripted", "version": "1"},
         }
         send(id=request_id, result=result | script.get("initialize", {}))
+    elif method == "tools/list" and os.path.exists(script.get("broken", "")):
+        message = f"The backend refused the key {os.environ.get('API_KEY')}."
+        send(id=request_id, error={"code": -32603, "message": message})
     elif method == "tools/list":
+        if script.get("restless"):
+            send(method="notifications/tools/list_changed")
         names = ["reply", "ask", "notify", "crash", "hang", "pid", "mirror"]
         tools = [{"name": name, "inputSchema": {"type": "object"}} for name in names]
         send(id=request_id, result={"tools": tools + script.get("tools", [])})

@@ -38,7 +38,7 @@ def doctor(config: Path | None, as_json: bool, verbose: bool) -> None:
             display.update(Progress(len(done), len(settings.enabled), f"Tried {key}"))
 
         findings = loop.run(examine(settings, home, on_done))
-    failed = sum(finding.status.state == "failed" for finding in findings)
+    failed = sum(finding.status.error is not None for finding in findings)
     tokens = sum(finding.tokens for finding in findings)
     if as_json:
         servers = [_as_json(finding) for finding in findings]

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from typing import Any, Literal
 
 import click
@@ -29,13 +28,24 @@ _POLL_SECONDS = 0.05
 async def _visit(
     home: Home, purpose: Literal["join", "status", "stop"], bundle: str | None = None
 ) -> tuple[bytes, Streams] | None:
-    if hub := running_hub(home):
-        with suppress(OSError):  # It is on its way out.
-            reply, reader, writer = await knock(
-                hub.door, Greeting(hub.secret, purpose, os.getcwd(), bundle)
-            )
-            return reply, (reader, writer)
-    return None
+    hub = running_hub(home)
+    if hub is None:
+        return None
+    try:
+        project = os.getcwdb() if purpose == "join" else None
+    except OSError:
+        raise MCPError(
+            "The working directory no longer exists. Start from one that does."
+        ) from None
+    try:
+        reply, reader, writer = await knock(
+            hub.door, Greeting(hub.secret, purpose, project, bundle)
+        )
+    except TimeoutError:
+        raise MCPError(f"The hub does not answer. End its process, {hub.pid}.") from None
+    except OSError:
+        return None  # It is on its way out.
+    return reply, (reader, writer)
 
 
 async def _join(home: Home, bundle: str | None, may_start: bool) -> Streams | None:

@@ -87,7 +87,10 @@ class Waiting(Protocol):
         """Give the call up."""
 
     async def moved_on(self) -> None:
-        """Returns when the call no longer waits for the questions that it was parked with."""
+        """Returns when the call no longer waits for the questions that it was parked with.
+
+        Raises if that is because it has expired.
+        """
 
 
 class InputRequired(Struct):

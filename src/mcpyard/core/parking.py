@@ -22,7 +22,17 @@ _BACKLOG = 64
 
 
 class LiveCall:
-    __slots__ = ("_asked", "_backlog", "_stop", "_waiter", "attended", "call", "open", "outcome")
+    __slots__ = (
+        "_asked",
+        "_backlog",
+        "_guests",
+        "_stop",
+        "_waiter",
+        "attended",
+        "call",
+        "open",
+        "outcome",
+    )
 
     def __init__(self, call: Call, stop: Callable[[], object]) -> None:
         self.call = call  # The latest round.
@@ -31,6 +41,7 @@ class LiveCall:
         self.outcome: Result | MCPError | None = None
         self._stop = stop
         self._asked = 0
+        self._guests: tuple[str, ...] = ()
         self._waiter: asyncio.Future[None] | None = None
         self._backlog: deque[tuple[str, Fields]] | None = None
 
@@ -46,8 +57,13 @@ class LiveCall:
             self._backlog = deque(maxlen=_BACKLOG)
         self._backlog.append((method, params))
 
-    def ask(self, question: Question, key: str | None = None) -> asyncio.Future[Fields]:
-        """The future answer. Cancelling it withdraws the question."""
+    def ask(
+        self, question: Question, key: str | None = None, *, guest: bool = False
+    ) -> asyncio.Future[Fields]:
+        """The future answer. Cancelling it withdraws the question.
+
+        A `guest` may really be another call's, so once shown it stays open when this call ends.
+        """
         if self.outcome is not None:
             raise MCPError("The call has ended, so its caller cannot be asked any more.")
         if len(self.open) >= MAX_OPEN_QUESTIONS:
@@ -57,6 +73,8 @@ class LiveCall:
         answer: asyncio.Future[Fields] = asyncio.get_running_loop().create_future()
         answer.add_done_callback(lambda _: self._withdraw(name))
         self.open[name] = question, answer
+        if guest:
+            self._guests = (*filter(self.open.__contains__, self._guests), name)
         if self.attended:
             self._wake()
         return answer
@@ -80,14 +98,20 @@ class LiveCall:
     def settle(self, outcome: Result | MCPError) -> None:
         if self.outcome is None:
             self.outcome = outcome
-            for _, answer in self.open.values():
-                answer.cancel()
+            if self.open:
+                self._cancel_questions(spare=() if self.attended else self._guests)
             self._wake()
 
     def abandon(self, reason: MCPError | None = None) -> None:
         if self.outcome is None:
             self.settle(reason or MCPError("The call was cancelled."))
             self._stop()
+        self._cancel_questions()
+
+    def _cancel_questions(self, spare: tuple[str, ...] = ()) -> None:
+        for key, (_, answer) in self.open.items():
+            if key not in spare:
+                answer.cancel()
 
     def attend(self, call: Call) -> None:
         """Begin another round."""
@@ -95,6 +119,8 @@ class LiveCall:
         while self._backlog:
             call.emit(*self._backlog.popleft())
         self.answer(call.answers or {})
+        if self.outcome is not None:
+            self._cancel_questions()
 
     def next_change(self) -> asyncio.Future[None]:
         self._waiter = asyncio.get_running_loop().create_future()
@@ -128,7 +154,8 @@ class _Parked:
         self.handle = os.urandom(24).hex()
         self._shown = frozenset(live.open)
         self._table = table
-        self._expiry = asyncio.get_running_loop().call_later(seconds, self.abandon)
+        self._expiry = asyncio.get_running_loop().call_later(seconds, self._expire, seconds)
+        self._expired: MCPError | None = None
         table[self.handle] = self
 
     def release(self) -> None:
@@ -139,9 +166,15 @@ class _Parked:
         self.release()
         self.live.abandon()
 
+    def _expire(self, seconds: float) -> None:
+        self._expired = MCPError(f"No answer came within {seconds:g} s, so the call was cancelled.")
+        self.abandon()
+
     async def moved_on(self) -> None:
-        while self.live.outcome is None and not self._shown.isdisjoint(self.live.open):
+        while not self._shown.isdisjoint(self.live.open):
             await self.live.next_change()
+        if self._expired:
+            raise self._expired
 
 
 class Parking:

@@ -69,13 +69,14 @@ async def _answer_round(asked: InputRequired, answer: Answerer) -> Answers:
     if asked.waiting:
         watched.append(asyncio.ensure_future(asked.waiting.moved_on()))
     try:
-        await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
-        if everything.done():
-            everything.result()
+        done, _ = await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
+        for failure in [task.exception() for task in done]:
+            if failure:
+                raise failure
     finally:
         for task in watched:
             task.cancel()
-        await asyncio.wait(watched)
+        await asyncio.gather(*watched, return_exceptions=True)
     return answers
 
 

@@ -1,15 +1,21 @@
 """Checking a value against a JSON Schema, with errors that a model can act on."""
 
+import math
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+
+from mcpyard.core.effort import effort, may_explode
 
 if TYPE_CHECKING:
     from jsonschema_rs import ValidationError
 
 _MAX_PROBLEMS = 10
 _SHOWN_CHARACTERS = 80
+_FAIR_REPEATS = 4
+_MAX_TO_CHECK = 2_000_000
+_MAX_TO_EXPLAIN = 3000
 _MASK = "the value"
 
 
@@ -29,27 +35,45 @@ class SchemaCheck:
             )
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             raise ValueError(str(error).partition("\n")[0]) from None
+        self._may_explode = may_explode(schema)
+        if self._repetition(None) > _MAX_TO_CHECK:
+            raise ValueError("its references multiply beyond what can be checked")
+
+    def _repetition(self, value: Any) -> float:
+        """Visits beyond those that are in proportion to the value's size."""
+        if not self._may_explode:
+            return 0
+        try:
+            visits, distinct = effort(self._schema, value)
+        except RecursionError:
+            return math.inf
+        return visits - _FAIR_REPEATS * distinct
 
     def accepts(self, value: Any) -> bool:
-        return self._validator.is_valid(value)
+        return self._repetition(value) <= _MAX_TO_CHECK and self._validator.is_valid(value)
 
     def problems(self, value: Any) -> list[str]:
         """One sentence for each fault: the field, what was expected, and what came."""
+        repetition = self._repetition(value)
+        if repetition > _MAX_TO_CHECK:
+            return ["The input is nested too deeply to be checked against this schema."]
         if self._validator.is_valid(value):
             return []
+        if repetition > _MAX_TO_EXPLAIN:
+            return ["The input does not fit the schema, and is nested too deeply to say where."]
         errors = islice(self._validator.iter_errors(value), _MAX_PROBLEMS)
         return [problem for error in errors for problem in self._explain(error)]
 
     def _explain(self, error: "ValidationError") -> list[str]:
         path = list(error.instance_path)
-        keyword = error.schema_path[-1] if error.schema_path else ""
+        keyword = error.kind.name
         rule = _follow(self._schema, list(error.schema_path[:-1]))
         detail = error.kind.as_dict()
-        if keyword == "required":
+        if keyword == "required" and "property" in detail:
             name = detail["property"]
             wanted = describe(_follow(rule, ["properties", name]))
             return [f"`{_dotted([*path, name])}` is missing: expected {wanted}."]
-        if keyword == "additionalProperties" and isinstance(error.instance, dict):
+        if error.schema_path[-1:] == ["additionalProperties"] and isinstance(error.instance, dict):
             known = list(_follow(rule, ["properties"]))
             hint = f"the known ones are {', '.join(known)}" if known else "none is expected"
             unknown = detail.get("unexpected") or [k for k in error.instance if k not in known]
@@ -69,7 +93,7 @@ class SchemaCheck:
 
 
 def _wrong_type(errors: list["ValidationError"], path: list[str | int]) -> bool:
-    return any(e.schema_path[-1] == "type" and e.instance_path == path for e in errors)
+    return any(e.kind.name == "type" and e.instance_path == path for e in errors)
 
 
 def _follow(node: Any, path: list[Any]) -> dict[str, Any]:

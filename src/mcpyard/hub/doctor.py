@@ -37,7 +37,12 @@ async def examine(config: Config, home: Home, on_done: Callable[[str], None]) ->
                 status = ServerStatus(upstream.key, "failed", error=failure.message)
                 finding = Finding(status, _remedy(failure, upstream))
             else:
-                finding = Finding(status_of(upstream))
+                notes = [
+                    Note(upstream.key, f"its list of {kind.key}", "missing", reason.rstrip("."))
+                    for kind, reason in upstream.list_errors.items()
+                    if kind is not TOOLS
+                ]
+                finding = Finding(status_of(upstream), notes=notes)
             await upstream.stop()
             on_done(upstream.key)
             return finding
@@ -54,7 +59,7 @@ def _add_catalogue(finding: Finding, catalogue: Catalogue) -> None:
     key = finding.status.server
     offers = [offer for offer in catalogue.offers[TOOLS].values() if offer.key == key]
     finding.tokens = sum(len(offer.definition) for offer in offers) // BYTES_PER_TOKEN
-    finding.notes = [note for note in catalogue.notes if note.server == key]
+    finding.notes += [note for note in catalogue.notes if note.server == key]
     for offer in offers:
         if offer.check and (fault := offer.check.compile()):
             reason = f"its `inputSchema` is invalid ({fault})"

@@ -33,7 +33,7 @@ class Health:
             await connection.probe(min(_PROBE_SECONDS, max(interval, 1)))
         except MCPError as error:
             if not connection.link.ended.done():  # Otherwise it is recorded as the crash it is.
-                self.failed(error)
+                self.failed(MCPError(connection.link.channel.redact(error.message)))
         else:
             self.failures_in_a_row = 0
             self.history.append(Check(_now(), round((time.perf_counter() - began) * 1000, 2)))

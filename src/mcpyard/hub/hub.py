@@ -153,11 +153,19 @@ class Hub:
                 await self._close_search()
 
     async def _drop_unused_workspaces(self) -> None:
-        for scope, workspace in list(self.workspaces.items()):
-            own = [u for u in workspace.upstreams.values() if not u.entry.shared]
-            if not workspace.is_watched and all(u.state in ("idle", "failed") for u in own):
-                del self.workspaces[scope]
-                await self._close_entrances([key for key in self._entrances if key[0] == scope])
+        """Those in which nothing runs go first; failing that, the oldest that nobody is using."""
+        unused = {
+            scope: any(
+                u.state == "ready" and not u.entry.shared for u in workspace.upstreams.values()
+            )
+            for scope, workspace in self.workspaces.items()
+            if not workspace.is_watched and not any(u.calls for u in workspace.upstreams.values())
+        }
+        for scope in [scope for scope, running in unused.items() if not running] or list(unused)[
+            :1
+        ]:
+            del self.workspaces[scope]
+            await self._close_entrances([key for key in self._entrances if key[0] == scope])
         self._release_unused_servers()
         if len(self.workspaces) >= MAX_WORKSPACES:
             raise MCPError(f"{MAX_WORKSPACES} users and projects are active, which is the limit.")

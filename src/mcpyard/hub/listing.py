@@ -1,7 +1,7 @@
 """What one server offers, and keeping that up to date."""
 
 import asyncio
-import logging
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,19 +9,19 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from mcpyard.core.background import Background
+from mcpyard.core.background import Background, backoff
 from mcpyard.core.call import Call, Caller
-from mcpyard.core.paging import read_list
+from mcpyard.core.paging import WholeList, read_list
 from mcpyard.era.outbound.connection import Connection
-from mcpyard.wire.errors import METHOD_NOT_FOUND, ConnectionFailed, MCPError
+from mcpyard.wire.errors import METHOD_NOT_FOUND, MCPError
 from mcpyard.wire.fields import field
 from mcpyard.wire.methods import LISTS, TOOLS, ListKind
 
-log = logging.getLogger("mcpyard")
-
 _LIST_SECONDS = 30.0
 _SHORTEST_LIFE = 5.0
-_BURST_PAUSE = 0.05
+_FOR_EVER_MS = 10**12
+_QUIET_SECONDS = 0.1
+_BURST = 20
 
 
 class Listing(Struct, frozen=True):
@@ -51,67 +51,91 @@ class Lister:
         self._kinds = [k for k in LISTS.values() if k is TOOLS or k.capability in capabilities]
         kept = {k.key: earlier.items(k) for k in self._kinds} if earlier else {}
         self.listing = Listing(capabilities, field(connection.discovery, "instructions", str), kept)
-        self._reading: dict[ListKind, asyncio.Task[None]] = {}
-        self._outdated: set[ListKind] = set()
+        self.errors: dict[ListKind, str] = {}  # Why a list could not be read, the last time.
+        self._unread = set(self._kinds)
+        self._due: dict[ListKind, asyncio.Event] = {}
+        self._passes: dict[ListKind, asyncio.Future[None]] = {}  # Those that are worth waiting for.
+        self._resting: set[ListKind] = set()
         self._fresh_until: dict[ListKind, float] = {}
         self._background = Background()
 
     @property
-    def reading(self) -> list[asyncio.Task[None]]:
-        return list(self._reading.values())
+    def reading(self) -> list[asyncio.Future[None]]:
+        return list(self._passes.values())
+
+    @property
+    def complete(self) -> bool:
+        return not (self._unread or self.errors)
 
     def refresh(self, changed: str | None = None) -> None:
         """Read again the lists that this notification is about, or all of them."""
         for kind in LISTS.values():
             if kind.changed == changed or (changed is None and kind in self._kinds):
-                self._start(kind)
+                self._request(kind)
 
     def refresh_if_stale(self, kind: ListKind) -> None:
         """For servers that do not promise to announce their changes."""
-        if (
-            kind not in self._reading
-            and self._fresh_until.get(kind, float("inf")) < time.monotonic()
-        ):
-            self._start(kind)
+        if kind not in self._passes and self._fresh_until.get(kind, math.inf) < time.monotonic():
+            self._request(kind)
 
-    def _start(self, kind: ListKind) -> None:
-        self._outdated.add(kind)
-        if kind not in self._reading:
-            self._reading[kind] = self._background.spawn(self._keep_reading(kind))
+    def _request(self, kind: ListKind) -> None:
+        if kind not in self._due:
+            self._due[kind] = asyncio.Event()
+            self._background.spawn(self._keep_reading(kind))
+        self._due[kind].set()
+        if kind not in self._passes and kind not in self._resting:
+            self._passes[kind] = asyncio.get_running_loop().create_future()
 
     async def _keep_reading(self, kind: ListKind) -> None:
-        try:
-            while True:
-                self._outdated.discard(kind)
-                await self._read(kind)
-                if kind not in self._outdated:
-                    return
-                await asyncio.sleep(_BURST_PAUSE)
-        finally:
-            del self._reading[kind]
+        """A list that fails, or that changes each time it is read, is read ever more rarely."""
+        due, streak = self._due[kind], 0
+        while True:
+            rested = time.monotonic()
+            await due.wait()
+            streak = streak + 1 if time.monotonic() - rested < _QUIET_SECONDS else 1
+            due.clear()
+            self._passes.setdefault(kind, asyncio.get_running_loop().create_future())
+            await self._read(kind)
+            failed = kind in self.errors
+            restless = streak > _BURST
+            if due.is_set() and not (failed or restless):
+                continue  # It changed meanwhile, and whoever waits wants that too.
+            self._passes.pop(kind).set_result(None)
+            if failed or restless:
+                self._resting.add(kind)
+                await asyncio.sleep(backoff(streak if failed else streak - _BURST, first=0.5))
+                self._resting.discard(kind)
+            if failed:
+                due.set()
 
     async def _read(self, kind: ListKind) -> None:
-        name = self._connection.link.name
+        link = self._connection.link
         call = Call(kind.method, {}, self._caller, timeout=_LIST_SECONDS)
         try:
-            whole = await read_list(self._connection, call, name)
+            whole = await read_list(self._connection, call, link.name)
         except MCPError as error:
             if error.code != METHOD_NOT_FOUND:
-                self._fresh_until[kind] = time.monotonic() + _SHORTEST_LIFE
-                if (
-                    not isinstance(error, ConnectionFailed)
-                    or not self._connection.link.ended.done()
-                ):
-                    log.warning("%s: its %s cannot be listed. %s", name, kind.key, error.message)
-            return
+                reason = link.channel.redact(f"Its {kind.key} cannot be listed. {error.message}")
+                if self.errors.get(kind) != reason and not link.ended.done():
+                    link.warn(f"{link.name}: {reason}")
+                self.errors[kind] = reason
+                return
+            whole = WholeList([], _FOR_EVER_MS)
         declared = self.listing.capabilities.get(kind.capability)
         if isinstance(declared, dict) and declared.get("listChanged"):
             self._fresh_until.pop(kind, None)
         else:
             self._fresh_until[kind] = time.monotonic() + max(whole.ttl_ms / 1000, _SHORTEST_LIFE)
-        if whole.items != self.listing.items(kind):
+        was_complete = self.complete
+        self._unread.discard(kind)
+        self.errors.pop(kind, None)
+        changed = whole.items != self.listing.items(kind)
+        if changed:
             self.listing = replace(self.listing, lists=self.listing.lists | {kind.key: whole.items})
+        if changed or self.complete != was_complete:
             self._on_listing(self)
 
     async def close(self) -> None:
         await self._background.close()
+        while self._passes:
+            self._passes.popitem()[1].set_result(None)

@@ -12,6 +12,7 @@ from mcpyard.hub.recipe import Recipe
 from mcpyard.store.catalogues import Catalogues, Shelf, Stored
 from mcpyard.store.database import Database, StoreError
 from mcpyard.wire.fields import encode
+from mcpyard.wire.methods import PROMPTS, RESOURCES, TOOLS
 
 log = logging.getLogger("mcpyard")
 
@@ -67,9 +68,14 @@ def _judge(recipe: Recipe, stored: Stored | None) -> Recalled:
         listing = msgspec.json.decode(stored.listing, type=Listing)
     except msgspec.DecodeError:
         return None, True
-    doubtful = (
-        stored.shelf.with_roots != recipe.shelf.with_roots
-        or (recipe.uses_project and stored.shelf.project != recipe.shelf.project)
-        or time.time() - stored.stored_at > _TRUSTED_SECONDS
+    if stored.shelf == recipe.shelf:
+        return listing, time.time() - stored.stored_at > _TRUSTED_SECONDS
+    # It is another project's. Resources and instructions are where a server speaks of that.
+    speaks_of_project = (listing.items(RESOURCES) or listing.instructions) and (
+        recipe.is_local or recipe.shelf.with_roots
     )
-    return listing, doubtful
+    if speaks_of_project:
+        lists = {kind.key: listing.items(kind) for kind in (TOOLS, PROMPTS)}
+        return Listing(listing.capabilities, None, lists), True
+    differs = recipe.uses_project or stored.shelf.with_roots != recipe.shelf.with_roots
+    return listing, differs or time.time() - stored.stored_at > _TRUSTED_SECONDS

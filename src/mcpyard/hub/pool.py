@@ -4,8 +4,10 @@ import asyncio
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from mcpyard.config.launch import Launch
-from mcpyard.config.model import Config
+from mcpyard.config.model import Config, ServerEntry
 from mcpyard.core.background import Background
 from mcpyard.core.call import Caller, Identity
 from mcpyard.core.parking import Parking
@@ -32,6 +34,7 @@ class Pool:
     ) -> None:
         self.upstreams: dict[Place, Upstream] = {}
         self._recipes: dict[Upstream, Recipe] = {}
+        self._closing: dict[asyncio.Task[None], str] = {}  # With each server's key.
         self._own_scope = own_scope
         self._memory = memory
         self._era_cache = era_cache
@@ -40,10 +43,7 @@ class Pool:
 
     async def provide(self, config: Config, scope: Scope) -> dict[str, Upstream]:
         """The scope's servers under this configuration. Only those that changed are restarted."""
-        places = {
-            key: (self._own_scope if entry.shared else scope, key)
-            for key, entry in config.enabled.items()
-        }
+        places = {key: (self._scope_of(entry, scope), key) for key, entry in config.enabled.items()}
         recipes = {place: recipe_for(config, place[1], place[0]) for place in places.values()}
         news = [
             p
@@ -65,14 +65,21 @@ class Pool:
                 upstream.begin_anew(*recalled[place], drain_seconds=DRAIN_SECONDS)
         return {key: self.upstreams[place] for key, place in places.items()}
 
+    def _scope_of(self, entry: ServerEntry, scope: Scope) -> Scope:
+        if entry.shared:
+            return self._own_scope
+        return replace(scope, roots=()) if entry.roots or entry.builtin else scope
+
     def keep_only(self, wanted: set[Upstream]) -> None:
         for place, upstream in list(self.upstreams.items()):
             if upstream not in wanted:
                 del self.upstreams[place], self._recipes[upstream]
-                self._background.spawn(upstream.close(DRAIN_SECONDS))
+                closing = self._background.spawn(upstream.close(DRAIN_SECONDS))
+                self._closing[closing] = upstream.key
+                closing.add_done_callback(self._closing.pop)
 
     def remember(self, upstream: Upstream) -> None:
-        if upstream.listing and upstream in self._recipes:
+        if upstream.listing and upstream.listed_in_full and upstream in self._recipes:
             self._memory.keep(self._recipes[upstream].shelf, upstream.listing)
 
     async def close(self) -> None:
@@ -86,9 +93,12 @@ class Pool:
         launch = Launch(config.path, key, entry, scope.project)
         target = launch.target(system_server(scope.project)._serving if entry.builtin else None)
         roots = launch.roots() or [present(uri=uri, name=name) for uri, name in scope.roots]
+        if entry.command and (earlier := [task for task, k in self._closing.items() if k == key]):
+            await asyncio.wait(earlier)
         # An instance that was started only to be listed gives way: it may hold a port or a lock.
         for other, spare in list(self.upstreams.items()):
-            if other[1] == key and other != place and spare.state == "ready" and not spare.used:
+            unneeded = spare.state == "ready" and spare.listed_in_full and not spare.used
+            if other[1] == key and other != place and unneeded:
                 await spare.stop()
         return await dial(
             target, Introduction(INFO, _RELAYED, roots or None, parking), self._era_cache

@@ -11,7 +11,6 @@ from mcpyard.config.model import Config
 from mcpyard.store.catalogues import Shelf
 from mcpyard.transport.dialing import Command
 from mcpyard.wire.errors import ConfigError
-from mcpyard.wire.fields import encode, encode_sorted
 
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
 
@@ -29,6 +28,7 @@ class Recipe(Struct, frozen=True):
 
     shelf: Shelf
     uses_project: bool  # Then another project's listing says little about this one's.
+    is_local: bool  # A process, which can see its working directory.
 
 
 def recipe_for(config: Config, key: str, scope: Scope) -> Recipe:
@@ -38,25 +38,23 @@ def recipe_for(config: Config, key: str, scope: Scope) -> Recipe:
     try:
         launch = Launch(config.path, key, entry, scope.project)
         place = None if entry.builtin else launch.target().place
-        settings += place, launch.roots()
         if isinstance(place, Command):
             paths = [os.path.join(place.cwd or "", word) for word in place.argv]
-            settings.append(_edit_times(paths))
-            uses_project = any(
-                not os.path.isabs(word) and os.path.exists(path)
-                for word, path in zip(place.argv, paths, strict=True)
-            )
+            # With the project's path left out, one project's listing can stand in for another's.
+            cwd = place.cwd if os.path.isabs(entry.cwd or "") else entry.cwd
+            settings += place.argv, sorted(place.env.items()), cwd, _edit_times(paths)
+            words = zip(place.argv, paths, strict=True)
+            uses_project = any(not os.path.isabs(w) and os.path.exists(path) for w, path in words)
+        else:
+            settings.append(place)
+        settings.append(launch.roots())
     except ConfigError as error:
         settings.append(error.message)
-    # With the project's path left out, one project's listing can stand in for another's.
-    text = encode_sorted(settings)
-    if os.path.dirname(scope.project) != scope.project:
-        project = encode(scope.project)[1:-1]
-        uses_project = uses_project or "${workspace" in encode(entry).decode()
-        text = text.replace(b'"cwd":"%s' % project, b'"cwd":"')
-    with_roots = bool(scope.roots) and not entry.roots and not entry.builtin
-    digest = hashlib.sha256(text).hexdigest()
-    return Recipe(Shelf(digest, scope.principal, scope.project, with_roots), uses_project)
+    # `ascii`, because a path or a variable may hold bytes that are no text.
+    digest = hashlib.sha256(ascii(settings).encode()).hexdigest()
+    where = ascii((scope.project, *scope.roots))
+    shelf = Shelf(digest, scope.principal, where, bool(scope.roots))
+    return Recipe(shelf, uses_project, bool(entry.command))
 
 
 def _edit_times(paths: list[str]) -> list[int]:

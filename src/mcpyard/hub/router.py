@@ -74,6 +74,9 @@ class Router:
                         await upstream.settled()
         offers = window.view.offers[kind]
         if name not in offers:
+            failing = workspace.upstreams.get(owner or "")
+            if failing and kind in failing.list_errors:
+                raise MCPError(f"{failing.key}: {failing.list_errors[kind]}")
             raise errors.unknown_name(kind.key.removesuffix("s"), name, offers)
         return offers[name]
 
@@ -121,6 +124,7 @@ class Router:
             asker = self._sealer.open(call).decode().partition("\n")[0]
             places = [p for p in places if self._window.view.markers.get(p[0].key) == asker]
         failures: list[MCPError] = []
+        routes = self._window.view.routes
         for upstream, own_uri in places:
             try:
                 outcome = await self._forward(upstream, call, call.with_params(uri=own_uri))
@@ -128,16 +132,22 @@ class Router:
                 failures.append(error)
                 continue
             if own_uri != uri and isinstance(outcome, dict):
-                routes = self._window.view.routes
                 relink_contents(outcome, partial(routes.qualified, key=upstream.key))
             if isinstance(outcome, dict) and "cacheScope" in outcome:
                 outcome["cacheScope"] = "private"  # Not every caller of the hub may see it.
             return outcome
-        if len(failures) == 1 and (
-            places[0][1] == uri or not isinstance(failures[0], ResourceNotFound)
-        ):
-            raise failures[0]
-        raise ResourceNotFound(uri)
+        for failure in failures:
+            if (
+                not isinstance(failure, ResourceNotFound)
+                and failure.code != errors.METHOD_NOT_FOUND
+            ):
+                raise failure
+        as_it_is = len(failures) == 1 and places[0][1] == uri
+        raise (
+            failures[0]
+            if as_it_is and isinstance(failures[0], ResourceNotFound)
+            else ResourceNotFound(uri)
+        )
 
     async def _complete(self, call: Call) -> Outcome:
         reference = required(call.params, "ref", dict)

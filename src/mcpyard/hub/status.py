@@ -1,5 +1,7 @@
 """A hub's state, for people."""
 
+import os
+
 from msgspec import Struct
 
 from mcpyard.hub.health import Check
@@ -38,16 +40,22 @@ class ServerStatus(Struct, rename="camel", omit_defaults=True):
 
 def status_of(upstream: Upstream, scope: Scope | None = None) -> ServerStatus:
     listing, health = upstream.listing, upstream.health
-    unhealthy = upstream.state == "ready" and health.failures_in_a_row
-    in_trouble = unhealthy or upstream.state == "failed"
+    failing = upstream.state == "failed" or (upstream.state == "ready" and health.failures_in_a_row)
+    error = (
+        health.last_error.error
+        if health.last_error and failing
+        else upstream.list_errors.get(TOOLS)
+    )
     return ServerStatus(
         upstream.key,
-        "unhealthy" if unhealthy else upstream.state,
-        None if scope is None or upstream.entry.shared else scope.project,
+        "unhealthy" if error and upstream.state == "ready" else upstream.state,
+        None
+        if scope is None or upstream.entry.shared
+        else os.fsencode(scope.project).decode(errors="replace"),
         upstream.revision,
         {noun: len(listing.items(kind)) for noun, kind in _NOUNS.items()} if listing else None,
         upstream.calls,
-        health.last_error.error if health.last_error and in_trouble else None,
+        error,
         health.history[-1].latency_ms if health.history else None,
         health.last_error,
         list(health.history),

@@ -31,6 +31,7 @@ _CALLS_WAIT_SECONDS = 2.0  # A call waits for a restart that is this close.
 _ACKNOWLEDGE_SECONDS = 1.0
 _SLOW_LIST_SECONDS = 2.0
 _MISSED_CHECKS = 3
+_IDLE_GLANCE_SECONDS = 10.0  # An edit may have shortened the wait.
 _DRAIN_POLL_SECONDS = 0.05
 
 
@@ -63,7 +64,7 @@ class Upstream:
         self._connection: Connection | None = None
         self._lister: Lister | None = None
         self._supervisor: asyncio.Task[None] | None = None
-        self._stopping: asyncio.Task[None] | None = None
+        self._leaving: set[asyncio.Task[None]] = set()  # Supervisors that are still cleaning up.
         self._stirred = asyncio.Event()  # Set, and replaced, at each change of state.
         self._retry_at = 0.0
         self._hurry = asyncio.Event()
@@ -92,12 +93,22 @@ class Upstream:
             self._enter("idle")
 
     @property
+    def list_errors(self) -> dict[methods.ListKind, str]:
+        return self._lister.errors if self._lister else {}
+
+    @property
+    def listed_in_full(self) -> bool:
+        return self._lister is not None and self._lister.complete
+
+    @property
     def calls(self) -> int:
         return self._gate.inside
 
     async def __call__(self, call: Call) -> Outcome:
         self.used = True
-        if not self._gate.try_enter():
+        if call.state is not None:
+            self._gate.inside += 1  # The calls that hold the slots may be waiting for this answer.
+        elif not self._gate.try_enter():
             await self._gate.wait_to_enter()
         try:
             call.timeout = self.entry.call_timeout
@@ -123,21 +134,26 @@ class Upstream:
             return
         self.keep_for(self.entry.idle_timeout)
         self._enter("starting")
-        self._supervisor = asyncio.create_task(self._supervise(self._stopping))
+        self._supervisor = asyncio.create_task(self._supervise())
 
     def _detach(self, drain_seconds: float) -> None:
         if self._supervisor and not self._supervisor.done():
             self._drain_seconds = drain_seconds
             self._supervisor.cancel()
-            self._stopping = self._supervisor
+        self._let_go()
+
+    def _let_go(self) -> None:
+        if self._supervisor and not self._supervisor.done():
+            self._leaving.add(self._supervisor)
+            self._supervisor.add_done_callback(self._leaving.discard)
         self._supervisor = self._connection = self._lister = None
 
     async def stop(self, drain_seconds: float = 0) -> None:
         """End the process or session. The next call starts another."""
         self._detach(drain_seconds)
         self._enter("idle")
-        if self._stopping:
-            await asyncio.wait([self._stopping])
+        if self._leaving:
+            await asyncio.wait(self._leaving)
 
     async def close(self, drain_seconds: float = 0) -> None:
         self._closed = True
@@ -192,13 +208,9 @@ class Upstream:
         if not self._closed:
             self._observer.state_changed(self)
 
-    async def _supervise(self, predecessor: asyncio.Task[None] | None) -> None:
-        if predecessor:
-            try:
-                await asyncio.wait([predecessor])  # It may hold a port or a lock.
-            except asyncio.CancelledError:
-                await asyncio.wait([predecessor])  # Whoever waits for us waits for it too.
-                raise
+    async def _supervise(self) -> None:
+        if self._leaving and self.entry.command:
+            await asyncio.wait(self._leaving)  # An earlier process may hold a port or a lock.
         failures = 0
         while True:
             began = time.monotonic()
@@ -261,7 +273,7 @@ class Upstream:
                 self._enter("ready")
             checking.spawn(self._keep_checking(connection))
             await self._until_idle(connection)
-            self._stopping, self._supervisor, self._connection = self._supervisor, None, None
+            self._let_go()
             self._enter("idle")
         finally:
             if self._connection is connection:
@@ -278,28 +290,37 @@ class Upstream:
         while missed < _MISSED_CHECKS:
             await self.health.probe(connection, self.entry.health_interval)
             # A server with one thread cannot answer while it works, and is no worse for that.
-            missed = missed + 1 if self.health.failures_in_a_row and not connection.busy else 0
+            missed = missed + (not connection.busy) if self.health.failures_in_a_row else 0
             await asyncio.sleep(self.entry.health_interval if missed < _MISSED_CHECKS else 0)
         reason = f"{self.key} failed {_MISSED_CHECKS} health checks in a row, so it is restarted."
         connection.link.closed(ConnectionFailed(reason))
 
     async def _retire(self, connection: Connection) -> None:
+        was_edited = self._drain_seconds > 0
         deadline, self._drain_seconds = time.monotonic() + self._drain_seconds, 0
         try:
             while connection.busy and time.monotonic() < deadline:
                 await asyncio.wait([connection.link.ended], timeout=_DRAIN_POLL_SECONDS)
         finally:
+            if connection.busy:
+                cause = "its configuration changed" if was_edited else "the hub stopped"
+                reason = f"{self.key} was stopped because {cause}."
+                connection.link.closed(
+                    ConnectionFailed(f"{reason} The call may have had its effect.")
+                )
             await connection.close()
 
     async def _until_idle(self, connection: Connection) -> None:
         ended = connection.link.ended
         while not ended.done():
-            if self.entry.keep_alive or self._watchers or self._gate.inside or connection.busy:
+            in_use = self._watchers or self._gate.inside or connection.busy
+            # Without its tools nobody would ever start it again, so it stays until it lists them.
+            if in_use or self.entry.keep_alive or methods.TOOLS in self.list_errors:
                 self.keep_for(self.entry.idle_timeout)
             remaining = self._needed_until - time.monotonic()
             if remaining <= 0:
                 return
-            await asyncio.wait([ended], timeout=remaining)
+            await asyncio.wait([ended], timeout=min(remaining, _IDLE_GLANCE_SECONDS))
         raise ended.result()
 
     def _listing_changed(self, lister: Lister) -> None:

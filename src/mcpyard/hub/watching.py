@@ -7,10 +7,10 @@ from functools import partial
 from msgspec.structs import replace
 
 from mcpyard.core.call import Call, Emit, Result
-from mcpyard.core.subscriptions import MAX_WATCHED, Interests, Subscription
+from mcpyard.core.subscriptions import MAX_WATCHED, Interests, Subscription, keep_listening
 from mcpyard.hub.upstream import Upstream
 from mcpyard.hub.workspace import Window
-from mcpyard.wire.errors import MCPError
+from mcpyard.wire.errors import ConnectionFailed, MCPError
 from mcpyard.wire.fields import Fields, required
 from mcpyard.wire.methods import ACKNOWLEDGED, LISTEN, RESOURCE_UPDATED
 
@@ -33,7 +33,7 @@ async def listen(window: Window, call: Call) -> Result:
             respell = partial(_public_uri, window, upstream.key, qualified)
             params = Interests(uris=tuple(uris)).as_params()
             inner = Call(LISTEN, params, call.caller, None, partial(relay.updated, respell))
-            subscriptions.append((Subscription(upstream.watch, inner), uris))
+            subscriptions.append((Subscription(partial(_watch, window, upstream.key), inner), uris))
         accepted: set[str | None] = set()
         for subscription, uris in subscriptions:
             accepted.update(map(uris.get, await _accepted_uris(subscription)))
@@ -42,6 +42,17 @@ async def listen(window: Window, call: Call) -> Result:
     finally:
         for subscription, _ in subscriptions:
             subscription.cancel()
+
+
+async def _watch(window: Window, key: str, call: Call) -> Result:
+    """By the server's key, so that it outlasts the server being switched off and on again."""
+
+    async def watch_current(attempt: Call) -> Result:
+        if key not in window.workspace.upstreams:
+            raise ConnectionFailed(f"{key} is no longer configured.", sent=False)
+        return await window.workspace.upstreams[key].watch(attempt)
+
+    return await keep_listening(watch_current, call, lambda: True)
 
 
 def _public_uri(window: Window, key: str, qualified: bool, uri: str) -> str | None:

@@ -17,7 +17,6 @@ from mcpyard.era.outbound.negotiation import Negotiation
 from mcpyard.transport.memory import MemoryChannel, Serving
 from mcpyard.transport.process import ProcessChannel
 from mcpyard.wire.errors import ConnectionFailed, MCPError
-from mcpyard.wire.fields import encode_sorted
 
 START_TIMEOUT = 60.0
 _SHORTEST_SECRET = 8
@@ -77,7 +76,7 @@ async def dial(target: Target, introduction: Introduction, cache: Path | None) -
 def _memory(target: Target, cache: Path | None) -> EraMemory | None:
     if cache is None or target.protocol or callable(target.place):
         return None
-    return EraMemory(cache, encode_sorted(_identity(target.place)))
+    return EraMemory(cache, ascii(_identity(target.place)).encode())
 
 
 def _identity(place: Command | Address) -> object:

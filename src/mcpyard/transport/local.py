@@ -30,7 +30,7 @@ _MAX_CONNECTIONS = 1024
 class Greeting(Struct):
     secret: str
     purpose: Literal["join", "status", "stop"]
-    project: str | None = None
+    project: bytes | None = None  # A path need not be text.
     bundle: str | None = None
 
 
@@ -104,9 +104,8 @@ class _Visitor(asyncio.Protocol):
             return
         self._deadline.cancel()
         if greeting.purpose == "join":
-            identity = msgspec.structs.replace(
-                OWNER, project=greeting.project, bundle=greeting.bundle
-            )
+            project = os.fsdecode(greeting.project) if greeting.project else None
+            identity = msgspec.structs.replace(OWNER, project=project, bundle=greeting.bundle)
             self.duplex = Duplex(self._door.service, identity, self)
             self._write(b"{}\n")
         else:
@@ -146,7 +145,7 @@ async def knock(
     reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=MAX_UNREAD_BYTES)
     try:
         writer.write(encode(greeting) + b"\n")
-        reply = await asyncio.wait_for(reader.readline(), 6 * _GREETING_SECONDS)
+        reply = await asyncio.wait_for(reader.readline(), 3 * _GREETING_SECONDS)
         if not reply:
             raise ConnectionResetError("The hub hung up.")
     except BaseException:

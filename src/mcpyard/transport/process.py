@@ -4,12 +4,14 @@ import asyncio
 import logging
 import os
 import signal
+import stat
 import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import cast
 
+from mcpyard.core.warnings import Warnings
 from mcpyard.era.outbound.channel import Channel, ProcessEnded, Receiver
 from mcpyard.transport.environment import child_environment, locate
 from mcpyard.transport.lineage import Lineage
@@ -39,8 +41,9 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         self._argv = argv
         self._env = child_environment(env)
         self._cwd = cwd
-        self._redact = redact
+        self.redact = redact
         self._lines = LineSplitter()
+        self._warnings = Warnings(name)
         self._stderr_rest = b""
         self._stderr: deque[str] = deque(maxlen=_STDERR_LINES)
         self._process: asyncio.SubprocessTransport | None = None
@@ -54,7 +57,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         try:
             program, env = locate(self._argv[0], self._env, self._cwd)
         except ConnectionFailed as error:
-            raise ConnectionFailed(self._redact(error.message), sent=False) from None
+            raise ConnectionFailed(self.redact(error.message), sent=False) from None
         try:
             self._lineage = Lineage()
             # A session of its own lets us end the child's children with it.
@@ -68,7 +71,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
             )
         except (OSError, ValueError) as error:
             reason = f"The command {self._argv[0]!r} cannot be run: {error}."
-            raise ConnectionFailed(self._redact(reason), sent=False) from None
+            raise ConnectionFailed(self.redact(reason), sent=False) from None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._process = cast(asyncio.SubprocessTransport, transport)
@@ -87,6 +90,20 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
             error = ConnectionFailed(f"{self._name} has stopped reading its input.", sent=False)
             self._receiver.request_failed(request_id, error)
 
+    def has_unread_input(self) -> bool:
+        if sys.platform == "win32" or self._stdin.is_closing():
+            return False
+        import fcntl
+        import termios
+
+        self._writer.flush()
+        end = self._stdin.get_extra_info("pipe") or self._stdin.get_extra_info("socket")
+        with suppress(OSError, AttributeError):
+            is_pipe = stat.S_ISFIFO(os.fstat(end.fileno()).st_mode)
+            question = termios.FIONREAD if is_pipe else termios.TIOCOUTQ
+            return any(fcntl.ioctl(end.fileno(), question, bytes(4)))
+        return False
+
     def _write(self, data: bytes) -> None:
         if not self._stdin.is_closing():
             self._stdin.write(data)
@@ -96,8 +113,11 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
             self._read_stderr(data)
             return
         for line in self._lines.feed(data):
-            incoming = decode(line) if isinstance(line, bytes) else line
-            if isinstance(line, bytes) and _is_noise(incoming):
+            if not isinstance(line, bytes):
+                self._receiver.received(line)
+            elif b'"jsonrpc"' not in line and b'"id"' not in line:
+                self._warn_of_noise(line)
+            elif _is_noise(incoming := decode(line)):
                 self._skip_noise(line)
             else:
                 self._receiver.received(incoming)
@@ -109,9 +129,11 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         if incoming is not None and not _is_noise(incoming):
             line = line[:start]
             self._receiver.received(incoming)
-        log.warning(
-            "%s wrote to stdout what is not MCP (skipped): %s", self._name, self._text(line)
-        )
+        self._warn_of_noise(line)
+
+    def _warn_of_noise(self, line: bytes) -> None:
+        text = f"{self._name} wrote to stdout what is not MCP (skipped): {self._text(line)}"
+        self._warnings.warn(text)
 
     def _read_stderr(self, data: bytes) -> None:
         *lines, rest = (self._stderr_rest + data).split(b"\n")
@@ -122,11 +144,11 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
                 log.getChild("stderr").info("%s: %s", self._name, text)
 
     def _text(self, line: bytes) -> str:
-        text = self._redact(line[: 2 * _SHOWN_BYTES].decode(errors="replace"))
+        text = self.redact(line[: 2 * _SHOWN_BYTES].decode(errors="replace"))
         return text[:_SHOWN_BYTES].rstrip()
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
-        if fd == 1:
+        if fd != 2:
             self._begin_closing()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -152,7 +174,9 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
             self._writer.flush()
             self._stdin.close()
             if not await self._exits_within(_GRACE_SECONDS):
-                self._receiver.closed(ConnectionFailed(f"{self._name} closed its output."))
+                self._receiver.closed(
+                    ConnectionFailed(f"{self._name} closed its input or its output.")
+                )
                 self._signal(force=False)
                 await self._exits_within(_GRACE_SECONDS)
             self._signal(force=True)

@@ -159,6 +159,7 @@ async def serve_stdio(service: Service, identity: Identity = OWNER) -> None:
     await stdio.open()
     try:
         await stdio.finished.wait()
+        service.draining = True
         await duplex.drain(DRAIN_SECONDS)
     finally:
         await stdio.close()

@@ -20,6 +20,9 @@ class MCPError(Exception):
     """The root of every error that mcpyard raises. In a handler, it becomes a JSON-RPC error."""
 
     def __init__(self, message: str, code: int = INTERNAL_ERROR, data: Any = None) -> None:
+        message = str(message)
+        if not message.isascii():  # It may quote a path that is no text, and must still be sent.
+            message = message.encode(errors="replace").decode()
         super().__init__(message)
         self.message = message
         self.code = code

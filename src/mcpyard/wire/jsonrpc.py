@@ -56,6 +56,7 @@ _decode_message = msgspec.json.Decoder(Message).decode
 _decode_id: Callable[[bytes | Raw], RequestId | None] = msgspec.json.Decoder(
     RequestId | None
 ).decode
+_decode_keys = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_outline = msgspec.json.Decoder(dict[str, Raw] | list[Raw]).decode
 
 
@@ -72,7 +73,9 @@ def decode(data: bytes) -> Incoming:
         return _diagnose(data, error)
     if message.method is None:
         if (message.result is None) == (message.error is None):
-            return _invalid("it needs `method`, or one of `result` and `error`", message.request_id)
+            is_response = not _decode_keys(data).keys().isdisjoint(("result", "error"))
+            reason = "it needs `method`, or else an object as one of `result` and `error`"
+            return _invalid(reason, message.request_id, is_response)
     elif message.id is None:
         return _invalid("`id` must be a string or an integer, not null", None)
     return message
@@ -108,6 +111,9 @@ def _diagnose(data: bytes, error: Exception) -> Incoming:
         if not 0 < len(outline) <= MAX_BATCH:
             return _invalid(f"a batch holds from 1 to {MAX_BATCH} messages", None)
         return [_decode_member(bytes(member)) for member in outline]
+    # PHP writes an empty object as an empty array.
+    if empty := [key for key in ("params", "result") if bytes(outline.get(key, b"")) == b"[]"]:
+        return decode(encode(outline | {key: {} for key in empty}))
     is_response = "method" not in outline and ("result" in outline or "error" in outline)
     return _invalid(str(error), read_id(outline.get("id")), is_response)
 

@@ -4,12 +4,15 @@ import asyncio
 
 from mcpyard.core.call import Identity
 from mcpyard.era.inbound import stateless
-from mcpyard.era.inbound.service import Outlet, Service
+from mcpyard.era.inbound.service import CUT_SHORT, Outlet, Service
 from mcpyard.era.inbound.session import Session
 from mcpyard.era.vocabulary import INITIALIZE
 from mcpyard.wire.errors import INVALID_REQUEST, MCPError
 from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId, encode_error
 from mcpyard.wire.methods import LISTEN
+
+_MAX_YOUNG = 64
+_YOUNG_SECONDS = 0.25
 
 
 class Duplex:
@@ -17,6 +20,9 @@ class Duplex:
         self.session = Session(service, identity, outlet)
         self._outlet = outlet
         self._listens: set[RequestId] = set()
+        self._young: set[RequestId] = set()  # Those that started a moment ago.
+        self._queue = asyncio.Lock()
+        self._room = asyncio.Event()
         self._handshake: asyncio.Task[None] | None = None
         self._batches: set[asyncio.Task[None]] = set()
 
@@ -25,7 +31,7 @@ class Duplex:
             request_id = incoming.request_id
             if incoming.method is None or request_id is None:
                 self.session.accept(incoming)
-            elif error := self.session.admit(request_id):
+            elif error := self.session.admit(request_id, incoming):
                 self._outlet.send(encode_error(request_id, error))
             else:
                 task = asyncio.create_task(self._serve(request_id, incoming, self._handshake))
@@ -34,6 +40,7 @@ class Duplex:
                     self._handshake = task
                 elif incoming.method == LISTEN:
                     self._listens.add(request_id)
+                    task.add_done_callback(lambda _: self._listens.discard(request_id))
         elif isinstance(incoming, list):
             batch = asyncio.create_task(self._serve_batch(incoming, self._handshake))
             self._batches.add(batch)
@@ -50,6 +57,9 @@ class Duplex:
         try:
             if handshake is not None and not handshake.done():
                 await asyncio.wait([handshake])  # A script may pipe in all its lines at once.
+            if self._outlet.congested or len(self._young) >= _MAX_YOUNG or self._queue.locked():
+                await self._wait_for_room()
+            self._young.add(request_id)
             if stateless.is_stateless(request):
                 response, _ = await stateless.respond(
                     session.service, request_id, request, session.caller.identity, self._outlet
@@ -57,12 +67,27 @@ class Duplex:
             else:
                 response = await session.respond(request_id, request, self._outlet)
         finally:
-            self._listens.discard(request_id)
+            self._young.discard(request_id)
+            self._room.set()
             wanted = session.running.get(request_id) is asyncio.current_task()
             if wanted:
                 del session.running[request_id]
         if wanted:
             self._outlet.send(response)
+
+    async def _wait_for_room(self) -> None:
+        """Requests start in waves, so that a client that reads no results soon gets no more.
+
+        Calls that take a while stop counting, or they would keep others out.
+        """
+        async with self._queue:
+            while self._outlet.congested or len(self._young) >= _MAX_YOUNG:
+                self._room.clear()
+                try:
+                    async with asyncio.timeout(_YOUNG_SECONDS):
+                        await self._room.wait()
+                except TimeoutError:
+                    self._young.clear()
 
     async def _serve_batch(
         self, batch: list[Message | Malformed], handshake: asyncio.Task[None] | None
@@ -83,6 +108,8 @@ class Duplex:
             self._outlet.send(stateless.listen_ended(session.service, request_id))
         if running := {*session.running.values(), *self._batches}:
             await asyncio.wait(running, timeout=seconds)
+        for request_id in session.running:
+            self._outlet.send(encode_error(request_id, MCPError(CUT_SHORT)))
         await self.close()
 
     async def close(self) -> None:
@@ -114,7 +141,7 @@ async def respond_to_batch(
         elif member.method == INITIALIZE:
             error = MCPError("`initialize` cannot be part of a batch.", INVALID_REQUEST)
             responses.append(encode_error(request_id, error))
-        elif refused := session.admit(request_id):
+        elif refused := session.admit(request_id, member):
             responses.append(encode_error(request_id, refused))
         else:
             task = asyncio.create_task(session.respond(request_id, member, outlet))

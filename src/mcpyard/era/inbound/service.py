@@ -10,10 +10,20 @@ from mcpyard.core.call import LOG_RANKS, Handler
 from mcpyard.era.vocabulary import PROGRESS_TOKEN
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError
 from mcpyard.wire.fields import Fields, encode
-from mcpyard.wire.jsonrpc import encode_notification
-from mcpyard.wire.methods import LOG, PROGRESS, SERVER_INFO
+from mcpyard.wire.jsonrpc import Message, encode_notification
+from mcpyard.wire.methods import (
+    ACKNOWLEDGED,
+    CHANGE_FILTERS,
+    LOG,
+    PROGRESS,
+    RESOURCE_UPDATED,
+    SERVER_INFO,
+)
 
 log = logging.getLogger("mcpyard")
+
+
+_MAX_UNREAD_CHANGES = 1024
 
 
 class Service:
@@ -30,10 +40,20 @@ class Service:
         `find_bundle` raises for a name that is no bundle. Only a hub has any.
         """
         self.find_bundle = find_bundle
+        self.draining = False
         self.handler = handler
         self.info = info
         self.wants_roots = wants_roots
         self.result_meta = Raw(encode({SERVER_INFO: info}))
+
+    def refusal(self, request: Message) -> MCPError | None:
+        """While we shut down, only a request that continues an earlier one may start."""
+        if self.draining and "requestState" not in (request.params or ()):
+            return MCPError("The server is shutting down, so this was not started. Try again.")
+        return None
+
+
+CUT_SHORT = "The server shut down during this call, which may or may not have had its effect."
 
 
 class Outlet(Protocol):
@@ -52,6 +72,7 @@ class Notifier(Struct):
     outlet: Outlet
     progress_token: Any
     log_level: str | None
+    unread: set[bytes] | None = None  # Changes announced since the client fell behind.
 
     def emit(self, method: str, params: Fields) -> None:
         if method == PROGRESS:
@@ -61,7 +82,14 @@ class Notifier(Struct):
         elif method == LOG and self.log_level is None:
             return
         if not self.outlet.congested:
+            self.unread = None
             self.outlet.send(encode_notification(method, params))
+        elif method in CHANGE_FILTERS or method in (RESOURCE_UPDATED, ACKNOWLEDGED):
+            # Progress and logs can be done without. A change must be told, but only once.
+            data, self.unread = encode_notification(method, params), self.unread or set()
+            if data not in self.unread and len(self.unread) < _MAX_UNREAD_CHANGES:
+                self.unread.add(data)
+                self.outlet.send(data)
 
 
 def checked_level(level: Any) -> str:

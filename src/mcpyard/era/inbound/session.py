@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -43,15 +44,17 @@ class Session:
         self._last_question = int.from_bytes(os.urandom(3)) * 64
         self._listens: dict[str | None, Subscription] = {}  # By URI; None is for list changes.
         self._roots_known = True
-        self._roots_lock = asyncio.Lock()
+        self._learning: asyncio.Task[None] | None = None
+        self._learning_until = 0.0
+        self._has_forwarded = False
 
-    def admit(self, request_id: RequestId) -> MCPError | None:
+    def admit(self, request_id: RequestId, request: Message) -> MCPError | None:
         """Why this request cannot start now, or None. The transport then enters it in `running`."""
         if request_id in self.running:
             return MCPError(f"Request id {request_id!r} is still in use.", errors.INVALID_REQUEST)
         if len(self.running) >= MAX_RUNNING:
             return MCPError(f"{MAX_RUNNING} requests are already running, which is the limit.")
-        return None
+        return self.service.refusal(request)
 
     async def respond(self, request_id: RequestId, request: Message, outlet: Outlet) -> bytes:
         method = request.method or ""
@@ -87,6 +90,8 @@ class Session:
         self._listens.clear()
 
     def close(self) -> None:
+        if self._learning:
+            self._learning.cancel()
         self.stop_listening()
         while self.running:
             self.running.popitem()[1].cancel()
@@ -104,7 +109,7 @@ class Session:
             )
         if method == words.SET_LEVEL:
             self._log_level = checked_level(field(params, "level", str))
-            await self._listen(None)
+            await self._listen_for_changes()
         elif method == words.SUBSCRIBE:
             await self._learn_roots(outlet)
             await self._subscribe(required(params, "uri", str))
@@ -135,7 +140,7 @@ class Session:
         self.stop_listening()
         self.revision = revision
         self._roots_known = not self._should_learn_roots()
-        await self._listen(None)
+        await self._listen_for_changes()
         return present(
             protocolVersion=revision.name,
             capabilities=offered,
@@ -146,8 +151,9 @@ class Session:
     async def _forward(self, method: str, params: Fields, outlet: Outlet) -> Result:
         if method in _STATELESS_ONLY:
             raise errors.unknown_method(method)
-        if not self._roots_known:
+        if not self._roots_known or self._learning:
             await self._learn_roots(outlet)
+        self._has_forwarded = True
         meta = token = None
         if "_meta" in params:
             meta = field(params, "_meta", dict, {})
@@ -184,50 +190,59 @@ class Session:
             reply.set_result(answer)
 
     async def _subscribe(self, uri: str) -> None:
-        if uri in self._listens and not self._listens[uri].task.done():
-            return
         if len(self._listens) > MAX_WATCHED:
-            raise MCPError(
-                f"At most {MAX_WATCHED} resources can be watched.", errors.INVALID_PARAMS
-            )
-        if not (await self._listen(uri)).uris:
-            if listen := self._listens.pop(uri, None):
-                listen.cancel()
-            raise MCPError(f"No server here reports changes to {uri}.", errors.INVALID_PARAMS)
+            reason = f"At most {MAX_WATCHED} resources can be watched."
+            raise MCPError(reason, errors.INVALID_PARAMS)
+        if uri not in self._listens or self._listens[uri].task.done():
+            self._start_listening(uri)
+        while listen := self._listens.get(uri):  # A change of roots may replace it meanwhile.
+            with suppress(MCPError):
+                if (await listen.accepted()).uris:
+                    return
+            if self._listens.get(uri) is listen:
+                self._listens.pop(uri).cancel()
+                reason = f"No server here reports changes to {uri}."
+                raise listen.error or MCPError(reason, errors.INVALID_PARAMS)
 
-    async def _listen(self, uri: str | None) -> Interests:
-        wanted, level = (
-            (ALL_CHANGES, self._log_level) if uri is None else (Interests(uris=(uri,)), None)
-        )
+    def _start_listening(self, uri: str | None) -> Subscription:
+        wanted = ALL_CHANGES if uri is None else Interests(uris=(uri,))
+        level = self._log_level if uri is None else None
         emit = Notifier(self._standing, None, level).emit
         call = Call(methods.LISTEN, wanted.as_params(), self.caller, None, emit, level)
         if earlier := self._listens.get(uri):
             earlier.cancel()
         listen = self._listens[uri] = Subscription(self.service.handler, call)
-        try:
-            return await listen.accepted()
-        except MCPError:
-            if uri is None:
-                return Interests()
-            self._listens.pop(uri, None)
-            raise
+        return listen
+
+    async def _listen_for_changes(self) -> None:
+        with suppress(MCPError):  # A handler need not have any to tell.
+            await self._start_listening(None).accepted()
 
     def _should_learn_roots(self) -> bool:
         wanted = self.service.wants_roots and self.caller.identity.local
         return wanted and supports(self.caller, "roots")
 
     async def _learn_roots(self, outlet: Outlet) -> None:
-        async with self._roots_lock:
-            if self._roots_known:
-                return
-            roots = self.caller.roots
-            with suppress(MCPError, TimeoutError):
-                async with asyncio.timeout(_ROOTS_SECONDS):
-                    answer = await self._ask(outlet, Question(methods.LIST_ROOTS))
-                roots = tuple((r.uri, r.name) for r in field(answer, "roots", list[Root], []))
+        """Requests wait a moment for the answer. One that comes later still counts."""
+        if not self._roots_known:
             self._roots_known = True
-            if roots != self.caller.roots:
-                self.caller = replace(self.caller, roots=roots)
-                for uri in list(self._listens):
-                    with suppress(MCPError):
-                        await self._listen(uri)
+            if self._learning:
+                self._learning.cancel()
+            self._learning = asyncio.create_task(self._adopt_roots(outlet))
+            self._learning_until = time.monotonic() + _ROOTS_SECONDS
+        if self._learning and not self._learning.done():
+            await asyncio.wait([self._learning], timeout=self._learning_until - time.monotonic())
+
+    async def _adopt_roots(self, outlet: Outlet) -> None:
+        roots = self.caller.roots
+        with suppress(MCPError):
+            answer = await self._ask(outlet, Question(methods.LIST_ROOTS))
+            roots = tuple((r.uri, r.name) for r in field(answer, "roots", list[Root], []))
+        if roots == self.caller.roots:
+            return
+        self.caller = replace(self.caller, roots=roots)
+        for uri in list(self._listens):
+            self._start_listening(uri)
+        if self._has_forwarded:  # What it has listed so far came from servers without these roots.
+            for method, params in ALL_CHANGES.everything():
+                self._standing.send(jsonrpc.encode_notification(method, params))

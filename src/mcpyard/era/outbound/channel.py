@@ -1,6 +1,7 @@
 """What a transport provides for talking to a server."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Protocol
 
 from mcpyard.wire.errors import ConnectionFailed, MCPError
@@ -43,6 +44,8 @@ class Channel(ABC):
     stream_per_request = False  # Requests carry headers, and each reply has its own stream.
     predates_stateless = False  # No stateless server offers this transport, so probing is futile.
 
+    redact: Callable[[str], str] = staticmethod(str)  # Masks secrets in what the server says.
+
     @abstractmethod
     async def open(self, receiver: Receiver) -> None: ...
 
@@ -60,6 +63,10 @@ class Channel(ABC):
 
     def drop(self, request_id: RequestId) -> None:  # noqa: B027
         """Stop reading the stream of this request, if it has one."""
+
+    def has_unread_input(self) -> bool:
+        """Whether the server is known not to have read what it was sent, as while it starts."""
+        return False
 
     def last_output(self) -> str:
         """What the server last said outside the protocol, as a sentence to append to an error."""

@@ -1,5 +1,6 @@
 """What connections to servers of both eras have in common."""
 
+import logging
 from abc import ABC, abstractmethod
 from typing import Any
 
@@ -15,6 +16,8 @@ from mcpyard.wire import methods
 from mcpyard.wire.errors import CallTimeout, ConnectionFailed, MCPError
 from mcpyard.wire.fields import Fields, RawFields, field
 from mcpyard.wire.jsonrpc import RequestId, encode_notification, id_in
+
+log = logging.getLogger("mcpyard")
 
 # Requests that report no progress, and are never taken for the source of a question or a log.
 _QUIET_METHODS = SESSION_ONLY_METHODS | {methods.DISCOVER, methods.LISTEN, *methods.LISTS}
@@ -92,10 +95,15 @@ class Connection(ABC):
         return [r for r in self.link.pending.values() if r.call.method not in _QUIET_METHODS]
 
     def _relay_to_caller(self, method: str, params: Fields, related: RequestId | None) -> bool:
-        """Pass on a notification that names no request, unless its caller would be a guess."""
+        """Pass on a notification that names no request. False if it came outside any call."""
         calls = self._open_calls(related)
-        if not calls or any(other.call.caller != calls[0].call.caller for other in calls):
+        if not calls:
             return False
+        if any(other.call.caller != calls[0].call.caller for other in calls):
+            log.debug(
+                "%s: %s is dropped, as several clients have calls open.", self.link.name, method
+            )
+            return True
         if method == methods.LOG:
             level = field(params, "level", str, "info")
             calls = [request for request in calls if request.call.wants_log(level)]

@@ -1,13 +1,15 @@
 """Requests in flight on one channel: their ids, their deadlines and their responses."""
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from mcpyard.core.call import Call, Result
 from mcpyard.core.parking import LiveCall
+from mcpyard.core.warnings import Warnings
 from mcpyard.era.outbound.channel import Channel
 from mcpyard.era.vocabulary import OLD_RESOURCE_NOT_FOUND
 from mcpyard.wire import jsonrpc, methods
@@ -20,8 +22,6 @@ from mcpyard.wire.errors import (
 )
 from mcpyard.wire.fields import Fields
 from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId
-
-log = logging.getLogger("mcpyard")
 
 
 class OpenRequest(LiveCall):
@@ -36,7 +36,7 @@ class OpenRequest(LiveCall):
 
 
 class Link:
-    """The connection that uses a link sets its three `on_` callbacks."""
+    """The connection that uses a link sets its `on_` callbacks."""
 
     def __init__(self, channel: Channel, name: str) -> None:
         self.channel = channel
@@ -46,9 +46,15 @@ class Link:
         self.on_message: Callable[[Message, RequestId | None], None] = lambda message, related: None
         self.on_cancel: Callable[[int], None] = channel.drop
         self.on_expiry: Callable[[], None] = lambda: None
+        self.on_settled: Callable[[], None] = lambda: None
+        self._warnings = Warnings(name)
         self._last_id = 0
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_time = math.inf
+
+    def warn(self, text: str) -> None:
+        """For anything that quotes the server, which may give away a secret, or never stop."""
+        self._warnings.warn(self.channel.redact(text))
 
     def next_id(self) -> int:
         self._last_id += 1
@@ -80,6 +86,7 @@ class Link:
     def _cancel(self, request_id: int) -> None:
         if self.pending.pop(request_id, None) and not self.ended.done():
             self.on_cancel(request_id)
+            self.on_settled()
 
     def _set_alarm(self, when: float) -> None:
         """One timer serves every request, as setting one for each would cost more than the call."""
@@ -114,8 +121,13 @@ class Link:
                     if isinstance(outcome, MCPError):
                         outcome = _classified(request.call, outcome)
                     request.settle(outcome)
+                    self.on_settled()
+                elif (
+                    isinstance(request_id, str) and request_id.isdecimal() and len(request_id) < 20
+                ):
+                    self.received(replace(incoming, id=int(request_id)))  # Ours, sent back as text.
             elif incoming.error:
-                log.warning("%s reports an error: %s", self.name, incoming.error.message)
+                self.warn(f"{self.name} reports an error: {incoming.error.message}")
         elif isinstance(incoming, list):
             for member in incoming:
                 self.received(member, related)
@@ -126,7 +138,7 @@ class Link:
         try:
             self.on_message(message, related)
         except MCPError as error:
-            log.warning("%s sent a faulty %s: %s", self.name, message.method, error.message)
+            self.warn(f"{self.name} sent a faulty {message.method}: {error.message}")
             if message.request_id is not None:
                 self.channel.send(jsonrpc.encode_error(message.request_id, error))
 
@@ -135,11 +147,12 @@ class Link:
         if fault.is_response and fault.request_id in self.pending:
             self.request_failed(fault.request_id, MCPError(reason))
         else:
-            log.warning("%s", reason)
+            self.warn(reason)
 
     def request_failed(self, request_id: RequestId, error: MCPError) -> None:
         if request := self.pending.pop(request_id, None):
             request.settle(error)
+            self.on_settled()
 
     def session_expired(self) -> None:
         self.on_expiry()
@@ -147,6 +160,8 @@ class Link:
     def closed(self, error: ConnectionFailed) -> None:
         if self.ended.done():
             return
+        error.message = self.channel.redact(error.message)
+        error.args = (error.message,)
         self.ended.set_result(error)
         if self._alarm:
             self._alarm.cancel()

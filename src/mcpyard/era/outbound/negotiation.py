@@ -1,8 +1,8 @@
 """Finding out which era a server speaks, and connecting in it.
 
 The probe is `server/discover`. An old server may answer it with an error, ignore it, stop reading,
-or exit, and a new one may merely be slow to start. So silence decides nothing: after a moment the
-handshake is sent as well, and the server's answers settle it.
+or exit, and a new one may merely be slow to start. So silence decides nothing: a moment after the
+server has read the probe, the handshake is sent as well, and its answers settle it.
 """
 
 import asyncio
@@ -22,6 +22,7 @@ from mcpyard.wire.fields import field
 from mcpyard.wire.methods import DISCOVER
 
 _PROBE_SECONDS = 2.0
+_GLANCE_SECONDS = 0.1
 _WEDGED_SECONDS = 10.0
 _NO_VERDICT_STATUSES = (401, 403, 407, 429, 502, 503, 504)
 
@@ -109,6 +110,9 @@ class Negotiation:
         new = StatelessConnection(link, self._introduction, NEWEST)
         probe = asyncio.create_task(self._probe(new))
         try:
+            await asyncio.wait([probe], timeout=_GLANCE_SECONDS)
+            while not probe.done() and link.channel.has_unread_input():
+                await asyncio.wait([probe], timeout=_GLANCE_SECONDS)
             await asyncio.wait(
                 [probe], timeout=None if link.channel.stream_per_request else patience
             )

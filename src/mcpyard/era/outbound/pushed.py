@@ -1,7 +1,8 @@
 """Requests that an old server pushes at us, and finding the call that each belongs to."""
 
 import asyncio
-import logging
+
+from msgspec import Struct
 
 from mcpyard.core.call import Question
 from mcpyard.core.questions import refusal
@@ -13,15 +14,19 @@ from mcpyard.wire.fields import Fields
 from mcpyard.wire.jsonrpc import RequestId, encode_error, encode_result
 from mcpyard.wire.methods import ELICIT, LIST_ROOTS, SAMPLE
 
-log = logging.getLogger("mcpyard")
-
 _REJECTED = -1  # The code that the specification's examples give to a refused sampling request.
+
+
+class _Open(Struct):
+    answer: asyncio.Future[Fields]
+    candidates: list[OpenRequest]  # The calls that were open when it came. One of them asks it.
 
 
 class PushedQuestions:
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._open: dict[RequestId, asyncio.Future[Fields]] = {}
+        self._open: dict[RequestId, _Open] = {}
+        link.on_settled = self._review
 
     def put(
         self, question_id: RequestId, question: Question, calls: list[OpenRequest], to: Revision
@@ -31,29 +36,39 @@ class PushedQuestions:
             raise MCPError(f"Method not found: {question.method}", METHOD_NOT_FOUND)
         request = _choose(question, calls)
         if isinstance(request, str):
-            log.warning("%s: %s was declined, as %s.", self._link.name, question.method, request)
+            self._link.warn(f"{self._link.name}: {question.method} was declined, as {request}.")
             self._link.channel.send(_declined(question_id, question, request))
             return
 
         def reply(answer: asyncio.Future[Fields]) -> None:
-            if self._open.pop(question_id, None) is None:
+            if self._open.pop(question_id, None) is None or self._link.ended.done():
                 return
-            request.renew()
+            remaining = [call for call in calls if call.outcome is None]
+            for call in remaining:
+                call.renew()
             try:
-                if answer.cancelled():
+                if not answer.cancelled():
+                    fitted = downgrade_answer(to, question, answer.result())
+                    self._link.channel.send(encode_result(question_id, fitted))
+                elif remaining:  # Our guess has ended, so it was another's.
+                    self.put(question_id, question, remaining, to)
+                else:
                     raise MCPError("The call that this request belongs to has ended.", _REJECTED)
-                data = encode_result(question_id, downgrade_answer(to, question, answer.result()))
             except MCPError as error:
-                data = encode_error(question_id, error)
-            if not self._link.ended.done():
-                self._link.channel.send(data)
+                self._link.channel.send(encode_error(question_id, error))
 
-        self._open[question_id] = answer = request.ask(question)
+        answer = request.ask(question, guest=len(calls) > 1)
+        self._open[question_id] = _Open(answer, calls)
         answer.add_done_callback(reply)
 
     def withdraw(self, question_id: RequestId) -> None:
-        if answer := self._open.pop(question_id, None):
-            answer.cancel()
+        if question := self._open.pop(question_id, None):
+            question.answer.cancel()
+
+    def _review(self) -> None:
+        for question in self._open.values():
+            if all(call.outcome is not None for call in question.candidates):
+                question.answer.cancel()
 
 
 def _choose(question: Question, calls: list[OpenRequest]) -> OpenRequest | str:

@@ -69,7 +69,9 @@ class SessionConnection(Connection):
                 f"it must be one of {', '.join(WITH_SESSIONS)}."
             )
         self.revision = WITH_SESSIONS[version]
-        capabilities = field(reply, "capabilities", dict, {})
+        capabilities = (
+            field(reply, "capabilities", dict, {}) if plain(reply.get("capabilities")) else {}
+        )
         self._may_have_task_tools = capabilities.pop("tasks", None) is not None
         self.discovery = present(
             supportedVersions=[version],
@@ -193,7 +195,7 @@ class SessionConnection(Connection):
         try:
             await self._housekeep(method, params)
         except MCPError as error:
-            log.debug("%s refused %s: %s", self.link.name, method, error.message)
+            log.debug("%s refused %s with code %d.", self.link.name, method, error.code)
             return False
         return True
 

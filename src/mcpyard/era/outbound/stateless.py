@@ -20,6 +20,7 @@ from mcpyard.wire.jsonrpc import Message, RequestId, id_in
 
 log = logging.getLogger("mcpyard")
 
+_RECHECK_SECONDS = 10
 _MAX_MIRRORING_TOOLS = 100_000
 
 
@@ -94,12 +95,22 @@ class StatelessConnection(Connection):
             listing = Call(methods.TOOLS.method, {}, call.caller, timeout=call.timeout)
             await read_list(self, listing, self.link.name)
             return await self.send(replace(call, param_headers=None))
-        if error.code == errors.UNSUPPORTED_VERSION or _is_session_complaint(error):
+        if _doubts_the_era(error) and (
+            call.method == methods.DISCOVER or await self._era_is_gone()
+        ):
             # The server was replaced by one of another era, which a fresh connection will detect.
             reason = f"{self.link.name} no longer speaks {self.revision.name}: {error.message}"
             self.link.closed(ConnectionFailed(reason))
             raise ConnectionFailed(reason, sent=False)
         raise error
+
+    async def _era_is_gone(self) -> bool:
+        """A proxy may have refused only that request, and other calls must not suffer for it."""
+        try:
+            await self.send(Call(methods.DISCOVER, {}, timeout=_RECHECK_SECONDS))
+        except MCPError as error:
+            return _doubts_the_era(error)
+        return False
 
     def _learn_mirroring(self, page: Result) -> None:
         listed = as_raw(page.get(methods.TOOLS.key))
@@ -149,5 +160,6 @@ def _read_questions(result: Result) -> InputRequired:
     return InputRequired(questions, state, {k: v for k, v in result.items() if k not in known})
 
 
-def _is_session_complaint(error: MCPError) -> bool:
-    return isinstance(error, HttpRefusal) and error.status == 400
+def _doubts_the_era(error: MCPError) -> bool:
+    refused = isinstance(error, HttpRefusal) and error.status == 400
+    return refused or error.code == errors.UNSUPPORTED_VERSION

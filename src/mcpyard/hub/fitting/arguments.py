@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from mcpyard.core.references import follow
 from mcpyard.core.validation import SchemaCheck
-from mcpyard.hub.fitting.references import follow
 from mcpyard.wire.fields import as_raw, plain
 from mcpyard.wire.jsonrpc import too_deep
 

@@ -5,7 +5,7 @@ A rewrite only ever loosens a schema. Calls are still checked against the origin
 
 from typing import Any
 
-from mcpyard.hub.fitting.references import follow
+from mcpyard.core.references import follow
 from mcpyard.wire.fields import encode
 
 Schema = dict[str, Any]
@@ -32,6 +32,7 @@ _OPENAPI = frozenset(
     minimum maximum minLength maxLength minItems maxItems pattern
     """.split()  # noqa: SIM905
 )
+_KINDS = ("string", "number", "integer", "boolean", "array", "object")
 _ANY_ITEM: Schema = {
     "anyOf": [{"type": kind} for kind in ("string", "number", "boolean", "object")]
 }
@@ -129,10 +130,10 @@ def _openapi(schema: Schema) -> Schema:
     schema = dict(schema)
     for part in _parts(schema, "allOf"):
         schema = part | schema | {"properties": _properties(part) | _properties(schema)}
-    kinds = [kind for kind in _types(schema) if kind != "null"]
+    kinds = [kind for kind in _KINDS if kind in _types(schema)]
     choices = _parts(schema, "anyOf") or _parts(schema, "oneOf")
     if len(kinds) > 1:
-        choices = [schema | {"type": kind} for kind in kinds]
+        choices = [schema | {"type": kind, "anyOf": [], "oneOf": []} for kind in kinds]
         kinds = []
     nullable = "null" in _types(schema) or any(_types(choice) == ["null"] for choice in choices)
     choices = [_openapi(choice) for choice in choices if _types(choice) != ["null"]]
@@ -157,7 +158,8 @@ def _openapi_leaf(schema: Schema, kind: Any) -> Schema:
     fitted["type"] = kind or ("object" if _properties(schema) else "string")
     if fitted.get("format") != "date-time":
         fitted.pop("format", None)
-    properties = {name: _openapi(member) for name, member in _properties(schema).items()}
+    members = _properties(schema) if fitted["type"] == "object" else {}
+    properties = {name: _openapi(member) for name, member in members.items()}
     required = [name for name in _required(schema) if name in properties]
     items = schema.get("items") if fitted["type"] == "array" else None
     structure = {

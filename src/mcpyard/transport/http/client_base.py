@@ -36,7 +36,7 @@ class HttpChannel(Channel):
         self._url = URL(url)
         self._own_headers = {"user-agent": f"mcpyard/{VERSION}"}
         self._own_headers |= {key.lower(): value for key, value in headers.items()}
-        self._redact = redact
+        self.redact = redact
         self._background = Background()
         self._http: aiohttp.ClientSession | None = None
 
@@ -93,7 +93,7 @@ class HttpChannel(Channel):
         if isinstance(error, unsent):
             cause = getattr(error, "os_error", None) or type(error).__name__
             reason = f"{self._name} cannot be reached at {_shown(self._url)}: {cause}"
-            return ConnectionFailed(self._redact(reason), sent=False)
+            return ConnectionFailed(self.redact(reason), sent=False)
         return ConnectionFailed(f"The connection to {self._name} broke ({type(error).__name__}).")
 
     def _refusal(self, response: aiohttp.ClientResponse, body: bytes) -> HttpRefusal:
@@ -102,7 +102,7 @@ class HttpChannel(Channel):
             said = message.error.message
         else:
             said = "" if "html" in response.content_type else body[:4096].decode(errors="replace")
-        said = " ".join(self._redact(said).split())[:_REASON_CHARACTERS]
+        said = " ".join(self.redact(said).split())[:_REASON_CHARACTERS]
         reason = f"{self._name} answered HTTP {response.status} at {_shown(self._url)}"
         if response.status < 300:
             reason += f" with {response.content_type}, which is not MCP"

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qs, quote
@@ -9,7 +10,7 @@ from urllib.parse import parse_qs, quote
 from mcpyard.core.call import Identity
 from mcpyard.era.inbound import stateless
 from mcpyard.era.inbound.duplex import Duplex, batch_refusal, respond_to_batch
-from mcpyard.era.inbound.service import Service
+from mcpyard.era.inbound.service import CUT_SHORT, Service
 from mcpyard.era.revisions import REVISIONS
 from mcpyard.era.vocabulary import INITIALIZE, SESSION_HEADER, VERSION_HEADER
 from mcpyard.transport.http.asgi import Refused, Request
@@ -66,6 +67,8 @@ class Endpoint:
         if len(self._stateless) >= MAX_STATELESS_REQUESTS:
             reason = f"{MAX_STATELESS_REQUESTS} requests are already running, which is the limit."
             raise Refused(503, MCPError(reason), request_id)
+        if error := self.service.refusal(message):
+            raise Refused(503, error, request_id)
         task = _current_task()
         self._stateless[task] = message.method == LISTEN
         reply = Reply(request, self._clock, on_gone=lambda: self._interrupt(task))
@@ -92,7 +95,7 @@ class Endpoint:
         """Only a client that is still there reads them, and then the cause is our shutdown."""
         if message.method == LISTEN:
             return stateless.listen_ended(self.service, request_id)
-        return encode_error(request_id, MCPError("The server shut down before the call ended."))
+        return encode_error(request_id, MCPError(CUT_SHORT))
 
     def _session_of(
         self, request: Request, identity: Identity, request_id: RequestId | None = None
@@ -128,8 +131,8 @@ class Endpoint:
             session.accept(incoming)
             await request.reply(202)
             return
-        if error := session.admit(request_id):
-            raise Refused(400, error, request_id)
+        if error := session.admit(request_id, incoming):
+            raise Refused(503 if self.service.draining else 400, error, request_id)
         task = session.running[request_id] = _current_task()
         reply = Reply(request, self._clock, session.open_stream)
         try:
@@ -140,7 +143,8 @@ class Endpoint:
                 if session.running.get(request_id) is task or task.uncancel():
                     raise
                 if session.standing.ended:
-                    response = encode_error(request_id, MCPError("The session has ended."))
+                    reason = CUT_SHORT if self.service.draining else "The session has ended."
+                    response = encode_error(request_id, MCPError(reason))
             finally:
                 if session.running.get(request_id) is task:
                     del session.running[request_id]
@@ -200,11 +204,15 @@ class Endpoint:
         if duplex is None or stream is None or duplex.session.caller.identity != identity:
             raise Refused(404, "This session has ended. Open a new stream.")
         incoming = decode(await request.json_body())
-        if stream.congested and isinstance(incoming, Message | list) and not _is_reply(incoming):
+        if isinstance(incoming, Malformed):
+            if incoming.is_response:
+                duplex.receive(incoming)
+            raise Refused(
+                400, incoming.error, None if incoming.is_response else incoming.request_id
+            )
+        if stream.congested and not _is_reply(incoming):
             raise Refused(429, "The session's stream is not being read. Read it, then try again.")
         duplex.receive(incoming)
-        if isinstance(incoming, Malformed):
-            raise Refused(400, incoming.error, incoming.request_id)
         await request.reply(202)
 
     async def _open_duplex(self, request: Request, identity: Identity) -> None:
@@ -223,20 +231,25 @@ class Endpoint:
 
     async def drain(self, seconds: float) -> None:
         """End listens, give calls some time to finish, then end everything."""
+        self.service.draining = True
+        deadline = time.monotonic() + seconds
         for task, is_listen in list(self._stateless.items()):
             if is_listen:
                 self._interrupt(task)
         duplexes = list(self._duplexes.values())
         draining = [asyncio.create_task(duplex.drain(seconds)) for duplex, _ in duplexes]
-        in_sessions = [task for session in self._sessions for task in session.running.values()]
-        if calls := [*self._stateless, *in_sessions]:
-            await asyncio.wait(calls, timeout=seconds)
+        while (calls := self._calls()) and time.monotonic() < deadline:
+            await asyncio.wait(calls, timeout=deadline - time.monotonic())
         await asyncio.gather(*draining)
         for task in list(self._stateless):
             self._interrupt(task)
         self._sessions.close()
         for _, stream in duplexes:
             stream.end()
+
+    def _calls(self) -> list[asyncio.Task[Any]]:
+        in_sessions = (task for session in self._sessions for task in session.running.values())
+        return [task for task in (*self._stateless, *in_sessions) if not task.done()]
 
 
 def _current_task() -> asyncio.Task[Any]:

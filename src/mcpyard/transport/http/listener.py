@@ -5,6 +5,7 @@ import errno
 import gc
 import signal
 import socket
+import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -15,6 +16,7 @@ from mcpyard.transport.pipes import DRAIN_SECONDS
 from mcpyard.wire.errors import MCPError
 
 _BACKLOG = 2048
+_OPEN_FILES = 32_768
 _YOUNG_OBJECTS = 10_000
 _KEEP_ALIVE_SECONDS = 120  # Longer than any common client's, so that it is never we who hang up.
 
@@ -36,6 +38,17 @@ def origin_of(listening: socket.socket) -> str:
     host, port = listening.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # noqa: S104
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _allow_many_connections() -> None:
+    """The usual limit on open files is 1024, and on macOS 256."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 class HttpServer(uvicorn.Server):
@@ -72,6 +85,7 @@ class HttpServer(uvicorn.Server):
                     signal.signal(number, lambda *_: loop.call_soon_threadsafe(self.stop))
         # A few dozen requests in flight would otherwise set off a collection that frees nothing.
         gc.set_threshold(_YOUNG_OBJECTS)
+        _allow_many_connections()
         on_ready()
         await self.serve([listening])
 

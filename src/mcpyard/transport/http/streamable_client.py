@@ -159,8 +159,10 @@ class StreamableChannel(HttpChannel):
                 if event.name != "message":
                     continue
                 incoming = decode(event.data)
+                answered = False
+                if isinstance(incoming, Message) and incoming.method is None:
+                    answered, incoming.id = True, request_id or incoming.id
                 self._receiver.received(incoming, request_id)
-                answered = isinstance(incoming, Message) and incoming.method is None
                 if answered and request_id in self._posts:
                     del self._posts[request_id]
                     # Reading to the end keeps the connection for reuse, if the server does end it.
