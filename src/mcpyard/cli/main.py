@@ -20,10 +20,13 @@ _COMMANDS = {
     "call": "calling:call",
     "read": "calling:read",
     "prompt": "calling:prompt",
+    "search": "search:search",
     "import": "importing:import_",
     "install": "install:install",
     "add": "servers:add",
     "remove": "servers:remove",
+    "registry": "registry:registry",
+    "bundle": "bundle:bundle",
     "schema": "servers:schema",
     "token": "token:token",
 }

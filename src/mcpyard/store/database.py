@@ -40,6 +40,15 @@ class Database:
         """Do the work in one transaction. The first use opens and migrates the database."""
         return await asyncio.wrap_future(self._worker.submit(self._transact, work))
 
+    @classmethod
+    def once(cls, file: Path, work: Callable[[sa.Connection], T]) -> T:
+        """Open, do the work and close, for a program whose event loop is not running yet."""
+        database = cls(file)
+        try:
+            return database._transact(work)
+        finally:
+            database._dispose()
+
     async def close(self) -> None:
         await asyncio.wrap_future(self._worker.submit(self._dispose))
         self._worker.shutdown()

@@ -23,7 +23,7 @@ from mcpyard.transport.http.guard import SiteGuard
 from mcpyard.transport.local import LocalDoor
 from mcpyard.transport.stdio import serve_stdio
 from mcpyard.version import VERSION
-from mcpyard.web.app import HubApp
+from mcpyard.web.app import HubApp, RestDoor
 
 
 class Site(Struct):
@@ -69,6 +69,8 @@ async def run_on_http(
             "version": VERSION,
             "config": hub.config.path and str(hub.config.path),
             "configError": source.fault and source.fault.message,
+            "databaseError": source.database_fault and source.database_fault.message,
+            "databaseRevision": source.revision,
             "log": site.log_file and str(site.log_file),
             "joined": door.joined,
             "servers": statuses(hub),
@@ -77,7 +79,8 @@ async def run_on_http(
     async def drain(seconds: float) -> None:
         await asyncio.gather(endpoint.drain(seconds), door.drain(seconds))
 
-    server = HttpServer(HubApp(endpoint, site.guard, site.authenticate), drain)
+    app = HubApp(endpoint, site.guard, site.authenticate, RestDoor(hub, source, home))
+    server = HttpServer(app, drain)
     door: LocalDoor = LocalDoor(hub.service, {"status": status, "stop": server.stop})
     record = RunningHub(origin, os.getpid(), await door.open(), door.secret)
     with announced(home, record) as is_the_one:

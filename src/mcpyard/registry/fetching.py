@@ -1,0 +1,83 @@
+"""Reading JSON from another registry, or from the running hub."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any, Self
+
+import aiohttp
+from yarl import URL
+
+from mcpyard.core.background import backoff
+from mcpyard.registry.errors import Invalid, SourceFailed, parsed
+from mcpyard.transport.http.client_base import _proxy_for as proxy_for
+from mcpyard.version import VERSION
+
+_MAX_BYTES = 32 * 1024 * 1024
+_SECONDS = 60
+_ATTEMPTS = 3
+_PASSING = (429, 502, 503, 504)
+
+
+class Refusal(SourceFailed):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Fetcher:
+    """It follows no redirect: it goes only where it was told to, and so does the token."""
+
+    def __init__(self, origin: str, token: str | None) -> None:
+        if token and not (token.isascii() and token.isprintable()):
+            raise Invalid("token", "it must be one line of ASCII.")
+        self.date = ""  # The other side's clock at its last answer.
+        self._origin = origin
+        self._token = token
+
+    async def __aenter__(self) -> Self:
+        headers = {"user-agent": f"mcpyard/{VERSION}", "accept": "application/json"}
+        self._http = aiohttp.ClientSession(
+            headers=headers | ({"authorization": f"Bearer {self._token}"} if self._token else {}),
+            timeout=aiohttp.ClientTimeout(total=_SECONDS),
+            proxy=proxy_for(URL(self._origin)),
+        )
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self._http.close()
+
+    async def get(self, path: str, query: dict[str, str] | None = None) -> Any:
+        for failures in range(1, _ATTEMPTS):
+            try:
+                return await self._get(path, query)
+            except SourceFailed as error:
+                if isinstance(error, Refusal) and error.status not in _PASSING:
+                    raise
+            await asyncio.sleep(backoff(failures, first=0.5))
+        return await self._get(path, query)
+
+    async def _get(self, path: str, query: dict[str, str] | None) -> Any:
+        url, body = self._origin + path, bytearray()
+        try:
+            async with self._http.get(url, params=query, allow_redirects=False) as response:
+                async for chunk in response.content.iter_any():
+                    body += chunk
+                    if len(body) > _MAX_BYTES:
+                        raise Refusal(
+                            f"{url} sent more than {_MAX_BYTES:,} bytes.", response.status
+                        )
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            cause = str(error) or f"no answer within {_SECONDS} s"
+            raise SourceFailed(f"{url} cannot be reached: {cause}.") from None
+        self.date = response.headers.get("date", "")
+        data = None
+        with suppress(Invalid):
+            data = parsed(bytes(body))
+        if response.status == 200 and data is not None:
+            return data
+        said = (data.get("error") or data.get("detail")) if isinstance(data, dict) else None
+        if location := response.headers.get("location"):
+            said = f"It points to {location}."
+        reason = " ".join(str(said or "That is not a registry's answer.").split())
+        reason = reason.replace(self._token, "***") if self._token else reason
+        raise Refusal(f"{url} answered HTTP {response.status}. {reason[:400]}", response.status)

@@ -1,0 +1,183 @@
+"""Copying another registry's entries. Each page is saved together with the place after it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+import sqlalchemy as sa
+from msgspec import Struct, field
+
+from mcpyard.registry.document import OFFICIAL_KEY
+from mcpyard.registry.entries import MAX_PAGE, Moment, Status, microseconds
+from mcpyard.registry.errors import Conflict, Invalid, SourceFailed, converted
+from mcpyard.registry.fetching import Fetcher, Refusal
+from mcpyard.registry.history import History
+from mcpyard.registry.validation import check_text, checked_document, read_document
+from mcpyard.store import versions
+from mcpyard.store.clock import begin_writing
+from mcpyard.store.database import Database
+from mcpyard.transport.dialing import is_url
+
+_MAX_PAGES = 100_000
+_MAX_NOTES = 100
+_OVERLAP = timedelta(minutes=5)  # For writes that were under way when a pass began.
+
+
+class SyncRequest(Struct, forbid_unknown_fields=True):
+    """With `full`, everything is read again, not only what has changed."""
+
+    url: str
+    token: str | None = None
+    full: bool = False
+
+
+class SyncReport(Struct):
+    """`notes` has the first reasons for skipping; `disabled`, what a deletion took from the hub."""
+
+    origin: str
+    resumed: bool = False
+    read: int = 0
+    added: int = 0
+    updated: int = 0
+    skipped: int = 0
+    notes: list[str] = []
+    disabled: list[str] = []
+
+
+class _Position(Struct):
+    since: datetime | None = None  # When the last whole pass began, by the source's clock.
+    began: datetime | None = None  # When this one did.
+    cursor: str | None = None
+
+
+class _PageMeta(Struct, rename="camel"):
+    next_cursor: str | None = None
+    as_of: Moment | None = None
+
+
+class _Page(Struct):
+    servers: list[Any] | None
+    metadata: _PageMeta = field(default_factory=_PageMeta)
+
+
+class _Standing(Struct, rename="camel"):
+    status: Status = "active"
+    status_message: str | None = None
+    published_at: Moment | None = None
+
+
+class _Meta(Struct):
+    standing: _Standing = field(default_factory=_Standing, name=OFFICIAL_KEY)
+
+
+class _Item(Struct):
+    server: dict[str, Any]
+    meta: _Meta = field(default_factory=_Meta, name="_meta")
+
+
+async def sync(
+    database: Database,
+    request: SyncRequest,
+    on_page: Callable[[SyncReport], None] = lambda report: None,
+) -> SyncReport:
+    origin = _origin(request.url)
+    saved = await database.run(lambda connection: versions.sync_position(connection, origin))
+    at = msgspec.json.decode(saved, type=_Position) if saved and not request.full else _Position()
+    report = SyncReport(origin, resumed=at.cursor is not None)
+    cursors: set[int] = set()
+    async with Fetcher(origin, request.token) as source:
+        while True:
+            try:
+                page = await _fetch(source, at)
+            except Refusal as refusal:
+                if cursors or not at.cursor or refusal.status not in (400, 404, 410, 422):
+                    raise
+                at.cursor, report.resumed = None, False  # The saved cursor has expired.
+                continue
+            if at.cursor is None:
+                at.began = page.metadata.as_of or _shortly_before(source.date)
+            at.cursor = page.metadata.next_cursor or None
+            if hash(at.cursor) in cursors or len(cursors) >= _MAX_PAGES:
+                raise SourceFailed(f"The list at {origin} does not end.")
+            cursors.add(hash(at.cursor))
+            if at.cursor is None:
+                at = _Position(since=at.began)
+            await database.run(partial(_save, page, at, report))
+            on_page(report)
+            if at.cursor is None:
+                return report
+
+
+def _origin(url: str) -> str:
+    """People paste the address with or without the API's path."""
+    url = url.strip()
+    if not is_url(url) or not url.isprintable():
+        raise Invalid("url", "it must begin with http:// or https://.")
+    parts = urlsplit(url)
+    if "@" in parts.netloc or parts.query:
+        raise Invalid("url", "it must have no password or query. Give a token separately.")
+    path = parts.path.rstrip("/").removesuffix("/servers").removesuffix("/v0.1").removesuffix("/v0")
+    return f"{parts.scheme}://{parts.netloc.lower()}{path}"
+
+
+def _shortly_before(date: str) -> datetime:
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(date).astimezone(UTC) - _OVERLAP
+    return datetime.now(UTC) - _OVERLAP
+
+
+async def _fetch(source: Fetcher, at: _Position) -> _Page:
+    query = {"limit": str(MAX_PAGE), "include_deleted": "true"}
+    query |= {"cursor": at.cursor} if at.cursor else {}
+    query |= {"updated_since": msgspec.to_builtins(at.since)} if at.since else {}
+    data = await source.get("/v0.1/servers", query)
+    try:
+        return converted(data, _Page)
+    except Invalid as error:
+        raise SourceFailed(f"That is not a registry's list. {error.message}") from None
+
+
+def _save(page: _Page, at: _Position, report: SyncReport, connection: sa.Connection) -> None:
+    now = begin_writing(connection)
+    for data in page.servers or []:
+        report.read += 1
+        label = f"Entry {report.read}"
+        try:
+            item = converted(data, _Item)
+            label = ascii(f"{item.server.get('name')}@{item.server.get('version')}"[:300])
+            _copy(connection, item, now, report)
+        except (Invalid, Conflict) as error:
+            report.skipped += 1
+            if len(report.notes) < _MAX_NOTES:
+                report.notes.append(f"{label}: {error.message}")
+    versions.keep_sync_position(connection, report.origin, msgspec.json.encode(at))
+
+
+def _copy(connection: sa.Connection, item: _Item, now: int, report: SyncReport) -> None:
+    checked, standing = checked_document(item.server), item.meta.standing
+    message = standing.status_message[:500] if standing.status_message else None
+    check_text(message or "", "statusMessage")
+    history = History(connection, checked.server.name, now)
+    row = history.find(checked.server.version)
+    # Otherwise a stranger could supply the next version of one of the team's own servers.
+    if any(other.origin != report.origin for other in ([row] if row else history.rows)):
+        raise Conflict("that name was published here, or copied from another registry.")
+    is_new, is_changed = row is None, False
+    if row is None:
+        published = standing.published_at and min(max(microseconds(standing.published_at), 1), now)
+        row = history.add(checked, report.origin, published or None)
+    if not row.is_amended or standing.status == "deleted":
+        is_changed = history.set_status(row, standing.status, message)
+        history.settle()
+        report.disabled += history.withdrawn
+    if not row.is_amended and row.document != checked.document:
+        if read_document(row.document).substance != checked.server.substance:
+            raise Conflict("what this version runs has changed there. The first copy stays.")
+        is_changed = history.describe(row, checked)
+    report.added += is_new
+    report.updated += is_changed and not is_new

@@ -1,0 +1,101 @@
+"""What joins a hub besides its file: servers enabled from the registry, and stored bundles."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+import sqlalchemy as sa
+from msgspec import Struct
+
+from mcpyard.config.model import BundleEntry, ServerEntry
+from mcpyard.store.database import StoreError
+from mcpyard.store.tables import additions, clock
+
+_REVISION = sa.select(clock.c.additions_revision)
+
+
+class Release(Struct, frozen=True):
+    """One version of a registry entry."""
+
+    name: str
+    version: str
+
+    def __str__(self) -> str:
+        return f"{self.name}@{self.version}"
+
+
+class EnabledServer(Struct):
+    release: Release
+    via: str
+    entry: ServerEntry  # As it was approved. No later change to the registry reaches it.
+    shown: str  # The command or URL, without secrets.
+    is_for_bundle: bool = False  # Then it leaves with the last bundle that needs it.
+
+
+class StoredBundle(Struct):
+    entry: BundleEntry
+    release: Release | None = None
+    servers: list[str] = []  # The keys that a published bundle's patterns mean.
+
+
+class Additions(Struct):
+    revision: int = 0
+    servers: dict[str, EnabledServer] = {}
+    bundles: dict[str, StoredBundle] = {}
+
+    def withdraw(self, release: Release) -> list[str]:
+        """Removes what was enabled from the release, and returns the keys."""
+        servers = [key for key, server in self.servers.items() if server.release == release]
+        bundles = [key for key, bundle in self.bundles.items() if bundle.release == release]
+        for key in servers:
+            del self.servers[key]
+        for key in bundles:
+            del self.bundles[key]
+        return [*bundles, *servers, *self.drop_unneeded()]
+
+    def drop_unneeded(self) -> list[str]:
+        needed = {key for bundle in self.bundles.values() for key in bundle.servers}
+        keys = [k for k, server in self.servers.items() if server.is_for_bundle and k not in needed]
+        for key in keys:
+            del self.servers[key]
+        return keys
+
+
+def revision_of_additions(connection: sa.Connection) -> int:
+    return int(connection.execute(_REVISION).scalar_one())
+
+
+def read_additions(connection: sa.Connection) -> Additions:
+    found = Additions(revision_of_additions(connection))
+    for kind, key, body in connection.execute(additions.select().order_by(additions.c.key)):
+        try:
+            if kind == "servers":
+                found.servers[key] = msgspec.json.decode(body, type=EnabledServer)
+            else:
+                found.bundles[key] = msgspec.json.decode(body, type=StoredBundle)
+        except msgspec.DecodeError as error:
+            raise StoreError(f'The database\'s record of "{key}" is damaged: {error}.') from None
+    return found
+
+
+@contextmanager
+def changing_additions(connection: sa.Connection) -> Iterator[Additions]:
+    """Saves what the block changes. The transaction must have called `begin_writing`."""
+    found = read_additions(connection)
+    before = _rows(found)
+    yield found
+    after = _rows(found)
+    for kind, key, _ in before - after:
+        connection.execute(additions.delete().filter_by(kind=kind, key=key))
+    for kind, key, body in after - before:
+        connection.execute(additions.insert().values(kind=kind, key=key, body=body))
+    if before != after:
+        connection.execute(clock.update().values(additions_revision=found.revision + 1))
+
+
+def _rows(found: Additions) -> set[tuple[str, str, bytes]]:
+    return {
+        (kind, key, msgspec.json.encode(value))
+        for kind in ("servers", "bundles")
+        for key, value in getattr(found, kind).items()
+    }
