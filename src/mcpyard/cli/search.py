@@ -1,0 +1,84 @@
+"""`mcpyard search`."""
+
+import json
+import sys
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mcpyard.cli.progress import Display
+from mcpyard.cli.terminal import json_option, log_to_stderr, say, show, show_json, verbose_option
+from mcpyard.config.home import Home
+from mcpyard.config.model import Config
+from mcpyard.hub.hub import Hub
+from mcpyard.hub.reloading import Source
+from mcpyard.search.engine import Engine
+from mcpyard.transport import loop
+from mcpyard.wire.fields import present
+
+
+@click.command()
+@click.argument("query", nargs=-1, required=True)
+@click.option(
+    "-n",
+    "--limit",
+    default=5,
+    show_default=True,
+    type=click.IntRange(1, 1000),
+    help="The most tools to show.",
+)
+@click.option("--bundle", metavar="NAME", help="Search only this bundle's tools.")
+@click.option("--config", type=click.Path(path_type=Path), help="Another file than your own.")
+@json_option
+@verbose_option
+def search(
+    query: tuple[str, ...],
+    limit: int,
+    bundle: str | None,
+    config: Path | None,
+    as_json: bool,
+    verbose: bool,
+) -> None:
+    """Find tools by what they do.
+
+    The first search downloads a small model. No hub needs to be running.
+    """
+    text = " ".join(query).strip()
+    if not text:
+        raise click.UsageError("Say what the tool should do, as in: mcpyard search read a file")
+    log_to_stderr(verbose=verbose)
+    home = Home.find()
+    settings = Source(config, home).read()
+    for warning in settings.warnings:
+        say(warning)
+    with Display("Searching") as display:
+        answer = loop.run(_search(settings, home, bundle, text, limit, display))
+    if "notice" in answer:
+        say(answer["notice"])
+    if as_json:
+        show_json(answer)
+        return
+    for tool in answer["tools"]:
+        show(tool["name"])
+        if about := textwrap.shorten(str(tool.get("description") or ""), 2000):
+            show("  " + (about if len(about) <= 116 else about[:113] + "..."))
+    if not answer["tools"]:
+        say("No tool matches.")
+
+
+async def _search(
+    config: Config, home: Home, bundle: str | None, query: str, limit: int, display: Display
+) -> dict[str, Any]:
+    async with Hub(config, home) as hub:
+        tools = await hub.searchable(bundle)
+    engine = Engine(config.settings.search, home, display.update if sys.stderr.isatty() else None)
+    try:
+        await engine.settle(tools)
+        found = await engine.find(tools, query, limit)
+    finally:
+        await engine.close()
+    definitions = {tool.name: tool.definition for tool in tools}
+    listed = [json.loads(definitions[name]) for name in found.names]
+    return present(tools=listed, mode=found.mode, notice=found.notice)

@@ -1,0 +1,70 @@
+"""The child process that `fetching` starts, with a model's name as its argument."""
+
+import io
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from huggingface_hub import errors, hf_hub_download
+from tqdm import tqdm
+
+from mcpyard.search.fetching import TOKENIZER, WEIGHTS, News
+from mcpyard.wire.types import Progress
+
+_ELSEWHERE = 'Or give "search" a "folder" or a "baseUrl".'
+
+
+def _tell(news: News) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(news) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+class _Meter(tqdm):  # type: ignore[misc]
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options | {"file": io.StringIO(), "disable": False})
+
+    def display(self, *args: object, **options: object) -> None:
+        total = round(self.total / 1e6, 1) if self.total else None
+        message = f"Downloading the search model {sys.argv[1]}, in MB"
+        _tell(News(Progress(round(self.n / 1e6, 1), total, message)))
+
+    def update_transfer(self, *args: object, **options: object) -> None:
+        """Without this method, Xet storage makes a second bar for the same file."""
+
+    set_transfer_postfix_str = update_transfer
+
+
+def _folder(fetch: Callable[..., str], missing: type[Exception]) -> Path | None:
+    for weights in WEIGHTS:
+        with suppress(missing):
+            path = Path(fetch(weights, tqdm_class=_Meter))
+            fetch(TOKENIZER)
+            return path.parents[weights.count("/")]
+    return None
+
+
+def _outcome(name: str) -> News:
+    fetch = partial(hf_hub_download, name)
+    try:
+        folder = _folder(partial(fetch, local_files_only=True), errors.LocalEntryNotFoundError)
+        folder = folder or _folder(fetch, errors.RemoteEntryNotFoundError)
+    except errors.HFValidationError:
+        return News(fault='a name has the form OWNER/MODEL. For a path, use "folder".')
+    except errors.RepositoryNotFoundError:
+        return News(fault="there is no such model, or it needs HF_TOKEN.")
+    except errors.LocalEntryNotFoundError:
+        return News(fault=f"Hugging Face is out of reach, or refused. Try later. {_ELSEWHERE}")
+    except Exception as error:  # Its text may hold a proxy's password or a signed address.
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        return News(fault=f"{cause}. Try later. {_ELSEWHERE}")
+    if folder is None:
+        return News(fault=f"it must have {TOKENIZER} and one of {', '.join(WEIGHTS)}.")
+    return News(folder=str(folder))
+
+
+if __name__ == "__main__":
+    _tell(_outcome(sys.argv[1]))
