@@ -10,7 +10,7 @@ run: $(VENV)/installed
 	@$(BIN)/mcpyard serve $(ARGS)
 
 test: $(VENV)/installed-dev
-	$(BIN)/pytest -n 3 $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

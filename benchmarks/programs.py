@@ -51,11 +51,11 @@ def listening(argv, port, env=None):
 
 
 @contextmanager
-def hub(servers, home=None):
+def hub(servers, home=None, **settings):
     """Yields the process and its URL."""
     with tempfile.TemporaryDirectory() as scratch:
         config, port = Path(scratch, "mcp.json"), free_port()
-        config.write_text(json.dumps({"mcpServers": servers}))
+        config.write_text(json.dumps({"mcpServers": servers, **settings}))
         argv = [sys.executable, "-m", "mcpyard", "serve", config, "--port", port]
         env = {"MCPYARD_HOME": home or scratch, "MCPYARD_TOKEN": TOKEN}
         with listening(argv, port, env) as process:

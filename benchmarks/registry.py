@@ -1,40 +1,80 @@
-"""Milliseconds for a page of 100 over HTTP, with 50,000 entries: python -m benchmarks.registry"""
+"""The time that a page of the registry takes over HTTP, with 50,000 entries."""
 
-import os
-import statistics
+import http.client
+import json
+import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
+from statistics import median
+from urllib.parse import quote, urlsplit
 
+from programs import TOKEN, hub
+
+from mcpyard.registry.history import History
 from mcpyard.registry.validation import checked_document
+from mcpyard.store.clock import begin_writing
 from mcpyard.store.database import Database
-from mcpyard.store.tables import registry_versions
-from tests.support.programs import AUTH, Hub
+
+ENTRIES = 50_000
+BATCH = 10_000
+REPEATS = 30
 
 
-def row(n):
-    name = f"com.example{n % 500}/server-{n}"
-    package = {"registryType": "npm", "identifier": f"server-{n}", "transport": {"type": "stdio"}}
-    about = f"Reads and writes the records of service number {n}, and searches them."
-    server = {"name": name, "version": "1.0.0", "description": about, "packages": [package]}
-    values = (name, "1.0.0", "active", None, True, n, n, n, None, False, f"{name} {about}".lower())
-    values += (checked_document(server).document,)
-    return dict(zip(registry_versions.c.keys(), values, strict=True))
+def fill(start, connection):
+    """In large transactions, since publishing one by one would wait for the disk 50,000 times."""
+    now = begin_writing(connection)
+    for number in range(start, start + BATCH):
+        package = {
+            "registryType": "npm",
+            "identifier": f"server-{number}",
+            "transport": {"type": "stdio"},
+        }
+        document = {
+            "name": f"com.example{number % 500}/server-{number}",
+            "description": f"Looks after the records of department {number}, and reports on them.",
+            "version": "1.0.0",
+            "packages": [package],
+        }
+        History(connection, document["name"], now).add(checked_document(document))
 
 
-with tempfile.TemporaryDirectory() as folder:
-    os.environ["MCPYARD_HOME"] = folder
-    rows = [row(n) for n in range(50_000)]
-    Database.once(Path(folder, "mcpyard.db"), lambda c: c.execute(registry_versions.insert(), rows))
-    opener = build_opener(ProxyHandler({}))
-    with Hub(Path(folder), {}) as hub:
-        for query in ("", "search=example7", "search=absent", "updated_since=2020-01-01T00:00:00Z"):
-            request, times = Request(f"{hub.origin}/v0.1/servers?limit=100&{query}", None, AUTH), []
-            for _ in range(31):
+def main():
+    with tempfile.TemporaryDirectory() as home:
+        for start in range(0, ENTRIES, BATCH):
+            print(f"Storing entries: {start} of {ENTRIES}", file=sys.stderr)
+            Database.once(Path(home, "mcpyard.db"), partial(fill, start))
+        with hub({}, home) as (_, url):
+            connection = http.client.HTTPConnection(urlsplit(url).netloc)
+
+            def get(query):
                 began = time.perf_counter()
-                opener.open(request).read()
-                times.append(1000 * (time.perf_counter() - began))
-            print(
-                f"{query:36} median {statistics.median(times[1:]):.1f}, most {max(times[1:]):.1f}"
-            )
+                connection.request(
+                    "GET",
+                    f"/v0.1/servers?limit=100&{query}",
+                    headers={"Authorization": f"Bearer {TOKEN}"},
+                )
+                page = json.loads(connection.getresponse().read())
+                return (time.perf_counter() - began) * 1000, page
+
+            late = get("search=example9/")[1]["metadata"]
+            pages = {
+                "The first page": ("", 100),
+                "A late page": (
+                    f"cursor={get('search=example9')[1]['metadata']['nextCursor']}",
+                    100,
+                ),
+                "A search with one match": ("search=server-49999", 1),
+                "Words that match nothing": ("text=records+absent&version=latest", 0),
+                "Changes, when there are none": (f"updated_since={quote(late['asOf'])}", 0),
+            }
+            print("| Page | Median, ms | Slowest, ms |\n|---|--:|--:|")
+            for name, (query, count) in pages.items():
+                times, answers = zip(*(get(query) for _ in range(REPEATS)), strict=True)
+                assert answers[0]["metadata"]["count"] == count, name
+                print(f"| {name} | {median(times):.1f} | {max(times):.1f} |")
+
+
+if __name__ == "__main__":
+    main()

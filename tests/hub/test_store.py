@@ -43,5 +43,6 @@ async def test_a_database_that_cannot_be_used_is_reported_and_left_alone(start_h
         assert int((await client.call_tool("s__pid")).text)
 
     hub.stop()
-    assert hub.output.count(fault) == 1
+    assert "Enabled servers and stored bundles are missing" in hub.output
+    assert hub.output.count(fault) == 2, "once for those, and once for the catalogues"
     assert file.read_bytes() == before

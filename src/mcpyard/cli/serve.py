@@ -21,7 +21,8 @@ from mcpyard.hub.upstream import Upstream
 from mcpyard.transport import loop
 from mcpyard.transport.http.guard import SiteGuard, is_loopback
 from mcpyard.transport.stdio import claim_stdio
-from mcpyard.web.serving import Site, run_on_http, run_on_stdio
+from mcpyard.web.app import Site
+from mcpyard.web.serving import run_on_http, run_on_stdio
 from mcpyard.wire.errors import MCPError
 
 log = logging.getLogger("mcpyard")
@@ -37,7 +38,9 @@ log = logging.getLogger("mcpyard")
     show_default=True,
     help="0 picks a free one.",
 )
-@click.option("--no-auth", is_flag=True, help="Ask for no token. Only on a loopback address.")
+@click.option(
+    "--no-auth", is_flag=True, help="Open MCP without a token. Only on a loopback address."
+)
 @click.option(
     "--allow-host",
     "allowed_hosts",
@@ -73,7 +76,7 @@ def serve(
         log_to_file(home.log_file)
     else:
         log_to_stderr(verbose=verbose)
-    source = Source(config, home)
+    source = Source(config, home, hosts_registry=not stdio)
     hub = Hub(
         source.read(), home, _StateReport(), lambda note: log.warning("%s", note), _open_search
     )
@@ -87,8 +90,9 @@ def serve(
         guard = SiteGuard(
             [host, *allowed_hosts], "If it is yours, start the hub with --allow-host."
         )
-        authenticate = as_owner if no_auth else OwnerCheck(owner_token(home))
-        site = Site(listening, guard, authenticate, home.log_file if background else None)
+        owner = OwnerCheck(owner_token(home))
+        log_file = home.log_file if background else None
+        site = Site(listening, guard, as_owner if no_auth else owner, owner, log_file)
         greet = partial(_greet, hub.config, home, not no_auth)
         loop.run(run_on_http(hub, source, home, site, greet))
 

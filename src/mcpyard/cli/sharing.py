@@ -5,19 +5,18 @@ import os
 import subprocess
 import sys
 import time
-from typing import Any, Literal
 
 import click
 import msgspec
 from filelock import AsyncFileLock, Timeout
 
 from mcpyard.cli.terminal import json_option, log_to_stderr, say, show, show_json
+from mcpyard.cli.visiting import errand, visit
 from mcpyard.config.home import Home
 from mcpyard.config.running import running_hub
 from mcpyard.transport import loop
 from mcpyard.transport.front import Front, Streams
 from mcpyard.transport.lineage import DISOWNED
-from mcpyard.transport.local import Greeting, knock
 from mcpyard.transport.stdio import claim_stdio
 from mcpyard.wire.errors import MCPError
 
@@ -25,47 +24,24 @@ _START_SECONDS = 60
 _POLL_SECONDS = 0.05
 
 
-async def _visit(
-    home: Home, purpose: Literal["join", "status", "stop"], bundle: str | None = None
-) -> tuple[bytes, Streams] | None:
-    hub = running_hub(home)
-    if hub is None:
-        return None
-    try:
-        project = os.getcwdb() if purpose == "join" else None
-    except OSError:
-        raise MCPError(
-            "The working directory no longer exists. Start from one that does."
-        ) from None
-    try:
-        reply, reader, writer = await knock(
-            hub.door, Greeting(hub.secret, purpose, project, bundle)
-        )
-    except TimeoutError:
-        raise MCPError(f"The hub does not answer. End its process, {hub.pid}.") from None
-    except OSError:
-        return None  # It is on its way out.
-    return reply, (reader, writer)
-
-
 async def _join(home: Home, bundle: str | None, may_start: bool) -> Streams | None:
-    visit = await _visit(home, "join", bundle)
-    if visit is None and may_start:
+    visited = await visit(home, "join", bundle)
+    if visited is None and may_start:
         try:
             home.state.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Of several that come at once, one starts the hub and the others then find it.
             async with AsyncFileLock(home.state / "start.lock", timeout=2 * _START_SECONDS):
-                visit = await _visit(home, "join", bundle) or await _start_and_join(home, bundle)
+                visited = await visit(home, "join", bundle) or await _start_and_join(home, bundle)
         except (OSError, Timeout) as error:
             raise MCPError(f"The hub cannot be started: {error}") from None
-    return visit[1] if visit else None
+    return visited[1] if visited else None
 
 
 async def _start_and_join(home: Home, bundle: str | None) -> tuple[bytes, Streams]:
     deadline, hub = time.monotonic() + _START_SECONDS, None
     while time.monotonic() < deadline:
-        if visit := await _visit(home, "join", bundle):
-            return visit
+        if visited := await visit(home, "join", bundle):
+            return visited
         if hub is None and running_hub(home) is None:
             written, hub = _spawn(home)
         elif hub is not None and hub.poll():
@@ -109,21 +85,13 @@ def connect(bundle: str | None) -> None:
     loop.run(main())
 
 
-async def _errand(home: Home, purpose: Literal["status", "stop"]) -> Any:
-    visit = await _visit(home, purpose)
-    if visit is None:
-        return None
-    visit[1][1].close()
-    return msgspec.json.decode(visit[0])
-
-
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
     """Show the running hub and its servers. The exit code is 1 if none is running."""
     from mcpyard.hub.status import ServerStatus
 
-    report = loop.run(_errand(Home.find(), "status"))
+    report = loop.run(errand(Home.find(), "status"))
     if as_json:
         show_json({"running": report is not None, **(report or {})})
     if report is None:
@@ -159,7 +127,7 @@ def stop() -> None:
     if hub is None:
         say("No hub is running.")
         return
-    loop.run(_errand(home, "stop"))
+    loop.run(errand(home, "stop"))
     deadline = time.monotonic() + _START_SECONDS
     while running_hub(home) == hub:
         if time.monotonic() > deadline:

@@ -15,7 +15,7 @@ from mcpyard.wire.errors import ConfigError
 from mcpyard.wire.fields import Fields
 from mcpyard.wire.headers import TOKEN
 
-_REFERENCE = re.compile(r"\$(\$?)\{((?:[^{}]|\{[^{}]*\})*)\}")
+REFERENCE = re.compile(r"\$(\$?)\{((?:[^{}]|\{[^{}]*\})*)\}")
 _MAX_FILE_BYTES = 256 * 1024
 SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|cookie|dsn", re.IGNORECASE)
 
@@ -95,7 +95,7 @@ class Launch:
             self._secrets |= {value, value.rpartition(" ")[2]}
 
     def _expand(self, text: str, key: str) -> str:
-        return _REFERENCE.sub(lambda m: m[0][1:] if m[1] else self._value(m[2], key), text)
+        return REFERENCE.sub(lambda m: m[0][1:] if m[1] else self._value(m[2], key), text)
 
     def _value(self, reference: str, key: str) -> str:
         editor_variables = {

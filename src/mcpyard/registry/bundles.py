@@ -140,7 +140,7 @@ class Bundles:
             else:
                 raise Invalid(
                     "servers",
-                    f'"{key}" is not from the registry. Name a published entry for "{key}".',
+                    f'"{key}" is not from the registry. Publish it, and name its entry here.',
                 )
         return packed
 

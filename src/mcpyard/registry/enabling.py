@@ -58,7 +58,7 @@ class PlannedServer(Struct, rename="camel"):
 
 
 class Plan(Struct):
-    """All that enabling would add. The digest is of what the plan shows."""
+    """All that enabling would add. The digest covers everything but the values."""
 
     key: str
     name: str
@@ -103,7 +103,7 @@ class Enabling:
                     raise Invalid("confirm", "ask for the plan, read it, and send its digest here.")
                 if choice.confirm != plan.digest:
                     raise Conflict(
-                        "That digest is of another plan. Ask for the plan with these values."
+                        "That is not the plan any longer. Ask for it again, and read it."
                     )
                 if plan.missing:
                     raise Invalid("values", f"{', '.join(plan.missing)} must be given.")
@@ -156,6 +156,7 @@ class _Planner:
         self._file = file
         self._additions = additions
         self._choice = choice
+        self._digest = hashlib.sha256()
         self._plan = Plan("", choice.name, "")
 
     def plan(self) -> Plan:
@@ -174,11 +175,14 @@ class _Planner:
             raise Invalid("values", f"{stray[:80]!r} is not one of its variables: {known}.")
         check_room(self._additions)
         plan.missing = [variable.name for variable in plan.variables if variable.is_missing]
-        plan.digest = hashlib.sha256(msgspec.json.encode(plan)).hexdigest()[:32]
+        ways = [(server.key, server.via, server.is_enabled) for server in plan.servers]
+        self._digest.update(msgspec.json.encode([plan.key, ways]))
+        plan.digest = self._digest.hexdigest()[:32]
         return plan
 
     def _read(self, name: str, version: str) -> ServerJson:
         row = History(self._connection, name).get(version)
+        self._digest.update(row.document)
         if row.status == "deprecated":
             reason = " ".join((row.status_message or "").split())
             self._plan.cautions.append(f"{name}@{row.version} is deprecated. {reason}".strip())

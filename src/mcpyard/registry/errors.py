@@ -30,7 +30,7 @@ class Conflict(MCPError):
 
 
 class SourceFailed(MCPError):
-    """Another registry, or the running hub, did not give a usable answer."""
+    """Another registry did not give a usable answer."""
 
 
 def parsed(text: bytes | str) -> Any:

@@ -1,4 +1,4 @@
-"""Reading JSON from another registry, or from the running hub."""
+"""Reading JSON from another registry."""
 
 import asyncio
 from contextlib import suppress
@@ -9,7 +9,7 @@ from yarl import URL
 
 from mcpyard.core.background import backoff
 from mcpyard.registry.errors import Invalid, SourceFailed, parsed
-from mcpyard.transport.http.client_base import _proxy_for as proxy_for
+from mcpyard.transport.http.client_base import proxy_for
 from mcpyard.version import VERSION
 
 _MAX_BYTES = 32 * 1024 * 1024

@@ -9,8 +9,7 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from mcpyard.config.launch import _REFERENCE as REFERENCE
-from mcpyard.config.launch import SECRET_NAME
+from mcpyard.config.launch import REFERENCE, SECRET_NAME
 from mcpyard.registry.document import Input, Templated
 from mcpyard.registry.errors import Invalid
 from mcpyard.registry.validation import PLACEHOLDER, check_text

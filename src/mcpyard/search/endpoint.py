@@ -12,7 +12,7 @@ from yarl import URL
 
 from mcpyard.search.embedding import Vectors
 from mcpyard.transport.dialing import is_url
-from mcpyard.transport.http.client_base import NETWORK_ERRORS, _proxy_for
+from mcpyard.transport.http.client_base import NETWORK_ERRORS, proxy_for
 from mcpyard.wire.errors import ConfigError, MCPError
 
 _BATCH_SECONDS = 120
@@ -44,7 +44,7 @@ class Endpoint:
         self._model = model
         self._width: int | None = None
         self._http = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {key}"} if key else {}, proxy=_proxy_for(self._url)
+            headers={"Authorization": f"Bearer {key}"} if key else {}, proxy=proxy_for(self._url)
         )
         self.identity = ""
 

@@ -7,7 +7,7 @@ HTTP library. The first line must carry a secret that only the hub's owner can r
 import asyncio
 import hmac
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, Literal, cast
 
 import msgspec
@@ -27,9 +27,12 @@ _GREETING_SECONDS = 5
 _MAX_CONNECTIONS = 1024
 
 
+Purpose = Literal["join", "status", "refresh", "stop"]
+
+
 class Greeting(Struct):
     secret: str
-    purpose: Literal["join", "status", "stop"]
+    purpose: Purpose
     project: bytes | None = None  # A path need not be text.
     bundle: str | None = None
 
@@ -37,7 +40,7 @@ class Greeting(Struct):
 class LocalDoor:
     """`errands` answers the purposes other than joining."""
 
-    def __init__(self, service: Service, errands: dict[str, Callable[[], Any]]) -> None:
+    def __init__(self, service: Service, errands: dict[str, Callable[[], Awaitable[Any]]]) -> None:
         self.secret = os.urandom(32).hex()
         self.service = service
         self.errands = errands
@@ -109,7 +112,13 @@ class _Visitor(asyncio.Protocol):
             self.duplex = Duplex(self._door.service, identity, self)
             self._write(b"{}\n")
         else:
-            self._write(encode(self._door.errands[greeting.purpose]()) + b"\n")
+            self._socket.pause_reading()
+            self._door.background.spawn(self._run_errand(greeting.purpose))
+
+    async def _run_errand(self, purpose: str) -> None:
+        try:
+            self._write(encode(await self._door.errands[purpose]()) + b"\n")
+        finally:
             self._socket.close()
 
     def eof_received(self) -> bool:

@@ -1,29 +1,18 @@
-"""The admin API: the hub's servers, what is enabled from the registry, and bundles."""
+"""The administrator's API, under `/api`."""
 
 from msgspec import Struct
+from starlette.applications import Starlette
 
 from mcpyard.config.model import BundleEntry
+from mcpyard.hub.hub import Hub
+from mcpyard.hub.reloading import Source
 from mcpyard.hub.status import ServerStatus, statuses
 from mcpyard.registry.bundles import Bundle, Bundles, Publication
 from mcpyard.registry.enabling import Choice, Enabled, Enabling, Plan
-from mcpyard.registry.entries import Entry
-from mcpyard.registry.errors import NotFound
+from mcpyard.registry.entries import Entries, Entry
 from mcpyard.registry.sync import SyncReport, SyncRequest, sync
-from mcpyard.web.operations import Asked, Operations
-
-operations = Operations()
-
-
-class Servers(Struct):
-    servers: list[ServerStatus]
-
-
-class EnabledServers(Struct):
-    servers: list[Enabled]
-
-
-class BundleList(Struct):
-    bundles: list[Bundle]
+from mcpyard.web.registry_api import registry_routes
+from mcpyard.web.routes import Route, application
 
 
 class Removed(Struct):
@@ -32,84 +21,93 @@ class Removed(Struct):
     removed: list[str]
 
 
-def _enabling(asked: Asked) -> Enabling:
-    return Enabling(asked.hub.database, asked.source.file)
+def api_application(hub: Hub, source: Source) -> Starlette:
+    registry = registry_routes(Entries(hub.database), lambda: source.refresh(hub))
+    return application([*registry, *_server_routes(hub, source), *_bundle_routes(hub, source)])
 
 
-def _bundles(asked: Asked) -> Bundles:
-    return Bundles(asked.hub.database, asked.source.file)
+def _server_routes(hub: Hub, source: Source) -> list[Route]:
+    def enabling() -> Enabling:
+        return Enabling(hub.database, source.file)
+
+    async def list_servers() -> list[ServerStatus]:
+        """Each server's state, latency, last error and recent checks."""
+        return statuses(hub)
+
+    async def plan(body: Choice) -> Plan:
+        """Show what enabling an entry would run. Nothing changes."""
+        return await enabling().plan(body)
+
+    async def enable(body: Choice) -> Plan:
+        """Enable an entry. `confirm` must be the digest of its plan."""
+        enabled = await enabling().enable(body)
+        await source.refresh(hub)
+        return enabled
+
+    async def list_enabled() -> list[Enabled]:
+        """The servers that are enabled from the registry, with their health."""
+        return await enabling().enabled(statuses(hub))
+
+    async def disable(key: str) -> Removed:
+        """Take a server out of the hub by its key, or all that an entry added by its name."""
+        removed = await enabling().disable(key)
+        await source.refresh(hub)
+        return Removed(removed)
+
+    async def sync_from(body: SyncRequest) -> SyncReport:
+        """Copy what has changed in another registry."""
+        report = await sync(hub.database, body)
+        await source.refresh(hub)
+        return report
+
+    return [
+        Route("GET", "/api/servers", list_servers),
+        Route("POST", "/api/registry/plan", plan),
+        Route("POST", "/api/registry/enabled", enable),
+        Route("GET", "/api/registry/enabled", list_enabled),
+        Route("DELETE", "/api/registry/enabled/{key:path}", disable),
+        Route("POST", "/api/registry/sync", sync_from),
+    ]
 
 
-@operations.on("GET", "/api/servers")
-async def list_servers(asked: Asked) -> Servers:
-    """The state and health of every server. None is woken."""
-    return Servers(statuses(asked.hub))
+def _bundle_routes(hub: Hub, source: Source) -> list[Route]:
+    def bundles() -> Bundles:
+        return Bundles(hub.database, source.file)
 
+    async def list_bundles() -> list[Bundle]:
+        """List the bundles of the file and of the database."""
+        return await bundles().all()
 
-@operations.on("POST", "/api/registry/plan", body=Choice)
-async def plan(asked: Asked) -> Plan:
-    """Show what enabling an entry would run, and the variables that it takes."""
-    return await _enabling(asked).plan(asked.body)
+    async def get_bundle(name: str) -> Bundle:
+        """Get a bundle's definition."""
+        return await bundles().get(name)
 
+    async def get_bundle_contents(name: str) -> dict[str, list[str]]:
+        """The tools, prompts, resources and templates that a bundle has now."""
+        await bundles().get(name)
+        return await hub.bundle_contents(name)
 
-@operations.on("POST", "/api/registry/enabled", body=Choice)
-async def enable(asked: Asked) -> Plan:
-    """Enable a server, or a bundle with its servers."""
-    return await _enabling(asked).enable(asked.body)
+    async def put_bundle(name: str, body: BundleEntry) -> Bundle:
+        """Create or replace a stored bundle. Its clients are told."""
+        bundle = await bundles().put(name, body)
+        await source.refresh(hub)
+        return bundle
 
+    async def remove_bundle(name: str) -> Removed:
+        """Remove a stored bundle."""
+        removed = await bundles().remove(name)
+        await source.refresh(hub)
+        return Removed(removed)
 
-@operations.on("GET", "/api/registry/enabled")
-async def list_enabled(asked: Asked) -> EnabledServers:
-    """The servers enabled from the registry, with their health."""
-    return EnabledServers(await _enabling(asked).enabled(statuses(asked.hub)))
+    async def publish_bundle(name: str, body: Publication) -> Entry:
+        """Publish a bundle to the registry, naming the servers that it needs."""
+        return await bundles().publish(name, body)
 
-
-@operations.on("DELETE", "/api/registry/enabled/{key}")
-async def disable(asked: Asked) -> Removed:
-    """Take a server or a published bundle out of the hub, and forget its values."""
-    return Removed(await _enabling(asked).disable(asked.path["key"]))
-
-
-@operations.on("POST", "/api/registry/sync", body=SyncRequest)
-async def sync_registry(asked: Asked) -> SyncReport:
-    """Copy what has changed in another registry."""
-    return await sync(asked.hub.database, asked.body)
-
-
-@operations.on("GET", "/api/bundles")
-async def list_bundles(asked: Asked) -> BundleList:
-    """The bundles of the file and of the database."""
-    return BundleList(await _bundles(asked).all())
-
-
-@operations.on("GET", "/api/bundles/{name}")
-async def get_bundle(asked: Asked) -> Bundle:
-    """A bundle's definition."""
-    return await _bundles(asked).get(asked.path["name"])
-
-
-@operations.on("GET", "/api/bundles/{name}/contents")
-async def get_bundle_contents(asked: Asked) -> dict[str, list[str]]:
-    """The names of the tools, prompts, resources and resource templates that a bundle now has."""
-    await asked.source.catch_up(asked.hub)
-    if (name := asked.path["name"]) not in asked.hub.config.settings.bundles:
-        raise NotFound(f"The hub serves no bundle {name[:80]!r}.")
-    return await asked.hub.bundle_contents(name)
-
-
-@operations.on("PUT", "/api/bundles/{name}", body=BundleEntry)
-async def put_bundle(asked: Asked) -> Bundle:
-    """Define a bundle, or replace its definition."""
-    return await _bundles(asked).put(asked.path["name"], asked.body)
-
-
-@operations.on("DELETE", "/api/bundles/{name}")
-async def remove_bundle(asked: Asked) -> Removed:
-    """Remove a bundle from the database."""
-    return Removed(await _bundles(asked).remove(asked.path["name"]))
-
-
-@operations.on("POST", "/api/bundles/{name}/publish", body=Publication)
-async def publish_bundle(asked: Asked) -> Entry:
-    """Publish a bundle to the registry, with the entries of its servers but not their values."""
-    return await _bundles(asked).publish(asked.path["name"], asked.body)
+    return [
+        Route("GET", "/api/bundles", list_bundles),
+        Route("GET", "/api/bundles/{name}", get_bundle),
+        Route("PUT", "/api/bundles/{name}", put_bundle),
+        Route("DELETE", "/api/bundles/{name}", remove_bundle),
+        Route("GET", "/api/bundles/{name}/contents", get_bundle_contents),
+        Route("POST", "/api/bundles/{name}/publish", publish_bundle),
+    ]

@@ -1,72 +1,67 @@
-"""The MCP Registry API."""
+"""The MCP Registry API, under `/v0.1`.
 
-from mcpyard.registry.document import ServerJson
+A name's slash may come plain or encoded, so the name is matched as two parts of the path.
+"""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
 from mcpyard.registry.entries import Changed, Entries, Entry, Page, Query, StatusChange, Visibility
-from mcpyard.web.operations import Asked, Operations
+from mcpyard.web.routes import Route
 
-# Paths are matched once decoded, so the slash in a name may come as / or as %2F.
-_ENTRY = "/v0.1/servers/{namespace}/{name}"
-_VERSION = _ENTRY + "/versions/{version}"
-
-operations = Operations()
+_SERVER = "/v0.1/servers/{namespace}/{name}"
+_VERSION = _SERVER + "/versions/{version}"
 
 
-def _entries(asked: Asked) -> Entries:
-    return Entries(asked.hub.database)
+def registry_routes(entries: Entries, refresh: Callable[[], Awaitable[None]]) -> list[Route]:
+    async def list_entries(query: Query) -> Page:
+        """List entries, a page at a time."""
+        return await entries.page(query)
 
+    async def list_versions(namespace: str, name: str, query: Visibility) -> Page:
+        """List an entry's versions, the newest first."""
+        return await entries.history(f"{namespace}/{name}", with_deleted=query.include_deleted)
 
-def _name(asked: Asked) -> str:
-    return "{namespace}/{name}".format_map(asked.path)
+    async def get_version(namespace: str, name: str, version: str, query: Visibility) -> Entry:
+        """Get one version, or `latest`."""
+        return await entries.get(f"{namespace}/{name}", version, with_deleted=query.include_deleted)
 
+    async def publish(body: dict[str, Any]) -> Entry:
+        """Publish a server.json. Nothing is run or contacted."""
+        return await entries.publish(body)
 
-@operations.on("GET", "/v0.1/servers", query=Query)
-async def list_entries(asked: Asked) -> Page:
-    """List versions, in the order of their names."""
-    return await _entries(asked).page(asked.query)
+    async def update_version(
+        namespace: str, name: str, version: str, body: dict[str, Any]
+    ) -> Entry:
+        """Change how a version is described. What it runs cannot change."""
+        return await entries.update(body, (f"{namespace}/{name}", version))
 
+    async def change(name: str, version: str | None, status: StatusChange) -> Changed:
+        changed = await entries.set_status(name, version, status)
+        await refresh()
+        return changed
 
-@operations.on("GET", _ENTRY + "/versions", query=Visibility)
-async def list_versions(asked: Asked) -> Page:
-    """List an entry's versions, the most recently published first."""
-    return await _entries(asked).history(_name(asked), with_deleted=asked.query.include_deleted)
+    async def set_entry_status(namespace: str, name: str, body: StatusChange) -> Changed:
+        """Deprecate, delete or restore every version."""
+        return await change(f"{namespace}/{name}", None, body)
 
+    async def set_version_status(
+        namespace: str, name: str, version: str, body: StatusChange
+    ) -> Entry:
+        """Deprecate, delete or restore one version."""
+        return (await change(f"{namespace}/{name}", version, body)).servers[0]
 
-@operations.on("GET", _VERSION, query=Visibility)
-async def get_version(asked: Asked) -> Entry:
-    """Get one version, or `latest`."""
-    version, with_deleted = asked.path["version"], asked.query.include_deleted
-    return await _entries(asked).get(_name(asked), version, with_deleted=with_deleted)
+    async def delete_version(namespace: str, name: str, version: str) -> Entry:
+        """Delete one version. If it is enabled, it leaves the hub."""
+        return await set_version_status(namespace, name, version, StatusChange("deleted"))
 
-
-@operations.on("POST", "/v0.1/publish", body=ServerJson)
-async def publish(asked: Asked) -> Entry:
-    """Add a version. Nothing is run or contacted."""
-    return await _entries(asked).publish(asked.body)
-
-
-@operations.on("PUT", _VERSION, body=ServerJson)
-async def update_version(asked: Asked) -> Entry:
-    """Change how a version is described. What it runs cannot change."""
-    return await _entries(asked).update(asked.body, (_name(asked), asked.path["version"]))
-
-
-@operations.on("DELETE", _VERSION)
-async def delete_version(asked: Asked) -> Entry:
-    """Mark a version as deleted, and disable it."""
-    return (await _set_status(asked, StatusChange("deleted"))).servers[0]
-
-
-@operations.on("PATCH", _VERSION + "/status", body=StatusChange)
-async def set_version_status(asked: Asked) -> Entry:
-    """Set the status of one version."""
-    return (await _set_status(asked, asked.body)).servers[0]
-
-
-@operations.on("PATCH", _ENTRY + "/status", body=StatusChange)
-async def set_entry_status(asked: Asked) -> Changed:
-    """Set the status of every version."""
-    return await _set_status(asked, asked.body)
-
-
-async def _set_status(asked: Asked, change: StatusChange) -> Changed:
-    return await _entries(asked).set_status(_name(asked), asked.path.get("version"), change)
+    return [
+        Route("GET", "/v0.1/servers", list_entries),
+        Route("POST", "/v0.1/publish", publish),
+        Route("GET", f"{_SERVER}/versions", list_versions),
+        Route("PATCH", f"{_SERVER}/status", set_entry_status),
+        Route("PATCH", f"{_VERSION}/status", set_version_status),
+        Route("GET", _VERSION, get_version),
+        Route("PUT", _VERSION, update_version),
+        Route("DELETE", _VERSION, delete_version),
+    ]

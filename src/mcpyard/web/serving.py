@@ -2,12 +2,9 @@
 
 import asyncio
 import os
-import socket
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from pathlib import Path
+from contextlib import asynccontextmanager, suppress
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from mcpyard.config.home import Home
@@ -17,20 +14,12 @@ from mcpyard.core.call import OWNER
 from mcpyard.hub.hub import Hub
 from mcpyard.hub.reloading import Source
 from mcpyard.hub.status import statuses
-from mcpyard.transport.http.app import Authenticate
+from mcpyard.store.database import StoreError
 from mcpyard.transport.http.endpoint import Endpoint
-from mcpyard.transport.http.guard import SiteGuard
 from mcpyard.transport.local import LocalDoor
 from mcpyard.transport.stdio import serve_stdio
 from mcpyard.version import VERSION
-from mcpyard.web.app import HubApp, RestDoor
-
-
-class Site(Struct):
-    listening: socket.socket
-    guard: SiteGuard
-    authenticate: Authenticate
-    log_file: Path | None  # Set for the background hub, which has no project of its own.
+from mcpyard.web.app import HubApp, Site
 
 
 @asynccontextmanager
@@ -62,26 +51,30 @@ async def run_on_http(
     origin = origin_of(site.listening)
     endpoint = Endpoint(hub.service, lambda: hub.config.settings.session_timeout)
 
-    def status() -> dict[str, object]:
+    async def status() -> dict[str, object]:
         return {
             "url": f"{origin}/mcp",
             "pid": os.getpid(),
             "version": VERSION,
             "config": hub.config.path and str(hub.config.path),
             "configError": source.fault and source.fault.message,
-            "databaseError": source.database_fault and source.database_fault.message,
-            "databaseRevision": source.revision,
             "log": site.log_file and str(site.log_file),
             "joined": door.joined,
             "servers": statuses(hub),
         }
 
+    async def refresh() -> None:
+        with suppress(StoreError):  # The command that asks has met it too, and reports it.
+            await source.refresh(hub)
+
+    async def stop() -> None:
+        server.stop()
+
     async def drain(seconds: float) -> None:
         await asyncio.gather(endpoint.drain(seconds), door.drain(seconds))
 
-    app = HubApp(endpoint, site.guard, site.authenticate, RestDoor(hub, source, home))
-    server = HttpServer(app, drain)
-    door: LocalDoor = LocalDoor(hub.service, {"status": status, "stop": server.stop})
+    server: HttpServer = HttpServer(HubApp(endpoint, site, hub, source), drain)
+    door: LocalDoor = LocalDoor(hub.service, {"status": status, "refresh": refresh, "stop": stop})
     record = RunningHub(origin, os.getpid(), await door.open(), door.secret)
     with announced(home, record) as is_the_one:
         if site.log_file and not is_the_one:

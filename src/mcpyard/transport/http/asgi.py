@@ -27,6 +27,7 @@ class Refused(Exception):
     ) -> None:
         error = MCPError(reason, INVALID_REQUEST) if isinstance(reason, str) else reason
         self.status = status
+        self.reason = error.message
         self.body = encode_error(request_id, error)
         self.headers = headers
 

@@ -46,7 +46,7 @@ class HttpChannel(Channel):
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             headers=self._own_headers,
-            proxy=_proxy_for(self._url),
+            proxy=proxy_for(self._url),
         )
 
     async def close(self) -> None:
@@ -140,7 +140,7 @@ def _shown(url: URL) -> str:
     return f"{url.origin()}{path}" if url.absolute else path
 
 
-def _proxy_for(url: URL) -> str | None:
+def proxy_for(url: URL) -> str | None:
     """Looked up once; aiohttp's `trust_env` would do it, in a thread, for every request."""
     host = url.host or ""
     if is_loopback(host) or urllib.request.proxy_bypass(host):

@@ -1,0 +1,45 @@
+"""Reaching the running hub through its local door."""
+
+import os
+from typing import Any
+
+import msgspec
+
+from mcpyard.config.home import Home
+from mcpyard.config.running import running_hub
+from mcpyard.transport.front import Streams
+from mcpyard.transport.local import Greeting, Purpose, knock
+from mcpyard.wire.errors import MCPError
+
+
+async def visit(
+    home: Home, purpose: Purpose, bundle: str | None = None
+) -> tuple[bytes, Streams] | None:
+    """The hub's reply and the connection, or None if no hub is running."""
+    hub = running_hub(home)
+    if hub is None:
+        return None
+    try:
+        project = os.getcwdb() if purpose == "join" else None
+    except OSError:
+        raise MCPError(
+            "The working directory no longer exists. Start from one that does."
+        ) from None
+    try:
+        reply, reader, writer = await knock(
+            hub.door, Greeting(hub.secret, purpose, project, bundle)
+        )
+    except TimeoutError:
+        raise MCPError(f"The hub does not answer. End its process, {hub.pid}.") from None
+    except OSError:
+        return None  # It is on its way out.
+    return reply, (reader, writer)
+
+
+async def errand(home: Home, purpose: Purpose) -> Any:
+    visited = await visit(home, purpose)
+    if visited is None:
+        return None
+    reply, (_, writer) = visited
+    writer.close()
+    return msgspec.json.decode(reply)
