@@ -25,7 +25,7 @@ def test_it_is_current(schema):
 
 
 def test_every_key_is_described_and_in_the_manual(schema):
-    manual = MANUAL.read_text()
+    manual = "\n".join(page.read_text() for page in MANUAL.parent.glob("*.md"))
     for part in [schema, *schema["$defs"].values()]:
         for key, about in part["properties"].items():
             assert about["description"]

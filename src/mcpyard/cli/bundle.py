@@ -8,9 +8,9 @@ import msgspec
 from mcpyard.cli.desk import Desk, at_desk, one_line, report
 from mcpyard.cli.terminal import json_option, say
 from mcpyard.config.model import BundleEntry
+from mcpyard.core.faults import converted
 from mcpyard.hub.hub import Hub
 from mcpyard.registry.bundles import Bundle, Publication
-from mcpyard.registry.errors import converted
 from mcpyard.wire.fields import present
 
 

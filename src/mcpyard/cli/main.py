@@ -29,6 +29,13 @@ _COMMANDS = {
     "remove": "servers:remove",
     "schema": "servers:schema",
     "token": "token:token",
+    "login": "login:login",
+    "approvals": "approvals:approvals",
+    "audit": "audit:audit",
+    "inspect": "inspect:inspect",
+    "trace": "trace:trace",
+    "replay": "replay:replay",
+    "agent": "agent:agent",
 }
 
 

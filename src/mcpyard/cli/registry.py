@@ -11,9 +11,9 @@ from mcpyard.cli.enabling import disable, enable, enabled
 from mcpyard.cli.progress import Display
 from mcpyard.cli.terminal import json_option, say
 from mcpyard.config.documents import Document
+from mcpyard.core.faults import converted
 from mcpyard.registry.document import ServerJson
 from mcpyard.registry.entries import MAX_PAGE, Entry, Page, PageMeta, Query, StatusChange
-from mcpyard.registry.errors import converted
 from mcpyard.registry.sync import SyncReport, SyncRequest, sync
 from mcpyard.registry.validation import read_document
 from mcpyard.wire.errors import MCPError

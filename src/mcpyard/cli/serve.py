@@ -23,6 +23,7 @@ from mcpyard.transport.http.guard import SiteGuard, is_loopback
 from mcpyard.transport.stdio import claim_stdio
 from mcpyard.web.app import Site
 from mcpyard.web.serving import run_on_http, run_on_stdio
+from mcpyard.web.station import Station
 from mcpyard.wire.errors import MCPError
 
 log = logging.getLogger("mcpyard")
@@ -51,6 +52,7 @@ log = logging.getLogger("mcpyard")
 @click.option("--stdio", is_flag=True, help="Serve one client on standard input and output.")
 @click.option("--bundle", metavar="NAME", help="With --stdio, offer only this bundle.")
 @click.option("--background", is_flag=True, hidden=True)  # How `connect` starts it.
+@click.option("--json-logs", is_flag=True, help="Write the log as JSON Lines.")
 @verbose_option
 def serve(
     config: Path | None,
@@ -61,6 +63,7 @@ def serve(
     stdio: bool,
     bundle: str | None,
     background: bool,
+    json_logs: bool,
     verbose: bool,
 ) -> None:
     """Serve all the servers of an mcpServers file at one endpoint.
@@ -75,14 +78,15 @@ def serve(
     if background:
         log_to_file(home.log_file)
     else:
-        log_to_stderr(verbose=verbose)
+        log_to_stderr(verbose=verbose, as_json=json_logs)
     source = Source(config, home, hosts_registry=not stdio)
     hub = Hub(
         source.read(), home, _StateReport(), lambda note: log.warning("%s", note), _open_search
     )
+    station = Station(hub, source, home)
     if stdio:
         _describe(hub.config, home)
-        loop.run(run_on_stdio(hub, source, bundle))
+        loop.run(run_on_stdio(station, bundle))
         return
     with _listen(host, port, home, any_port=background) as listening:
         if no_auth and not is_loopback(listening.getsockname()[0]):
@@ -93,8 +97,8 @@ def serve(
         owner = OwnerCheck(owner_token(home))
         log_file = home.log_file if background else None
         site = Site(listening, guard, as_owner if no_auth else owner, owner, log_file)
-        greet = partial(_greet, hub.config, home, not no_auth)
-        loop.run(run_on_http(hub, source, home, site, greet))
+        greet = partial(_greet, station, not no_auth)
+        loop.run(run_on_http(station, site, greet))
 
 
 def _open_search(settings: SearchSettings, home: Home) -> ToolSearch:
@@ -116,7 +120,7 @@ def _listen(host: str, port: int, home: Home, *, any_port: bool) -> socket.socke
         raise
 
 
-def _greet(config: Config, home: Home, needs_token: bool, origin: str, is_the_one: bool) -> None:
+def _greet(station: Station, needs_token: bool, origin: str, is_the_one: bool) -> None:
     headers = ', "headers": {"Authorization": "Bearer TOKEN"}' if needs_token else ""
     lines = [
         f"mcpyard is serving at {origin}/mcp\n",
@@ -124,10 +128,11 @@ def _greet(config: Config, home: Home, needs_token: bool, origin: str, is_the_on
         f'  "mcpyard": {{"type": "http", "url": "{origin}/mcp"{headers}}}',
         *(["`mcpyard token` prints the TOKEN."] if needs_token else []),
         f"A client that has only HTTP+SSE uses {origin}/sse.",
+        station.page.greeting(origin),
         f"To try it from here: mcpyard list{'' if is_the_one else f' --server {origin}/mcp'}\n",
     ]
     log.info("%s", "\n".join(lines))
-    _describe(config, home)
+    _describe(station.hub.config, station.home)
 
 
 def _describe(config: Config, home: Home) -> None:

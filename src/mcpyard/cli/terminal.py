@@ -48,7 +48,7 @@ class _Printable(logging.Formatter):
         return printable(super().format(record))
 
 
-def log_to_stderr(*, verbose: bool = False) -> None:
+def log_to_stderr(*, verbose: bool = False, as_json: bool = False) -> None:
     _log_to(_Diagnostics(), verbose=verbose)
 
 

@@ -57,7 +57,7 @@ class Translation:
         self._client = client or clients.client_of_entry(given)
         self._left = _flattened(given)
         self._fields: dict[str, Any] = {}
-        refuse_guards(self._left, "sandbox", "sandboxEnabled", "policy")
+        refuse_guards(self._left, "sandboxEnabled", "policy")
         self._transport()
         self._switches()
         self._timeouts()
@@ -236,7 +236,7 @@ class Translation:
                 ': the hub does not run a "headersHelper". Put its output under "headers", '
                 "as a variable or as ${file:PATH}."
             )
-        for key in ("oauth", "auth", "authProviderType"):
+        for key in ("auth", "authProviderType"):
             if self._take(key):
                 self._lose(f'"{key}" is not carried over. The hub needs a token under "headers".')
 

@@ -22,13 +22,16 @@ def fingerprint(paths: Sequence[Path]) -> Fingerprint:
     return [of(path) for path in paths]
 
 
-async def edits(paths: Sequence[Path], known: Fingerprint) -> AsyncIterator[None]:
-    """Yields each time the files have changed, and have then stayed the same for a moment."""
+async def edits(
+    paths: Sequence[Path], known: Fingerprint, *, settle: bool = True
+) -> AsyncIterator[None]:
+    """Yields each time the files have changed and, to `settle`, then stayed so for a moment."""
     while True:
         await asyncio.sleep(_POLL_SECONDS)
         if (seen := fingerprint(paths)) == known:
             continue
-        await asyncio.sleep(_POLL_SECONDS / 5)
-        if fingerprint(paths) == seen:
+        if settle:
+            await asyncio.sleep(_POLL_SECONDS / 5)
+        if not settle or fingerprint(paths) == seen:
             known = seen
             yield

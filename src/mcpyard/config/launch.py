@@ -29,7 +29,7 @@ class Launch:
     """One entry, as it applies in one project."""
 
     def __init__(self, source: Path | None, key: str, entry: ServerEntry, project: str) -> None:
-        self._where = f'{source}: server "{key}"' if source else f'server "{key}"'
+        self.where = f'{source}: server "{key}"' if source else f'server "{key}"'
         self._key = key
         self._entry = entry
         self._project = project
@@ -48,13 +48,13 @@ class Launch:
     def roots(self) -> list[Fields]:
         if self._entry.roots:
             self._load_environment()
-        folders = (self._expand(root, "roots") for root in self._entry.roots)
+        folders = (self.expand(root, "roots") for root in self._entry.roots)
         return [{"uri": f if "://" in f else Path(self._absolute(f)).as_uri()} for f in folders]
 
     def _load_environment(self) -> None:
         self._own = {}
         if file := self._entry.env_file:
-            self._own = self._dotenv(self._absolute(self._expand(file, "envFile")), "envFile")
+            self._own = self._dotenv(self._absolute(self.expand(file, "envFile")), "envFile")
             for name, value in self._own.items():
                 self._mask_if_secret(name, value)
         self._own |= self._expand_all(self._entry.env, "env")
@@ -62,22 +62,22 @@ class Launch:
     def _command(self) -> Command:
         entry = self._entry
         if not entry.command:
-            raise ConfigError(f"{self._where} is built into the hub, and runs only there.")
-        command = os.path.expanduser(self._expand(entry.command, "command"))
-        arguments = [self._expand(argument, "args") for argument in entry.args]
-        cwd = self._absolute(self._expand(entry.cwd or ".", "cwd"))
+            raise ConfigError(f"{self.where} is built into the hub, and runs only there.")
+        command = os.path.expanduser(self.expand(entry.command, "command"))
+        arguments = [self.expand(argument, "args") for argument in entry.args]
+        cwd = self._absolute(self.expand(entry.cwd or ".", "cwd"))
         return Command((command, *arguments), self._own, cwd)
 
     def _address(self, url: str) -> Address:
-        url = self._expand(url, "url")
+        url = self.expand(url, "url")
         if not is_url(url):
-            raise ConfigError(f'{self._where}, key "url": this is not a valid http(s) address.')
+            raise ConfigError(f'{self.where}, key "url": this is not a valid http(s) address.')
         headers = {
             k: v.strip() for k, v in self._expand_all(self._entry.headers, "headers").items()
         }
         for name, value in headers.items():
             if not TOKEN.fullmatch(name) or not value.isprintable():
-                raise ConfigError(f'{self._where}, key "headers": {name!r} is not a valid header.')
+                raise ConfigError(f'{self.where}, key "headers": {name!r} is not a valid header.')
         kind = self._entry.type
         return Address(url, headers, None if kind == "stdio" else kind)
 
@@ -85,7 +85,7 @@ class Launch:
         return os.path.normpath(os.path.join(self._project, os.path.expanduser(path)))
 
     def _expand_all(self, values: dict[str, str], key: str) -> dict[str, str]:
-        expanded = {name: self._expand(value, f"{key}.{name}") for name, value in values.items()}
+        expanded = {name: self.expand(value, f"{key}.{name}") for name, value in values.items()}
         for name, value in expanded.items():
             self._mask_if_secret(name, value)
         return expanded
@@ -94,7 +94,7 @@ class Launch:
         if SECRET_NAME.search(name) or ("://" in value and "@" in value):
             self._secrets |= {value, value.rpartition(" ")[2]}
 
-    def _expand(self, text: str, key: str) -> str:
+    def expand(self, text: str, key: str) -> str:
         return REFERENCE.sub(lambda m: m[0][1:] if m[1] else self._value(m[2], key), text)
 
     def _value(self, reference: str, key: str) -> str:
@@ -110,12 +110,12 @@ class Launch:
         name, has_default, default = reference.partition(":-")
         kind, colon, rest = name.partition(":")
         if colon and kind == "file":
-            value = self._text_of(self._absolute(self._expand(rest, key)), key).strip()
+            value = self._text_of(self._absolute(self.expand(rest, key)), key).strip()
             self._secrets.add(value)
             return value
         if colon and kind not in ("env", "input"):
             raise ConfigError(
-                f'{self._where}, key "{key}": the hub has no value for ${{{kind}:...}}. Write the '
+                f'{self.where}, key "{key}": the hub has no value for ${{{kind}:...}}. Write the '
                 "value in its place, or $${ to pass the text on as it is."
             )
         is_input = bool(colon) and kind == "input"
@@ -124,14 +124,14 @@ class Launch:
             name = f"MCPYARD_INPUT_{re.sub('[^A-Z0-9]', '_', name.upper())}"
         found = self._variable(name)
         if has_default and not found:
-            return self._expand(default, key)
+            return self.expand(default, key)
         if found is None:
             fault = f"the variable {name} is not set"
             if is_input:
                 fault = f"the hub cannot ask for ${{input:{rest}}}, and {fault}"
             for_a_shell = " If the program expands it, write $${ for ${." * (key == "args")
             raise ConfigError(
-                f'{self._where}, key "{key}": {fault}. Set it in {variables_file(Home.find())} or '
+                f'{self.where}, key "{key}": {fault}. Set it in {variables_file(Home.find())} or '
                 f"where mcpyard starts, or give a default as ${{{reference}:-default}}."
                 + for_a_shell
             )
@@ -165,4 +165,4 @@ class Launch:
                 raise ConfigError(f"{path} is not a regular file.")
             return decoded(Path(path), read_bytes(Path(path), _MAX_FILE_BYTES))
         except ConfigError as error:
-            raise ConfigError(f'{self._where}, key "{key}": {error.message}') from None
+            raise ConfigError(f'{self.where}, key "{key}": {error.message}') from None

@@ -8,7 +8,13 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta, Struct
 
+from mcpyard.config.agents import AgentEntry, ModelEntry
+from mcpyard.config.audit import AuditSettings
+from mcpyard.config.auth import AuthSettings
+from mcpyard.config.monitor import MonitorSettings
+from mcpyard.config.oauth import OAuthSettings
 from mcpyard.config.registry import RegistrySettings
+from mcpyard.config.sandbox import Sandbox
 from mcpyard.config.search import SearchSettings
 from mcpyard.core.parking import QUESTION_TIMEOUT
 from mcpyard.transport.dialing import START_TIMEOUT
@@ -50,7 +56,11 @@ class ServerEntry(Struct, rename="camel", omit_defaults=True, kw_only=True):
     type: Annotated[
         Literal["stdio", "http", "sse"] | None, _about("The transport. Default: detected.")
     ] = None
-    builtin: Annotated[Literal["system"] | None, _about("A server inside the hub.")] = None
+    oauth: Annotated[OAuthSettings | None, _about("How the hub signs in to the server.")] = None
+    sandbox: Annotated[Sandbox | None, _about("Confine the program to what is named.")] = None
+    builtin: Annotated[Literal["system", "agents"] | None, _about("A server inside the hub.")] = (
+        None
+    )
     disabled: Annotated[bool, _about("The server is neither started nor listed.")] = False
     prefix: Annotated[
         str | None, _about('Goes before tool and prompt names; "" for none. Default: the key.')
@@ -123,6 +133,15 @@ class Settings(Struct, rename="camel", omit_defaults=True, kw_only=True):
     registry: Annotated[RegistrySettings, _about("The catalogue of available servers.")] = (
         msgspec.field(default_factory=RegistrySettings)
     )
+    auth: Annotated[AuthSettings | None, _about("Accept an identity provider's tokens.")] = None
+    audit: Annotated[AuditSettings, _about("The audit log.")] = msgspec.field(
+        default_factory=AuditSettings
+    )
+    monitor: Annotated[MonitorSettings, _about("Traffic capture, metrics and tracing.")] = (
+        msgspec.field(default_factory=MonitorSettings)
+    )
+    models: Annotated[dict[str, ModelEntry], _about("Language models, by name.")] = {}
+    agents: Annotated[dict[BundleName, AgentEntry], _about("The agents, by name.")] = {}
 
 
 class Config(Struct, kw_only=True):

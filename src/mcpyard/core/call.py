@@ -1,7 +1,7 @@
 """`Call` and `Handler`. A call knows neither its session, its transport nor its revision."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Protocol, get_args
+from typing import TYPE_CHECKING, Any, Protocol, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,6 +9,9 @@ from msgspec.structs import replace
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, plain
 from mcpyard.wire.types import LogLevel
+
+if TYPE_CHECKING:
+    from mcpyard.core.exchange import Exchange
 
 LOG_RANKS: dict[str, int] = {level: rank for rank, level in enumerate(get_args(LogLevel))}
 
@@ -25,6 +28,9 @@ class Identity(Struct, frozen=True):
     local: bool = False  # On this machine and the owner's, so trusted with roots and a project.
     project: str | None = None
     bundle: str | None = None  # The part of a hub that it came in by.
+    granted: frozenset[str] | None = None  # The bundles that it may use. None for everything.
+    scopes: frozenset[str] = frozenset()  # Of its OAuth token.
+    admin: bool = False
 
 
 OWNER = Identity("owner", local=True)
@@ -62,6 +68,7 @@ class Call(Struct):
     state: str | None = None
     param_headers: dict[str, str] | None = None  # None where the transport mirrors nothing.
     timeout: float | None = None  # Seconds without progress after which a remote call is given up.
+    exchange: "Exchange | None" = None  # A hub's record of it.
 
     def param(self, key: str, default: Any = None) -> Any:
         """One parameter, decoded."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Self
 
 from msgspec import Struct
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from mcpyard.config.home import Home
 from mcpyard.config.model import BundleEntry, Config
 from mcpyard.config.search import SearchSettings
-from mcpyard.core.call import OWNER, Call, Outcome
+from mcpyard.core.call import OWNER, Call, Outcome, Question
 from mcpyard.core.roots import other_than_roots
 from mcpyard.core.sealing import Sealer
 from mcpyard.era.inbound.service import Service
@@ -19,14 +19,17 @@ from mcpyard.hub.bundles import unknown_bundle
 from mcpyard.hub.catalogue import Note
 from mcpyard.hub.finding import Searchable, ToolSearch
 from mcpyard.hub.fitting.fitter import Fitter
+from mcpyard.hub.logins import Logins
 from mcpyard.hub.memory import ListingMemory
 from mcpyard.hub.pool import INFO, Pool
 from mcpyard.hub.recipe import Scope
+from mcpyard.hub.recording import Recorder
 from mcpyard.hub.router import Router
 from mcpyard.hub.searching import Searching
 from mcpyard.hub.upstream import Upstream
 from mcpyard.hub.view import View
 from mcpyard.hub.workspace import Workspace
+from mcpyard.store.changes import Changes
 from mcpyard.store.database import Database
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields
@@ -56,7 +59,15 @@ class Hub:
         self.own_scope = Scope(OWNER.principal, os.getcwd())
         self.workspaces: dict[Scope, Workspace] = {}
         self.database = Database(home.database_file)
-        self.pool = Pool(self.own_scope, ListingMemory(self.database), home.era_cache, self)
+        self.changes = Changes(self.database)
+        self.recorder = Recorder()
+        self.logins = Logins(self.database, self.changes, home)
+        self.pool = Pool(
+            self.own_scope, ListingMemory(self.database), self.logins, home.era_cache, self
+        )
+        self.on_reconfigure: list[Callable[[], Awaitable[None]]] = []
+        self.sampler: Callable[[str, Call, Question], Awaitable[Fields]] | None = None
+        """Answers a sampling request with the model of that name."""
         self._on_state = on_state
         self._on_note = on_note
         self._home = home
@@ -77,7 +88,10 @@ class Hub:
             await self.pool.close()
             await self.database.close()
 
-    async def __call__(self, call: Call) -> Outcome:
+    def __call__(self, call: Call) -> Awaitable[Outcome]:
+        return self.recorder.record(self._handle, call)
+
+    async def _handle(self, call: Call) -> Outcome:
         caller = call.caller
         identity, project = caller.identity, self.own_scope.project
         if identity.local:
@@ -112,7 +126,7 @@ class Hub:
         workspace = await self.open(scope)
         if (scope, bundle) not in self._entrances:
             window = workspace.window(bundle)
-            fitter = Fitter(workspace, Router(window, self._sealer))
+            fitter = Fitter(workspace, Router(window, self._sealer, self.recorder))
             self._entrances[scope, bundle] = _Entrance(
                 fitter, Searching(window, fitter, self._engine)
             )
@@ -151,6 +165,8 @@ class Hub:
             self._release_unused_servers()
             if config.settings.search != before.settings.search:
                 await self._close_search()
+        for listener in self.on_reconfigure:
+            await listener()
 
     async def _drop_unused_workspaces(self) -> None:
         """Those in which nothing runs go first; failing that, the oldest that nobody is using."""

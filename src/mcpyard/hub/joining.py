@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from mcpyard.config.model import Config, default_prefix
+from mcpyard.config.model import Config, ServerEntry, default_prefix
 from mcpyard.store.additions import Additions
 
 
@@ -16,6 +16,14 @@ def joined(file: Config, additions: Additions) -> Config:
         else:
             servers[key] = enabled.entry
             taken.add(default_prefix(key))
+    if file.settings.agents and not any(e.builtin == "agents" for e in servers.values()):
+        if "agents" in taken:
+            warnings.append(
+                'The agents are not offered as tools: another server is called "agents". Add an '
+                'entry with "builtin": "agents" under another name.'
+            )
+        else:
+            servers["agents"] = ServerEntry(builtin="agents")
     for name, stored in additions.bundles.items():
         if name in bundles:
             warnings.append(f'The stored bundle "{name}" is left out: {file.path} has one too.')

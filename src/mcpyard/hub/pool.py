@@ -1,6 +1,7 @@
 """The running servers: one instance for each scope that uses it, or one for all if it is shared."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -12,11 +13,13 @@ from mcpyard.core.background import Background
 from mcpyard.core.call import Caller, Identity
 from mcpyard.core.parking import Parking
 from mcpyard.era.outbound.connection import Connection, Introduction
+from mcpyard.hub.logins import Logins
 from mcpyard.hub.memory import ListingMemory
 from mcpyard.hub.recipe import Recipe, Scope, recipe_for
 from mcpyard.hub.system import system_server
 from mcpyard.hub.upstream import Observer, Upstream
 from mcpyard.transport.dialing import dial
+from mcpyard.transport.memory import Serving
 from mcpyard.transport.pipes import DRAIN_SECONDS
 from mcpyard.version import VERSION
 from mcpyard.wire.fields import Fields, present
@@ -30,8 +33,17 @@ Place = tuple[Scope, str]  # A scope, and a server's key.
 
 class Pool:
     def __init__(
-        self, own_scope: Scope, memory: ListingMemory, era_cache: Path | None, observer: Observer
+        self,
+        own_scope: Scope,
+        memory: ListingMemory,
+        logins: Logins,
+        era_cache: Path | None,
+        observer: Observer,
     ) -> None:
+        self.builtins: dict[str, Callable[[Scope], Serving]] = {
+            "system": lambda scope: system_server(scope.project)._serving
+        }
+        self._logins = logins
         self.upstreams: dict[Place, Upstream] = {}
         self._recipes: dict[Upstream, Recipe] = {}
         self._closing: dict[asyncio.Task[None], str] = {}  # With each server's key.
@@ -91,7 +103,9 @@ class Pool:
         scope, key = place
         entry = config.servers[key]
         launch = Launch(config.path, key, entry, scope.project)
-        target = launch.target(system_server(scope.project)._serving if entry.builtin else None)
+        builtin = self.builtins.get(entry.builtin or "")
+        target = launch.target(builtin(scope) if builtin else None)
+        target = self._logins.authorized(target, launch, entry, scope.principal)
         roots = launch.roots() or [present(uri=uri, name=name) for uri, name in scope.roots]
         if entry.command and (earlier := [task for task, k in self._closing.items() if k == key]):
             await asyncio.wait(earlier)

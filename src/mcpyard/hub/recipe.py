@@ -34,6 +34,8 @@ class Recipe(Struct, frozen=True):
 def recipe_for(config: Config, key: str, scope: Scope) -> Recipe:
     entry = config.servers[key]
     settings: list[object] = [entry.builtin, entry.protocol]
+    if entry.builtin == "agents":
+        settings.append(config.settings.agents)
     uses_project = False
     try:
         launch = Launch(config.path, key, entry, scope.project)

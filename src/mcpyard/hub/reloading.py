@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from mcpyard.config.following import edits, fingerprint
@@ -12,7 +12,7 @@ from mcpyard.config.model import Config, default_config
 from mcpyard.config.reading import read_config
 from mcpyard.hub.hub import Hub
 from mcpyard.hub.joining import joined
-from mcpyard.store.additions import Additions, read_additions, revision_of_additions
+from mcpyard.store.additions import ADDITIONS, Additions, read_additions
 from mcpyard.store.database import Database, StoreError
 from mcpyard.wire.errors import ConfigError
 
@@ -50,10 +50,12 @@ class Source:
                 log.error("%s Enabled servers and stored bundles are missing.", error.message)
         return joined(file, self._additions)
 
-    async def follow(self, hub: Hub) -> None:
-        await asyncio.gather(self._follow_file(hub), self._follow_database(hub))
+    def join(self, hub: Hub) -> None:
+        """Have the hub take up changes to the additions."""
+        if self._database:
+            hub.changes.on(ADDITIONS, partial(self._refresh, hub))
 
-    async def _follow_file(self, hub: Hub) -> None:
+    async def follow(self, hub: Hub) -> None:
         async for _ in edits(self._files, self._read_at):
             try:
                 await asyncio.to_thread(self.read_file)
@@ -68,19 +70,10 @@ class Source:
                 self.fault = None
                 log.info("%s was reloaded.", self.path)
 
-    async def _follow_database(self, hub: Hub) -> None:
-        """For what a command, or another hub on this home, has written."""
-        if self._database is None:
-            return
-        async for _ in edits([self._database, Path(f"{self._database}-wal")], []):
-            with suppress(StoreError):  # Reported at the start, and by each use of the registry.
-                await self.refresh(hub)
-
-    async def refresh(self, hub: Hub) -> None:
-        """Returns once the hub has all that the database now holds."""
+    async def _refresh(self, hub: Hub) -> None:
         async with self._changing:
-            if await hub.database.run(revision_of_additions) != self._additions.revision:
-                self._additions = await hub.database.run(read_additions)
+            before, self._additions = self._additions, await hub.database.run(read_additions)
+            if self._additions != before:
                 await self._apply(hub)
 
     async def _apply(self, hub: Hub) -> None:

@@ -1,6 +1,7 @@
 """Taking each call to the server that it is for, and its outcome back."""
 
 from functools import partial
+from time import perf_counter
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from mcpyard.era.vocabulary import SESSION_ONLY_METHODS
 from mcpyard.hub.catalogue import Offer
 from mcpyard.hub.fitting.arguments import UnfitArguments
 from mcpyard.hub.links import relink, relink_contents
+from mcpyard.hub.recording import Recorder
 from mcpyard.hub.upstream import Upstream
 from mcpyard.hub.watching import listen
 from mcpyard.hub.workspace import Window
@@ -24,7 +26,8 @@ _LONGEST_TASK_SECONDS = 24 * 3600.0
 
 
 class Router:
-    def __init__(self, window: Window, sealer: Sealer) -> None:
+    def __init__(self, window: Window, sealer: Sealer, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._window = window
         self._workspace = window.workspace
         self._sealer = sealer
@@ -87,6 +90,8 @@ class Router:
             check_param_headers(offer.mirrored, call.param("arguments"), call.param_headers)
         upstream = self._workspace.upstreams[offer.key]
         inner = call.with_params(name=offer.name)
+        if call.exchange:
+            call.exchange.server, call.exchange.target = offer.key, offer.name
         if offer.check:
             try:
                 inner.params["arguments"] = offer.check.apply(call.params.get("arguments"))
@@ -109,7 +114,20 @@ class Router:
         """A server sees all our callers as one, so it is we who bind its state to the caller."""
         if call.state is not None:
             inner.state = self._sealer.open(call).decode().partition("\n")[2]
-        outcome = await upstream(inner)
+        exchange = call.exchange
+        assert exchange
+        exchange.server, exchange.forwarded = upstream.key, inner
+        try:
+            for check in self._recorder.before_forwarding:
+                await check(exchange)
+        except BaseException:
+            exchange.forwarded = None
+            raise
+        exchange.forwarded_after = perf_counter() - exchange.tick
+        try:
+            outcome = await upstream(inner)
+        finally:
+            exchange.answered_after = perf_counter() - exchange.tick
         if isinstance(outcome, InputRequired) and outcome.state is not None:
             content = f"{self._window.view.markers.get(upstream.key)}\n{outcome.state}"
             outcome.state = self._sealer.seal(
@@ -126,6 +144,8 @@ class Router:
         failures: list[MCPError] = []
         routes = self._window.view.routes
         for upstream, own_uri in places:
+            if call.exchange:
+                call.exchange.target = own_uri
             try:
                 outcome = await self._forward(upstream, call, call.with_params(uri=own_uri))
             except MCPError as error:

@@ -8,10 +8,10 @@ import sqlalchemy as sa
 from msgspec import Meta, Struct
 
 from mcpyard.config.model import BundleEntry, Config
+from mcpyard.core.faults import Conflict, Invalid, NotFound
 from mcpyard.hub.bundles import Pattern
 from mcpyard.registry.document import BUNDLE_KEY, Member, PublishedBundle
 from mcpyard.registry.entries import Entries, Entry
-from mcpyard.registry.errors import Conflict, Invalid, NotFound
 from mcpyard.registry.history import History
 from mcpyard.registry.validation import check_key, check_text
 from mcpyard.store.additions import Additions, StoredBundle, changing_additions, read_additions

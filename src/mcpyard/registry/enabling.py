@@ -8,10 +8,10 @@ import sqlalchemy as sa
 from msgspec import Meta, Struct
 
 from mcpyard.config.model import BundleEntry, Config, legal
+from mcpyard.core.faults import Conflict, Invalid, NotFound
 from mcpyard.hub.status import ServerStatus
 from mcpyard.registry.bundles import check_nesting, check_room
 from mcpyard.registry.document import PublishedBundle, ServerJson
-from mcpyard.registry.errors import Conflict, Invalid, NotFound
 from mcpyard.registry.history import History
 from mcpyard.registry.inputs import Form, Variable
 from mcpyard.registry.resolving import resolve, ways_of

@@ -8,8 +8,8 @@ import msgspec
 import sqlalchemy as sa
 from msgspec import Meta, Struct, field
 
+from mcpyard.core.faults import Conflict, Invalid
 from mcpyard.registry.document import OFFICIAL_KEY
-from mcpyard.registry.errors import Conflict, Invalid
 from mcpyard.registry.history import History
 from mcpyard.registry.validation import check_text, checked_document, read_document
 from mcpyard.store import versions

@@ -8,7 +8,7 @@ import aiohttp
 from yarl import URL
 
 from mcpyard.core.background import backoff
-from mcpyard.registry.errors import Invalid, SourceFailed, parsed
+from mcpyard.core.faults import Invalid, SourceFailed, parsed
 from mcpyard.transport.http.client_base import proxy_for
 from mcpyard.version import VERSION
 

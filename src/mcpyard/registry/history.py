@@ -2,7 +2,7 @@
 
 import sqlalchemy as sa
 
-from mcpyard.registry.errors import Conflict, NotFound
+from mcpyard.core.faults import Conflict, NotFound
 from mcpyard.registry.ordering import latest_of
 from mcpyard.registry.validation import NAME, Checked
 from mcpyard.store import versions

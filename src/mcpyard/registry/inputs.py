@@ -10,8 +10,8 @@ from itertools import groupby
 from msgspec import Struct
 
 from mcpyard.config.launch import REFERENCE, SECRET_NAME
+from mcpyard.core.faults import Invalid
 from mcpyard.registry.document import Input, Templated
-from mcpyard.registry.errors import Invalid
 from mcpyard.registry.validation import PLACEHOLDER, check_text
 
 Values = Mapping[str, str | list[str]]

@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from mcpyard.config.launch import SECRET_NAME
 from mcpyard.config.model import ServerEntry
+from mcpyard.core.faults import Invalid
 from mcpyard.registry.document import Argument, Package, Pair, ServerJson, Templated, Transport
-from mcpyard.registry.errors import Invalid
 from mcpyard.registry.inputs import Form, Word
 from mcpyard.wire.headers import TOKEN
 

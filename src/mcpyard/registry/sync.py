@@ -12,9 +12,9 @@ import msgspec
 import sqlalchemy as sa
 from msgspec import Struct, field
 
+from mcpyard.core.faults import Conflict, Invalid, SourceFailed, converted
 from mcpyard.registry.document import OFFICIAL_KEY
 from mcpyard.registry.entries import MAX_PAGE, Moment, Status, microseconds
-from mcpyard.registry.errors import Conflict, Invalid, SourceFailed, converted
 from mcpyard.registry.fetching import Fetcher, Refusal
 from mcpyard.registry.history import History
 from mcpyard.registry.validation import check_text, checked_document, read_document

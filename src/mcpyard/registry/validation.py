@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from mcpyard.core.faults import Invalid, converted
 from mcpyard.registry.document import (
     BUNDLE_KEY,
     OFFICIAL_KEY,
@@ -16,7 +17,6 @@ from mcpyard.registry.document import (
     ServerJson,
     Transport,
 )
-from mcpyard.registry.errors import Invalid, converted
 from mcpyard.transport.dialing import is_url
 from mcpyard.wire.methods import SEPARATOR
 

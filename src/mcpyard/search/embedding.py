@@ -68,7 +68,7 @@ class _Variables(Launch):
 
     def __init__(self) -> None:
         super().__init__(None, "search", ServerEntry(), os.getcwd())
-        self._where = 'In "search"'
+        self.where = 'In "search"'
 
     def __call__(self, text: str, key: str) -> str:
-        return self._expand(text, key).strip()
+        return self.expand(text, key).strip()

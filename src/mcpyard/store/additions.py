@@ -8,10 +8,11 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from mcpyard.config.model import BundleEntry, ServerEntry
+from mcpyard.store.changes import announce
 from mcpyard.store.database import StoreError
-from mcpyard.store.tables import additions, clock
+from mcpyard.store.tables.registry import additions
 
-_REVISION = sa.select(clock.c.additions_revision)
+ADDITIONS = "additions"  # The topic of changes.
 
 
 class Release(Struct, frozen=True):
@@ -39,7 +40,6 @@ class StoredBundle(Struct):
 
 
 class Additions(Struct):
-    revision: int = 0
     servers: dict[str, EnabledServer] = {}
     bundles: dict[str, StoredBundle] = {}
 
@@ -61,12 +61,8 @@ class Additions(Struct):
         return keys
 
 
-def revision_of_additions(connection: sa.Connection) -> int:
-    return int(connection.execute(_REVISION).scalar_one())
-
-
 def read_additions(connection: sa.Connection) -> Additions:
-    found = Additions(revision_of_additions(connection))
+    found = Additions()
     for kind, key, body in connection.execute(additions.select().order_by(additions.c.key)):
         try:
             if kind == "servers":
@@ -90,7 +86,7 @@ def changing_additions(connection: sa.Connection) -> Iterator[Additions]:
     for kind, key, body in after - before:
         connection.execute(additions.insert().values(kind=kind, key=key, body=body))
     if before != after:
-        connection.execute(clock.update().values(additions_revision=found.revision + 1))
+        announce(connection, ADDITIONS)
 
 
 def _rows(found: Additions) -> set[tuple[str, str, bytes]]:

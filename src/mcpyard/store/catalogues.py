@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from msgspec import Struct, structs
 
 from mcpyard.store.database import Database
-from mcpyard.store.tables import catalogues
+from mcpyard.store.tables.hub import catalogues
 
 MAX_ROWS = 2000
 

@@ -4,7 +4,7 @@ import time
 
 import sqlalchemy as sa
 
-from mcpyard.store.tables import clock
+from mcpyard.store.tables.base import clock
 
 
 def begin_writing(connection: sa.Connection) -> int:

@@ -11,6 +11,8 @@ import sqlalchemy as sa
 from filelock import FileLock
 from sqlalchemy.exc import SQLAlchemyError
 
+from mcpyard.store.tables import metadata
+from mcpyard.store.tables.base import clock
 from mcpyard.wire.errors import MCPError
 
 T = TypeVar("T")
@@ -32,7 +34,7 @@ class Database:
     """One thread does all the work, so transactions run in the order that they were asked for."""
 
     def __init__(self, file: Path) -> None:
-        self._file = file
+        self.file = file
         self._worker = ThreadPoolExecutor(1, "mcpyard-store")
         self._engine: sa.Engine | None = None
 
@@ -64,19 +66,19 @@ class Database:
                 return work(connection)
         except (SQLAlchemyError, OSError) as error:
             cause = getattr(error, "orig", None) or error
-            raise StoreError(f"The database {self._file} cannot be used: {cause}.") from None
+            raise StoreError(f"The database {self.file} cannot be used: {cause}.") from None
 
     def _open(self) -> sa.Engine:
-        self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        url = sa.URL.create("sqlite", database=str(self._file))
+        self.file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        url = sa.URL.create("sqlite", database=str(self.file))
         engine = sa.create_engine(url, connect_args={"timeout": _BUSY_SECONDS})
         sa.event.listen(engine, "connect", _configure)
         sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
         try:
             # Hubs that share a home may start together.
-            with FileLock(f"{self._file}.lock", timeout=6 * _BUSY_SECONDS):
-                if not self._file.exists():
-                    os.close(os.open(self._file, os.O_CREAT | os.O_WRONLY, 0o600))
+            with FileLock(f"{self.file}.lock", timeout=6 * _BUSY_SECONDS):
+                if not self.file.exists():
+                    os.close(os.open(self.file, os.O_CREAT | os.O_WRONLY, 0o600))
                 with engine.begin() as connection:
                     self._migrate(connection)
         except BaseException:
@@ -90,16 +92,27 @@ class Database:
             current = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
         if current == known[-1]:
             return
-        if current is not None and current not in known:
-            raise StoreError(
-                f"The database {self._file} is from a newer mcpyard. Upgrade this one."
-            )
+        if current is None:
+            _create(connection, known[-1])
+            return
+        if current not in known:
+            raise StoreError(f"The database {self.file} is from a newer mcpyard. Upgrade this one.")
         from alembic import command
         from alembic.config import Config
 
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
         command.upgrade(config, "head")
+
+
+def _create(connection: sa.Connection, revision: str) -> None:
+    """What the migrations would build, which a test checks, without the wait for Alembic."""
+    stamp = sa.Column("version_num", sa.String(32), primary_key=True)
+    version = sa.Table("alembic_version", sa.MetaData(), stamp)
+    version.create(connection, checkfirst=True)
+    metadata.create_all(connection)
+    connection.execute(version.insert().values(version_num=revision))
+    connection.execute(clock.insert().values(id=1, written_at=0))
 
 
 def _configure(connection: Any, record: object) -> None:

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from msgspec import Struct, structs
 
-from mcpyard.store.tables import registry_syncs, registry_versions
+from mcpyard.store.tables.registry import registry_syncs, registry_versions
 
 _column = registry_versions.c
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from mcpyard.hub.hub import Hub
-from mcpyard.hub.reloading import Source
 from mcpyard.transport.http.app import Authenticate, McpApp
 from mcpyard.transport.http.asgi import App, Refused, Request
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard
+from mcpyard.web.metrics import serve_metrics
+from mcpyard.web.station import Station
 from mcpyard.wire.fields import encode
 
 
@@ -24,22 +24,28 @@ class Site(Struct):
 
 
 class HubApp(McpApp):
-    def __init__(self, endpoint: Endpoint, site: Site, hub: Hub, source: Source) -> None:
+    def __init__(self, endpoint: Endpoint, site: Site, station: Station) -> None:
         super().__init__(endpoint, site.guard, site.authenticate)
         self._site = site
-        self._hub = hub
-        self._source = source
+        self._hub = station.hub
+        self._station = station
 
     @cached_property
     def _api(self) -> App:
         """Most hubs are never asked, and need not hold it in memory."""
-        from mcpyard.web.admin_api import api_application
+        from mcpyard.web.api.application import api_application
 
-        return api_application(self._hub, self._source)
+        return api_application(self._station)
 
     async def route(self, request: Request, path: str) -> None:
         if path.startswith(("/api/", "/v0.1/")):
             await self._route_api(request, path)
+        elif path in ("", "/inspector") or path.startswith("/inspector/"):
+            await self._station.page.serve(request, path)
+        elif path == "/metrics":
+            await serve_metrics(self._station, request, self._site.authenticate_admin(request))
+        elif path.startswith("/a2a/"):
+            await self._station.agents.a2a(request, self._site.authenticate_admin(request))
         elif path == "/readyz" and self._hub.service.draining:
             await request.reply(503, b'{"status":"stopping"}')
         elif path in ("/healthz", "/readyz"):
@@ -51,7 +57,8 @@ class HubApp(McpApp):
         is_read = request.scope["method"] in ("GET", "HEAD") and path.startswith("/v0.1/")
         try:
             if not (is_read and self._hub.config.settings.registry.public_reads):
-                self._site.authenticate_admin(request)
+                identity = self._station.page.signed_in(request)
+                request.scope["identity"] = identity or self._site.authenticate_admin(request)
         except Refused as refusal:
             await request.reply(refusal.status, encode({"error": refusal.reason}), refusal.headers)
         else:

@@ -1,8 +1,11 @@
 """Typed JSON routes. One table gives both the Starlette application and its OpenAPI description."""
 
+import asyncio
+import inspect
 import re
 import typing
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -10,17 +13,20 @@ from msgspec import Struct
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route as StarletteRoute
 
-from mcpyard.registry.errors import Conflict, Invalid, NotFound, SourceFailed, converted, parsed
+from mcpyard.core.faults import Conflict, Invalid, NotFound, SourceFailed, converted, parsed
 from mcpyard.store.database import StoreError
 from mcpyard.version import VERSION
+from mcpyard.web.station import Station
 from mcpyard.wire.errors import MCPError
 
 MAX_BODY_BYTES = 1024 * 1024
 
 _STATUSES = {Invalid: 400, NotFound: 404, Conflict: 409, SourceFailed: 502, StoreError: 503}
+_HEADERS = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
+_JSON_LINES = "application/x-ndjson"
 _PARAMETER = re.compile(r"\{(\w+)(?::path)?\}")
 
 
@@ -32,28 +38,64 @@ class Problem(Struct, omit_defaults=True):
 
 
 class Route:
-    """The function takes the path's parameters by name, and perhaps a typed `query` or `body`."""
+    """The function takes the path's parameters by name, and perhaps a typed `query` or `body`, and
+    the `caller`. One that is an async generator gives a stream of JSON Lines.
+    """
 
-    def __init__(self, verb: str, path: str, function: Callable[..., Awaitable[Any]]) -> None:
+    def __init__(
+        self, verb: str, path: str, function: Callable[..., Any], *, is_change: bool | None = None
+    ) -> None:
+        """`is_change` is whether the audit log gets a record. By default all but GET do."""
         self.verb = verb
         self.path = path
         self.function = function
+        self.is_change = verb != "GET" if is_change is None else is_change
         self.hints = typing.get_type_hints(function)
+        self.streams = inspect.isasyncgenfunction(function)
+        if self.streams:
+            self.hints["return"] = typing.get_args(self.hints["return"])[0]
 
-    async def respond(self, request: Request) -> Response:
+    async def respond(self, station: Station, request: Request) -> Response:
         arguments = dict(request.path_params)
         try:
+            if "caller" in self.hints:
+                arguments["caller"] = request.scope["identity"]
             if "query" in self.hints:
                 given = {key: value for key, value in request.query_params.items() if value}
                 arguments["query"] = converted(given, self.hints["query"], strict=False)
             if "body" in self.hints:
                 arguments["body"] = converted(parsed(await _body(request)), self.hints["body"])
+            if self.streams:
+                lines = _lines(self.function(**arguments), station.stopping)
+                return StreamingResponse(lines, 200, _HEADERS, _JSON_LINES)
             return _json(await self.function(**arguments))
         except MCPError as error:
             status = next(
                 (code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400
             )
-            return _json(Problem(error.message, getattr(error, "field", None) or None), status)
+            return _json(_problem(error), status)
+
+
+def _problem(error: MCPError) -> Problem:
+    return Problem(error.message, getattr(error, "field", None) or None)
+
+
+async def _lines(items: AsyncGenerator[Any, None], stopping: asyncio.Event) -> AsyncIterator[bytes]:
+    """A failure is the last line, as a `Problem`. A hub that stops ends the stream."""
+    stopped, coming = asyncio.ensure_future(stopping.wait()), asyncio.ensure_future(anext(items))
+    try:
+        while await asyncio.wait([coming, stopped], return_when=asyncio.FIRST_COMPLETED):
+            if not coming.done():
+                return
+            yield msgspec.json.encode(coming.result()) + b"\n"
+            coming = asyncio.ensure_future(anext(items))
+    except StopAsyncIteration:
+        return
+    except MCPError as error:
+        yield msgspec.json.encode(_problem(error)) + b"\n"
+    finally:
+        stopped.cancel()
+        coming.cancel()
 
 
 async def _body(request: Request) -> bytes:
@@ -68,11 +110,10 @@ async def _body(request: Request) -> bytes:
 
 
 def _json(value: Any, status: int = 200) -> Response:
-    headers = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
-    return Response(msgspec.json.encode(value), status, headers, "application/json")
+    return Response(msgspec.json.encode(value), status, _HEADERS, "application/json")
 
 
-def application(routes: list[Route]) -> Starlette:
+def application(routes: list[Route], station: Station) -> Starlette:
     description = describe(routes)
 
     async def openapi(request: Request) -> Response:
@@ -83,7 +124,7 @@ def application(routes: list[Route]) -> Starlette:
         hint = ". /api/openapi.json lists the routes." if error.status_code in (404, 405) else ""
         return _json(Problem(error.detail + hint), error.status_code)
 
-    served = [StarletteRoute(r.path, r.respond, methods=[r.verb]) for r in routes]
+    served = [StarletteRoute(r.path, partial(r.respond, station), methods=[r.verb]) for r in routes]
     app = Starlette(
         routes=[*served, StarletteRoute("/api/openapi.json", openapi)],
         exception_handlers={HTTPException: refuse},
@@ -100,8 +141,10 @@ def describe(routes: list[Route]) -> dict[str, Any]:
     )
     schemas = dict(zip(kinds, references, strict=True))
 
-    def content(kind: Any) -> dict[str, Any]:
-        return {"content": {"application/json": {"schema": schemas[kind]}}}
+    def content(kind: Any, streams: bool = False) -> dict[str, Any]:
+        return {
+            "content": {_JSON_LINES if streams else "application/json": {"schema": schemas[kind]}}
+        }
 
     paths: dict[str, dict[str, Any]] = {}
     for route in routes:
@@ -117,7 +160,7 @@ def describe(routes: list[Route]) -> dict[str, Any]:
             "summary": route.function.__doc__,
             "parameters": parameters,
             "responses": {
-                "200": {"description": "Done.", **content(route.hints["return"])},
+                "200": {"description": "Done.", **content(route.hints["return"], route.streams)},
                 "default": {"description": "Refused.", **content(Problem)},
             },
         }

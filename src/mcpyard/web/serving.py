@@ -2,17 +2,13 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from mcpyard.config.home import Home
 from mcpyard.config.running import RunningHub, announced
-from mcpyard.core.background import Background
 from mcpyard.core.call import OWNER
-from mcpyard.hub.hub import Hub
-from mcpyard.hub.reloading import Source
 from mcpyard.hub.status import statuses
 from mcpyard.store.database import StoreError
 from mcpyard.transport.http.endpoint import Endpoint
@@ -20,34 +16,21 @@ from mcpyard.transport.local import LocalDoor
 from mcpyard.transport.stdio import serve_stdio
 from mcpyard.version import VERSION
 from mcpyard.web.app import HubApp, Site
+from mcpyard.web.station import Station
 
 
-@asynccontextmanager
-async def _running(hub: Hub, source: Source, *, open_own: bool) -> AsyncIterator[None]:
-    background = Background()
-    async with hub:
-        if open_own:
-            background.spawn(hub.open(hub.own_scope))
-        background.spawn(source.follow(hub))
-        try:
-            yield
-        finally:
-            await background.close()
-
-
-async def run_on_stdio(hub: Hub, source: Source, bundle: str | None) -> None:
-    async with _running(hub, source, open_own=True):
+async def run_on_stdio(station: Station, bundle: str | None) -> None:
+    async with station.running(open_own=True):
         if bundle is not None:
-            hub.bundle(bundle)
-        await serve_stdio(hub.service, replace(OWNER, bundle=bundle))
+            station.hub.bundle(bundle)
+        await serve_stdio(station.hub.service, replace(OWNER, bundle=bundle))
 
 
-async def run_on_http(
-    hub: Hub, source: Source, home: Home, site: Site, greet: Callable[[str, bool], None]
-) -> None:
+async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool], None]) -> None:
     """`greet` gets the origin, and whether this is the hub that the user's commands will find."""
     from mcpyard.transport.http.listener import HttpServer, origin_of
 
+    hub, source = station.hub, station.source
     origin = origin_of(site.listening)
     endpoint = Endpoint(hub.service, lambda: hub.config.settings.session_timeout)
 
@@ -65,19 +48,20 @@ async def run_on_http(
 
     async def refresh() -> None:
         with suppress(StoreError):  # The command that asks has met it too, and reports it.
-            await source.refresh(hub)
+            await hub.changes.catch_up()
 
     async def stop() -> None:
         server.stop()
 
     async def drain(seconds: float) -> None:
+        station.stopping.set()
         await asyncio.gather(endpoint.drain(seconds), door.drain(seconds))
 
-    server: HttpServer = HttpServer(HubApp(endpoint, site, hub, source), drain)
+    server: HttpServer = HttpServer(HubApp(endpoint, site, station), drain)
     door: LocalDoor = LocalDoor(hub.service, {"status": status, "refresh": refresh, "stop": stop})
     record = RunningHub(origin, os.getpid(), await door.open(), door.secret)
-    with announced(home, record) as is_the_one:
+    with announced(station.home, record) as is_the_one:
         if site.log_file and not is_the_one:
             return
-        async with _running(hub, source, open_own=site.log_file is None):
+        async with station.running(open_own=site.log_file is None):
             await server.serve_on(site.listening, lambda: greet(origin, is_the_one))

@@ -57,6 +57,8 @@ class Handles:
             return _outcome(attempt)
         handle = os.urandom(12).hex()
         self._jobs[handle] = job
+        if call.exchange:
+            call.exchange.continues = attempt
         return self._still_running(handle, job)
 
     async def wait(self, call: Call, handle: str, patience: float) -> Outcome:
@@ -69,7 +71,9 @@ class Handles:
         if job.attempt is None:
             if job.asked and not (call.answers or call.state):
                 return job.asked
-            self._begin(job, replace(job.call, answers=call.answers, state=call.state))
+            again = replace(job.call, answers=call.answers, state=call.state)
+            again.exchange = call.exchange
+            self._begin(job, again)
         attempt, job.watcher = job.attempt, call
         assert attempt is not None
         await asyncio.wait([attempt], timeout=patience)
@@ -83,9 +87,11 @@ class Handles:
         return _outcome(attempt)
 
     def _begin(self, job: _Job, call: Call) -> asyncio.Task[Outcome | MCPError]:
+        inner = replace(call, emit=job.emit)
+
         async def attempt() -> Outcome | MCPError:
             try:
-                return await self._handler(replace(call, emit=job.emit))
+                return await self._handler(inner)
             except MCPError as error:
                 return error
 

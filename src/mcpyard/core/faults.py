@@ -1,4 +1,4 @@
-"""Why the registry refuses a request, and reading input so that a fault names its field."""
+"""Why an administrator's request is refused, and reading input so that a fault names its field."""
 
 import re
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ class Invalid(MCPError):
 
 
 class NotFound(MCPError):
-    """There is no such entry, server or bundle."""
+    """There is no such thing."""
 
 
 class Conflict(MCPError):
@@ -30,7 +30,7 @@ class Conflict(MCPError):
 
 
 class SourceFailed(MCPError):
-    """Another registry did not give a usable answer."""
+    """Another service did not give a usable answer."""
 
 
 def parsed(text: bytes | str) -> Any:

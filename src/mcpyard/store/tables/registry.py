@@ -1,29 +1,8 @@
-"""The tables as they are now. Every change to them needs a migration."""
+"""The registry, and what is enabled from it."""
 
-from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
-    Float,
-    Index,
-    LargeBinary,
-    MetaData,
-    String,
-    Table,
-)
+from sqlalchemy import BigInteger, Boolean, Column, Index, LargeBinary, String, Table
 
-metadata = MetaData()
-
-catalogues = Table(
-    "catalogues",
-    metadata,
-    Column("settings", String(64), primary_key=True),  # A digest of how the server is launched.
-    Column("principal", String, primary_key=True),
-    Column("project", String, primary_key=True),
-    Column("with_roots", Boolean, primary_key=True),
-    Column("listing", LargeBinary, nullable=False),  # JSON.
-    Column("stored_at", Float, nullable=False),  # Seconds since the epoch.
-)
+from mcpyard.store.tables.base import metadata
 
 # Times are microseconds since the epoch, which survive the trip through RFC 3339 exactly.
 registry_versions = Table(
@@ -58,13 +37,4 @@ additions = Table(
     Column("kind", String(16), primary_key=True),  # "servers" or "bundles".
     Column("key", String(64), primary_key=True),
     Column("body", LargeBinary, nullable=False),  # JSON.
-)
-
-# One row.
-clock = Table(
-    "clock",
-    metadata,
-    Column("id", BigInteger, primary_key=True, autoincrement=False),
-    Column("written_at", BigInteger, nullable=False),
-    Column("additions_revision", BigInteger, nullable=False),
 )

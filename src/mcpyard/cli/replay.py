@@ -1,0 +1,8 @@
+"""`mcpyard replay`."""
+
+import click
+
+
+@click.command()
+def replay() -> None:
+    raise click.ClickException("This command is not built yet.")

@@ -1,0 +1,18 @@
+"""The credentials with which the hub calls remote servers, for each principal."""
+
+from mcpyard.config.home import Home
+from mcpyard.config.launch import Launch
+from mcpyard.config.model import ServerEntry
+from mcpyard.store.changes import Changes
+from mcpyard.store.database import Database
+from mcpyard.transport.dialing import Target
+
+
+class Logins:
+    def __init__(self, database: Database, changes: Changes, home: Home) -> None:
+        pass
+
+    def authorized(
+        self, target: Target, launch: Launch, entry: ServerEntry, principal: str
+    ) -> Target:
+        return target

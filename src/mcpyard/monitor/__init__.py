@@ -1,0 +1,1 @@
+"""Watching the traffic: capture, metrics, spans and replay."""

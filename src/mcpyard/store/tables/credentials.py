@@ -1,0 +1,1 @@
+"""What OAuth gave each principal for each server."""

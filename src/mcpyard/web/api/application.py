@@ -1,0 +1,34 @@
+"""All the routes, as one application."""
+
+from starlette.applications import Starlette
+
+from mcpyard.registry.entries import Entries
+from mcpyard.web.api.agents import agent_routes
+from mcpyard.web.api.approvals import approval_routes
+from mcpyard.web.api.audit import audit_routes
+from mcpyard.web.api.bundles import bundle_routes
+from mcpyard.web.api.enabling import enabling_routes
+from mcpyard.web.api.registry import registry_routes
+from mcpyard.web.api.servers import server_routes
+from mcpyard.web.api.tokens import token_routes
+from mcpyard.web.api.traffic import traffic_routes
+from mcpyard.web.api.trying import trying_routes
+from mcpyard.web.routes import application
+from mcpyard.web.station import Station
+
+_PARTS = (
+    server_routes,
+    trying_routes,
+    token_routes,
+    approval_routes,
+    audit_routes,
+    traffic_routes,
+    agent_routes,
+    enabling_routes,
+    bundle_routes,
+)
+
+
+def api_application(station: Station) -> Starlette:
+    registry = registry_routes(Entries(station.hub.database), station.hub.changes.catch_up)
+    return application([*registry, *(route for part in _PARTS for route in part(station))], station)

@@ -1,0 +1,53 @@
+"""Stored bundles."""
+
+from mcpyard.config.model import BundleEntry
+from mcpyard.registry.bundles import Bundle, Bundles, Publication
+from mcpyard.registry.entries import Entry
+from mcpyard.web.api.enabling import Removed
+from mcpyard.web.routes import Route
+from mcpyard.web.station import Station
+
+
+def bundle_routes(station: Station) -> list[Route]:
+    hub, source = station.hub, station.source
+
+    def bundles() -> Bundles:
+        return Bundles(hub.database, source.file)
+
+    async def list_bundles() -> list[Bundle]:
+        """List the bundles of the file and of the database."""
+        return await bundles().all()
+
+    async def get_bundle(name: str) -> Bundle:
+        """Get a bundle's definition."""
+        return await bundles().get(name)
+
+    async def get_bundle_contents(name: str) -> dict[str, list[str]]:
+        """The tools, prompts, resources and templates that a bundle has now."""
+        await bundles().get(name)
+        return await hub.bundle_contents(name)
+
+    async def put_bundle(name: str, body: BundleEntry) -> Bundle:
+        """Create or replace a stored bundle. Its clients are told."""
+        bundle = await bundles().put(name, body)
+        await hub.changes.catch_up()
+        return bundle
+
+    async def remove_bundle(name: str) -> Removed:
+        """Remove a stored bundle."""
+        removed = await bundles().remove(name)
+        await hub.changes.catch_up()
+        return Removed(removed)
+
+    async def publish_bundle(name: str, body: Publication) -> Entry:
+        """Publish a bundle to the registry, naming the servers that it needs."""
+        return await bundles().publish(name, body)
+
+    return [
+        Route("GET", "/api/bundles", list_bundles),
+        Route("GET", "/api/bundles/{name}", get_bundle),
+        Route("PUT", "/api/bundles/{name}", put_bundle),
+        Route("DELETE", "/api/bundles/{name}", remove_bundle),
+        Route("GET", "/api/bundles/{name}/contents", get_bundle_contents),
+        Route("POST", "/api/bundles/{name}/publish", publish_bundle),
+    ]

@@ -1,0 +1,56 @@
+"""Enabling servers from the registry."""
+
+from msgspec import Struct
+
+from mcpyard.hub.status import statuses
+from mcpyard.registry.enabling import Choice, Enabled, Enabling, Plan
+from mcpyard.registry.sync import SyncReport, SyncRequest, sync
+from mcpyard.web.routes import Route
+from mcpyard.web.station import Station
+
+
+class Removed(Struct):
+    """The keys of the servers and bundles that left the hub."""
+
+    removed: list[str]
+
+
+def enabling_routes(station: Station) -> list[Route]:
+    hub, source = station.hub, station.source
+
+    def enabling() -> Enabling:
+        return Enabling(hub.database, source.file)
+
+    async def plan(body: Choice) -> Plan:
+        """Show what enabling an entry would run. Nothing changes."""
+        return await enabling().plan(body)
+
+    async def enable(body: Choice) -> Plan:
+        """Enable an entry. `confirm` must be the digest of its plan."""
+        enabled = await enabling().enable(body)
+        await hub.changes.catch_up()
+        return enabled
+
+    async def list_enabled() -> list[Enabled]:
+        """The servers that are enabled from the registry, with their health."""
+        return await enabling().enabled(statuses(hub))
+
+    async def disable(key: str) -> Removed:
+        """Take a server out of the hub by its key, or all that an entry added by its name."""
+        removed = await enabling().disable(key)
+        await hub.changes.catch_up()
+        return Removed(removed)
+
+    async def sync_from(body: SyncRequest) -> SyncReport:
+        """Copy what has changed in another registry."""
+        report = await sync(hub.database, body)
+        await hub.changes.catch_up()
+        return report
+
+    return [
+        Route("POST", "/api/registry/plan", plan),
+        Route("POST", "/api/registry/enabled", enable),
+        Route("GET", "/api/registry/enabled", list_enabled),
+        Route("DELETE", "/api/registry/enabled/{key:path}", disable),
+        Route("POST", "/api/registry/sync", sync_from),
+    ]
