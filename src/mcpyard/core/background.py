@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -46,3 +46,9 @@ class Background:
 def backoff(failures: int, first: float = 0.25, longest: float = 30.0) -> float:
     """Seconds to wait after this many failures in a row."""
     return float(min(first * 2 ** min(failures - 1, 16), longest))
+
+
+async def within(seconds: float | None, work: Awaitable[T]) -> T:
+    """Python 3.11's `wait_for` swallows a cancellation that comes just as the work ends."""
+    async with asyncio.timeout(seconds):
+        return await work

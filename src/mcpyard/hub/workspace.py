@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from mcpyard.config.model import Config
+from mcpyard.core.background import within
 from mcpyard.core.subscriptions import Broadcast
 from mcpyard.hub.bundles import Selection
 from mcpyard.hub.catalogue import Catalogue, Note
@@ -91,7 +92,7 @@ class Workspace:
 
     async def _wait_for(self, upstream: Upstream, seconds: float) -> None:
         try:
-            await asyncio.wait_for(upstream.settled(), seconds)
+            await within(seconds, upstream.settled())
         except TimeoutError:
             return
         self._deadlines.pop(upstream.key, None)
