@@ -12,6 +12,7 @@ from mcpyard.hub.catalogue import Catalogue, Note
 from mcpyard.hub.hub import Hub
 from mcpyard.hub.status import ServerStatus, status_of
 from mcpyard.hub.upstream import Upstream
+from mcpyard.transport.authorizing import LoginRequired
 from mcpyard.wire.errors import ConnectionFailed, MCPError
 from mcpyard.wire.methods import TOOLS
 
@@ -37,12 +38,7 @@ async def examine(config: Config, home: Home, on_done: Callable[[str], None]) ->
                 status = ServerStatus(upstream.key, "failed", error=failure.message)
                 finding = Finding(status, _remedy(failure, upstream))
             else:
-                notes = [
-                    Note(upstream.key, f"its list of {kind.key}", "missing", reason.rstrip("."))
-                    for kind, reason in upstream.list_errors.items()
-                    if kind is not TOOLS
-                ]
-                finding = Finding(status_of(upstream), notes=notes)
+                finding = _present_state(upstream)
             await upstream.stop()
             on_done(upstream.key)
             return finding
@@ -53,6 +49,23 @@ async def examine(config: Config, home: Home, on_done: Callable[[str], None]) ->
             if finding.status.error is None:
                 _add_catalogue(finding, workspace.catalogue)
     return [findings.get(key) or Finding(ServerStatus(key, "disabled")) for key in config.servers]
+
+
+def finding_of(upstream: Upstream, catalogue: Catalogue) -> Finding:
+    """For a hub that is running. It starts and stops nothing."""
+    finding = _present_state(upstream)
+    _add_catalogue(finding, catalogue)
+    return finding
+
+
+def _present_state(upstream: Upstream) -> Finding:
+    notes = [
+        Note(upstream.key, f"its list of {kind.key}", "missing", reason.rstrip("."))
+        for kind, reason in upstream.list_errors.items()
+        if kind is not TOOLS
+    ]
+    remedy = _remedy(upstream.failure, upstream) if upstream.failure else None
+    return Finding(status_of(upstream), remedy, notes=notes)
 
 
 def _add_catalogue(finding: Finding, catalogue: Catalogue) -> None:
@@ -70,6 +83,8 @@ def _add_catalogue(finding: Finding, catalogue: Catalogue) -> None:
 
 def _remedy(failure: MCPError, upstream: Upstream) -> str | None:
     """None where the failure's own message has it."""
+    if isinstance(failure, LoginRequired):
+        return None
     if isinstance(failure, ProcessEnded):
         return (
             "Run the command by hand to see more. It gets only a minimal environment from the hub, "
@@ -83,7 +98,7 @@ def _remedy(failure: MCPError, upstream: Upstream) -> str | None:
         )
         return f'Check that {cause}. If it is only slow, raise its "startTimeout".'
     if isinstance(failure, HttpRefusal) and failure.status in (401, 403):
-        return 'It needs authorization. Give it "headers": {"Authorization": "Bearer ${TOKEN}"}.'
+        return 'Check the credentials in its "headers" or "oauth", and what they are allowed.'
     if upstream.entry.url and isinstance(failure, ConnectionFailed):
         return 'Check that the server is running, and that its "url" is right, path included.'
     return None

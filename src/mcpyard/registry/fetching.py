@@ -9,8 +9,7 @@ from yarl import URL
 
 from mcpyard.core.background import backoff
 from mcpyard.core.faults import Invalid, SourceFailed, parsed
-from mcpyard.transport.http.client_base import proxy_for
-from mcpyard.version import VERSION
+from mcpyard.transport.http.fence import USER_AGENT, proxy_for
 
 _MAX_BYTES = 32 * 1024 * 1024
 _SECONDS = 60
@@ -35,7 +34,7 @@ class Fetcher:
         self._token = token
 
     async def __aenter__(self) -> Self:
-        headers = {"user-agent": f"mcpyard/{VERSION}", "accept": "application/json"}
+        headers = USER_AGENT | {"accept": "application/json"}
         self._http = aiohttp.ClientSession(
             headers=headers | ({"authorization": f"Bearer {self._token}"} if self._token else {}),
             timeout=aiohttp.ClientTimeout(total=_SECONDS),

@@ -14,6 +14,7 @@ from mcpyard.era.outbound.channel import Channel, HttpRefusal, StartTimeout
 from mcpyard.era.outbound.connection import Connection, Introduction
 from mcpyard.era.outbound.memory import EraMemory
 from mcpyard.era.outbound.negotiation import Negotiation
+from mcpyard.transport.authorizing import Authorizer
 from mcpyard.transport.memory import MemoryChannel, Serving
 from mcpyard.transport.process import ProcessChannel
 from mcpyard.wire.errors import ConnectionFailed, MCPError
@@ -41,12 +42,13 @@ class Target(Struct, frozen=True):
     protocol: str | None = None
     start_timeout: float = START_TIMEOUT
     secrets: tuple[str, ...] = ()  # Masked wherever the server's words are logged or reported.
+    authorizer: Authorizer | None = None  # For an address.
 
     def redact(self, text: str) -> str:
         for secret in self.secrets:
             if len(secret) >= _SHORTEST_SECRET:
                 text = text.replace(secret, "***")
-        return text
+        return self.authorizer.redact(text) if self.authorizer else text
 
 
 async def dial(target: Target, introduction: Introduction, cache: Path | None) -> Connection:
@@ -119,9 +121,10 @@ def _channels(target: Target) -> dict[str, Callable[[], Channel]]:
     from mcpyard.transport.http.sse_client import SseChannel
     from mcpyard.transport.http.streamable_client import StreamableChannel
 
+    settings = name, place.url, place.headers, target.redact, target.authorizer
     kinds: dict[str, Callable[[], Channel]] = {
-        "http": partial(StreamableChannel, name, place.url, place.headers, target.redact),
-        "sse": partial(SseChannel, name, place.url, place.headers, target.redact),
+        "http": partial(StreamableChannel, *settings),
+        "sse": partial(SseChannel, *settings),
     }
     return {place.transport: kinds[place.transport]} if place.transport else kinds
 

@@ -1,9 +1,8 @@
-"""What both HTTP channels need: a connection pool, safe redirects, and errors worth reading."""
+"""What both HTTP channels need: a connection pool, tokens, safe redirects and clear errors."""
 
 import asyncio
 import io
 import re
-import urllib.request
 from collections.abc import AsyncIterator, Callable
 
 import aiohttp
@@ -11,8 +10,9 @@ from yarl import URL
 
 from mcpyard.core.background import Background
 from mcpyard.era.outbound.channel import Channel, HttpRefusal, Receiver
-from mcpyard.transport.http.guard import is_loopback
-from mcpyard.version import VERSION
+from mcpyard.transport.authorizing import Authorizer, Challenge
+from mcpyard.transport.http.fence import USER_AGENT, Fence, same_origin, shown
+from mcpyard.transport.http.fence import proxy_for as proxy_for
 from mcpyard.wire.errors import ConnectionFailed
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, Message, decode, too_large
 from mcpyard.wire.sse import Event, EventParser
@@ -26,24 +26,32 @@ _LARGE_BODY_BYTES = 1024 * 1024
 _CONNECT_SECONDS = 30
 _IDLE_SECONDS = 4  # Node and uvicorn hang up after 5, and a request sent just then would be lost.
 _REASON_CHARACTERS = 400
+_MAX_RENEWALS = 2  # One for a token that has expired, and one for its scopes.
+_CHALLENGE_PART = re.compile(r'([\w.~+-]+)(?:\s*(=)\s*(?:"((?:[^"\\]|\\.)*)"|([^\s,]*)))?')
 
 
 class HttpChannel(Channel):
     def __init__(
-        self, name: str, url: str, headers: dict[str, str], redact: Callable[[str], str]
+        self,
+        name: str,
+        url: str,
+        headers: dict[str, str],
+        redact: Callable[[str], str],
+        authorizer: Authorizer | None = None,
     ) -> None:
         self._name = name
         self._url = URL(url)
-        self._own_headers = {"user-agent": f"mcpyard/{VERSION}"}
-        self._own_headers |= {key.lower(): value for key, value in headers.items()}
+        self._own_headers = USER_AGENT | {key.lower(): value for key, value in headers.items()}
         self.redact = redact
+        self._authorizer = authorizer
+        self._fence = Fence(self._url)
         self._background = Background()
         self._http: aiohttp.ClientSession | None = None
 
     async def open(self, receiver: Receiver) -> None:
         self._receiver = receiver
         self._http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+            connector=self._fence.connector(self._url, limit=0, keepalive_timeout=_IDLE_SECONDS),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             headers=self._own_headers,
             proxy=proxy_for(self._url),
@@ -53,6 +61,8 @@ class HttpChannel(Channel):
         await self._background.close()
         if self._http:
             await self._http.close()
+        if self._authorizer:
+            await self._authorizer.settle()
 
     async def _request(
         self,
@@ -60,6 +70,33 @@ class HttpChannel(Channel):
         headers: dict[str, str],
         data: bytes | None = None,
         url: URL | None = None,
+    ) -> aiohttp.ClientResponse:
+        """A request that is challenged has had no effect, so it is sent again with a new token."""
+        authorizer, renewals = self._authorizer, 0
+        if authorizer is None:
+            return await self._follow(method, headers, data, url)
+        while True:
+            token = await authorizer.token()
+            bearer = {"authorization": f"Bearer {token}"} if token else {}
+            response = await self._follow(method, headers | bearer, data, url)
+            if response.status not in (401, 403):
+                return response
+            fields = _challenge_fields(response.headers.getall("www-authenticate", []))
+            if response.status == 403 and fields.get("error") != "insufficient_scope":
+                return response
+            response.release()
+            scopes, metadata = (
+                tuple(fields.get("scope", "").split()),
+                fields.get("resource_metadata"),
+            )
+            challenge = Challenge(response.status, scopes, metadata, self._fence.zone, token)
+            if renewals == _MAX_RENEWALS:
+                raise authorizer.refusal(challenge)
+            renewals += 1
+            await authorizer.renew(challenge)
+
+    async def _follow(
+        self, method: str, headers: dict[str, str], data: bytes | None, url: URL | None
     ) -> aiohttp.ClientResponse:
         """Redirects are followed within the origin only, as our headers may hold credentials."""
         assert self._http is not None
@@ -83,7 +120,7 @@ class HttpChannel(Channel):
             except (*NETWORK_ERRORS, ValueError) as error:
                 raise self._failure(error) from None
             if not same_origin(moved, address):
-                reason = f"{self._name} redirects to {_shown(moved)}, which is another origin."
+                reason = f"{self._name} redirects to {shown(moved)}, which is another origin."
                 raise ConnectionFailed(f"{reason} If you trust it, use that URL.", sent=False)
             address = moved
         raise ConnectionFailed(f"{self._name} redirects in a circle.", sent=False)
@@ -92,7 +129,7 @@ class HttpChannel(Channel):
         unsent = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError)
         if isinstance(error, unsent):
             cause = getattr(error, "os_error", None) or type(error).__name__
-            reason = f"{self._name} cannot be reached at {_shown(self._url)}: {cause}"
+            reason = f"{self._name} cannot be reached at {shown(self._url)}: {cause}"
             return ConnectionFailed(self.redact(reason), sent=False)
         return ConnectionFailed(f"The connection to {self._name} broke ({type(error).__name__}).")
 
@@ -103,7 +140,7 @@ class HttpChannel(Channel):
         else:
             said = "" if "html" in response.content_type else body[:4096].decode(errors="replace")
         said = " ".join(self.redact(said).split())[:_REASON_CHARACTERS]
-        reason = f"{self._name} answered HTTP {response.status} at {_shown(self._url)}"
+        reason = f"{self._name} answered HTTP {response.status} at {shown(self._url)}"
         if response.status < 300:
             reason += f" with {response.content_type}, which is not MCP"
         elif response.status == 401:
@@ -130,19 +167,14 @@ async def read_events(
             yield event
 
 
-def same_origin(one: URL, other: URL) -> bool:
-    return (one.scheme, one.host, one.port) == (other.scheme, other.host, other.port)
-
-
-def _shown(url: URL) -> str:
-    """Without the places where services put keys: user, query, and long path segments."""
-    path = re.sub(r"[^/]{20,}", "…", url.path)
-    return f"{url.origin()}{path}" if url.absolute else path
-
-
-def proxy_for(url: URL) -> str | None:
-    """Looked up once; aiohttp's `trust_env` would do it, in a thread, for every request."""
-    host = url.host or ""
-    if is_loopback(host) or urllib.request.proxy_bypass(host):
-        return None
-    return urllib.request.getproxies().get(url.scheme)
+def _challenge_fields(headers: list[str]) -> dict[str, str]:
+    """The parameters of the Bearer challenge, which may stand among those of other schemes."""
+    fields: dict[str, str] = {}
+    for header in headers:
+        is_bearer = False
+        for name, equals, quoted, bare in _CHALLENGE_PART.findall(header):
+            if not equals:
+                is_bearer = name.lower() == "bearer"
+            elif is_bearer:
+                fields.setdefault(name.lower(), re.sub(r"\\(.)", r"\1", quoted) or bare)
+    return fields

@@ -15,8 +15,8 @@ from mcpyard.transport.http.client_base import (
     HttpChannel,
     read_body,
     read_events,
-    same_origin,
 )
+from mcpyard.transport.http.fence import same_origin
 from mcpyard.wire.errors import ConnectionFailed, MCPError
 from mcpyard.wire.jsonrpc import RequestId, decode
 from mcpyard.wire.sse import Event, EventParser

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 
 import aiohttp
 
 from mcpyard.core.background import backoff
-from mcpyard.era.outbound.channel import SessionExpired
+from mcpyard.era.outbound.channel import Receiver, SessionExpired
 from mcpyard.era.vocabulary import SESSION_HEADER, VERSION_HEADER
+from mcpyard.transport.authorizing import LoginRequired
 from mcpyard.transport.http.client_base import (
     EVENT_STREAM,
     JSON,
@@ -42,14 +42,12 @@ _CONSIDERED = (
 class StreamableChannel(HttpChannel):
     stream_per_request = True
 
-    def __init__(
-        self, name: str, url: str, headers: dict[str, str], redact: Callable[[str], str]
-    ) -> None:
-        super().__init__(name, url, headers, redact)
+    async def open(self, receiver: Receiver) -> None:
         self._session: dict[str, str] = {}  # The headers that continue it.
         self._offered_session: str | None = None
         self._posts: dict[RequestId, asyncio.Task[None]] = {}  # Those that lack their response.
         self._standing: asyncio.Task[None] | None = None
+        await super().open(receiver)
 
     def send(
         self,
@@ -204,7 +202,7 @@ class StreamableChannel(HttpChannel):
         parser, failures, ever_open = EventParser(), 0, False
         while True:
             failures += 1
-            with suppress(MCPError, *NETWORK_ERRORS):
+            try:
                 async with await self._get(session, parser) as response:
                     opened.set()
                     if response.status == 200 and response.content_type == EVENT_STREAM:
@@ -219,5 +217,9 @@ class StreamableChannel(HttpChannel):
                         if not ever_open or self._shows_expiry(response.status, body, session):
                             return
                         parser.last_id = None  # It cannot resume, but may start afresh.
+            except (MCPError, *NETWORK_ERRORS) as error:
+                if isinstance(error, LoginRequired) and error.challenge.refused and not ever_open:
+                    opened.set()
+                    return  # It refuses the stream, and asking again would only use up tokens.
             opened.set()
             await asyncio.sleep(max(backoff(failures), parser.retry or 0))
