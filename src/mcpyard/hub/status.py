@@ -4,6 +4,7 @@ import os
 
 from msgspec import Struct
 
+from mcpyard.config.model import ServerEntry
 from mcpyard.hub.health import Check
 from mcpyard.hub.hub import Hub
 from mcpyard.hub.recipe import Scope
@@ -24,6 +25,7 @@ class ServerStatus(Struct, rename="camel", omit_defaults=True):
     latency_ms: float | None = None
     last_error: Check | None = None
     history: list[Check] = []  # Oldest first.
+    transport: str | None = None  # None for a URL that has yet to be reached.
 
     def __str__(self) -> str:
         line = f"{self.server}: {self.state}"
@@ -59,7 +61,12 @@ def status_of(upstream: Upstream, scope: Scope | None = None) -> ServerStatus:
         health.history[-1].latency_ms if health.history else None,
         health.last_error,
         list(health.history),
+        _transport(upstream.entry, upstream.transport),
     )
+
+
+def _transport(entry: ServerEntry, detected: str | None = None) -> str | None:
+    return "builtin" if entry.builtin else "stdio" if entry.command else entry.type or detected
 
 
 def statuses(hub: Hub) -> list[ServerStatus]:
@@ -69,5 +76,6 @@ def statuses(hub: Hub) -> list[ServerStatus]:
         instances = [(scope, u) for (scope, name), u in hub.pool.upstreams.items() if name == key]
         active = [status_of(u, scope) for scope, u in instances if u.state != "idle"]
         dormant = [status_of(u) for _, u in instances[:1]]
-        found += active or dormant or [ServerStatus(key, "disabled" if entry.disabled else "idle")]
+        state = "disabled" if entry.disabled else "idle"
+        found += active or dormant or [ServerStatus(key, state, transport=_transport(entry))]
     return found

@@ -55,9 +55,12 @@ class Upstream:
         self.state: State = "idle"
         self.failure: MCPError | None = None
         self.revision: str | None = None
+        self.transport: str | None = None  # As detected, for a URL.
+        self.discovery: Result = {}
         self.used = False
         self._unconfirmed = True  # Whether lists should wait for it.
         self._drain_seconds = 0.0
+        self._stop_cause = ""
         self._caller = caller
         self._observer = observer
         self._gate = Gate(key, entry.max_calls)
@@ -136,9 +139,16 @@ class Upstream:
         self._enter("starting")
         self._supervisor = asyncio.create_task(self._supervise())
 
-    def _detach(self, drain_seconds: float) -> None:
+    def restart(self) -> None:
+        """At once, and whatever the backoff: one reason to ask for this is that it hangs."""
+        self.failure, self._unconfirmed = None, True
+        self._detach(0, "an administrator restarted it")
+        self.start()
+
+    def _detach(self, drain_seconds: float, cause: str | None = None) -> None:
         if self._supervisor and not self._supervisor.done():
-            self._drain_seconds = drain_seconds
+            usual = "its configuration changed" if drain_seconds else "the hub stopped"
+            self._drain_seconds, self._stop_cause = drain_seconds, cause or usual
             self._supervisor.cancel()
         self._let_go()
 
@@ -267,7 +277,8 @@ class Upstream:
             await asyncio.wait(lister.reading, timeout=_SLOW_LIST_SECONDS)
             if not connection.link.ended.done():
                 self._connection, self._lister, self.failure = connection, lister, None
-                self.revision = connection.revision.name
+                self.revision, self.discovery = connection.revision.name, connection.discovery
+                self.transport = "sse" if connection.link.channel.predates_stateless else "http"
                 self._unconfirmed, self.health.failures_in_a_row = False, 0
                 self._take_listing(lister.listing)
                 self._enter("ready")
@@ -296,14 +307,13 @@ class Upstream:
         connection.link.closed(ConnectionFailed(reason))
 
     async def _retire(self, connection: Connection) -> None:
-        was_edited = self._drain_seconds > 0
+        cause, self._stop_cause = self._stop_cause or "the hub stopped", ""
         deadline, self._drain_seconds = time.monotonic() + self._drain_seconds, 0
         try:
             while connection.busy and time.monotonic() < deadline:
                 await asyncio.wait([connection.link.ended], timeout=_DRAIN_POLL_SECONDS)
         finally:
             if connection.busy:
-                cause = "its configuration changed" if was_edited else "the hub stopped"
                 reason = f"{self.key} was stopped because {cause}."
                 connection.link.closed(
                     ConnectionFailed(f"{reason} The call may have had its effect.")

@@ -1,13 +1,123 @@
 """The hub's servers."""
 
-from mcpyard.hub.status import ServerStatus, statuses
+import asyncio
+import os
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from msgspec import Struct
+
+from mcpyard.config.model import ServerEntry
+from mcpyard.core.call import Identity
+from mcpyard.core.faults import Conflict, NotFound
+from mcpyard.hub.doctor import Finding, _add_catalogue, _remedy
+from mcpyard.hub.hub import Hub
+from mcpyard.hub.status import ServerStatus, status_of, statuses
+from mcpyard.hub.stderr import StderrLine
+from mcpyard.hub.upstream import Upstream
+from mcpyard.version import VERSION
 from mcpyard.web.routes import Route
 from mcpyard.web.station import Station
+from mcpyard.wire.fields import field
+from mcpyard.wire.methods import SERVER_INFO
+
+
+class HubInfo(Struct, rename="camel"):
+    """`principal` is the caller. `target` is what `mcpyard inspect` started this hub for."""
+
+    version: str
+    principal: str
+    config: str
+    config_error: str | None
+    warnings: list[str]
+    bundles: list[str]
+    target: str | None
+
+
+class ServerReport(Struct):
+    """What `mcpyard doctor` would say, and what the server says of itself."""
+
+    finding: Finding
+    info: dict[str, Any] = {}
+    capabilities: dict[str, Any] = {}
+    instructions: str | None = None
 
 
 def server_routes(station: Station) -> list[Route]:
+    hub, source = station.hub, station.source
+
+    def entry_of(key: str) -> ServerEntry:
+        if key not in hub.config.servers:
+            raise NotFound(f"There is no server {key[:100]!r}. GET /api/servers lists them.")
+        return hub.config.servers[key]
+
+    async def get_hub(caller: Identity) -> HubInfo:
+        """The hub's version, and the state of its configuration."""
+        return HubInfo(
+            VERSION,
+            caller.principal,
+            os.fsencode(source.path).decode(errors="replace"),
+            source.fault.message if source.fault else None,
+            hub.config.warnings,
+            list(hub.config.settings.bundles),
+            station.page.target,
+        )
+
     async def list_servers() -> list[ServerStatus]:
         """Each server's state, latency, last error and recent checks."""
-        return statuses(station.hub)
+        return statuses(hub)
 
-    return [Route("GET", "/api/servers", list_servers)]
+    async def examine_server(key: str) -> ServerReport:
+        """What is wrong with a server, and what the hub changes. Nothing is started."""
+        entry_of(key)
+        return _report(hub, key)
+
+    async def follow_stderr(key: str) -> AsyncGenerator[list[StderrLine], None]:
+        """A server's last lines on stderr, and then new ones as they come."""
+        entry_of(key)
+        async for lines in station.page.stderr.follow(key):
+            yield lines
+
+    async def restart_server(key: str) -> list[ServerStatus]:
+        """Restart each running instance, or start one. Its calls in flight fail."""
+        if entry_of(key).disabled:
+            raise Conflict(f'{key} is disabled. Remove its "disabled" from the configuration.')
+        running = [u for u in _instances(hub, key) if u.state != "idle"]
+        if not running:
+            own = (await hub.open(hub.own_scope)).upstreams
+            running = [own[key]] if key in own else []
+        for upstream in running:
+            upstream.restart()
+        await asyncio.gather(*(upstream.settled() for upstream in running))
+        return [status for status in statuses(hub) if status.server == key]
+
+    return [
+        Route("GET", "/api/hub", get_hub),
+        Route("GET", "/api/servers", list_servers),
+        Route("GET", "/api/servers/{key:path}/report", examine_server),
+        Route("GET", "/api/servers/{key:path}/stderr", follow_stderr),
+        Route("POST", "/api/servers/{key:path}/restart", restart_server),
+    ]
+
+
+def _instances(hub: Hub, key: str) -> list[Upstream]:
+    return [upstream for (_, name), upstream in hub.pool.upstreams.items() if name == key]
+
+
+def _report(hub: Hub, key: str) -> ServerReport:
+    """Of several instances, the one in trouble is the one to report on."""
+    homes = [workspace for workspace in hub.workspaces.values() if key in workspace.upstreams]
+    if not homes:
+        return ServerReport(Finding(next(s for s in statuses(hub) if s.server == key)))
+    workspace = min(
+        homes, key=lambda w: (not w.upstreams[key].failure, w.upstreams[key].state == "idle")
+    )
+    upstream = workspace.upstreams[key]
+    remedy = _remedy(upstream.failure, upstream) if upstream.failure else None
+    finding = Finding(status_of(upstream), remedy)
+    _add_catalogue(finding, workspace.catalogue)
+    info = field(upstream.discovery, "_meta", dict, {}).get(SERVER_INFO)
+    report = ServerReport(finding, info if isinstance(info, dict) else {})
+    if listing := upstream.listing:
+        report.capabilities, report.instructions = listing.capabilities, listing.instructions
+    return report

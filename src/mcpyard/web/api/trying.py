@@ -1,8 +1,112 @@
-"""Using the hub's tools, resources and prompts as an administrator."""
+"""Using the hub's tools, resources and prompts as an administrator.
 
+Each request enters the hub as a client's does, so policy, approval and audit all apply.
+"""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Annotated, Any
+
+from msgspec import Meta, Raw, Struct
+from msgspec.structs import replace
+
+from mcpyard.core.call import Call, Caller, Identity, result_of
+from mcpyard.core.faults import Invalid, NotFound
+from mcpyard.era.vocabulary import SESSION_ONLY_METHODS
+from mcpyard.hub.recipe import Scope
+from mcpyard.version import VERSION
 from mcpyard.web.routes import Route
 from mcpyard.web.station import Station
+from mcpyard.web.trial import Happening, OpenQuestions, Trial
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import RawFields, as_raw, field
+from mcpyard.wire.methods import LISTS, ListKind
+
+_CLIENT = {"name": "mcpyard-inspector", "version": VERSION}
+_CAPABILITIES: dict[str, Any] = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}}
+_DECLINED = -1  # The code that the specification shows for a user's refusal.
+
+_Bundle = Annotated[str | None, Meta(description="Come in by this bundle.")]
+
+
+class Doorway(Struct):
+    bundle: _Bundle = None
+
+
+class Offered(Struct):
+    """A definition as a client gets it. `server` is null for the hub's own tools."""
+
+    server: str | None
+    definition: RawFields
+
+
+class Offers(Struct, rename="camel"):
+    tools: list[Offered]
+    prompts: list[Offered]
+    resources: list[Offered]
+    resource_templates: list[Offered]
+
+
+class TrialRequest(Struct, forbid_unknown_fields=True):
+    """Any MCP request."""
+
+    method: Annotated[str, Meta(min_length=1, max_length=255)]
+    params: dict[str, Any] = {}
+    bundle: _Bundle = None
+
+
+class TrialAnswer(Struct, forbid_unknown_fields=True):
+    """The result of the server's request, or null to refuse it."""
+
+    result: dict[str, Any] | None
 
 
 def trying_routes(station: Station) -> list[Route]:
-    return []
+    hub = station.hub
+    questions: OpenQuestions = {}
+
+    def as_client(identity: Identity, bundle: str | None) -> Caller:
+        return Caller(replace(identity, bundle=bundle), _CAPABILITIES, _CLIENT)
+
+    async def offered(kind: ListKind, caller: Caller) -> list[Offered]:
+        listed = await result_of(hub, Call(kind.method, {}, caller))
+        workspace = hub.workspaces.get(Scope(caller.principal, hub.own_scope.project))
+        offers = workspace.catalogue.offers[kind] if workspace else {}
+        found = []
+        for definition in field(listed, kind.key, list[RawFields], []):
+            offer = offers.get(field(definition, kind.identifier, str, ""))
+            found.append(Offered(offer.key if offer else None, definition))
+        return found
+
+    async def list_offers(caller: Identity, query: Doorway) -> Offers:
+        """All that the caller is offered, each with its server."""
+        client = as_client(caller, query.bundle)
+        return Offers(*[await offered(kind, client) for kind in LISTS.values()])
+
+    async def try_request(caller: Identity, body: TrialRequest) -> AsyncGenerator[Happening, None]:
+        """Make a request, and follow it to its result. Closing the connection cancels it."""
+        if body.method in SESSION_ONLY_METHODS:
+            raise Invalid("method", f"{body.method} belongs to a session, and this has none.")
+        meta = field(body.params, "_meta", dict)
+        params: dict[str, Raw] = {k: as_raw(v) for k, v in body.params.items() if k != "_meta"}
+        call = Call(body.method, params, as_client(caller, body.bundle), meta, log_level="debug")
+        async with aclosing(Trial(hub, call, questions).happenings()) as happenings:
+            async for happening in happenings:
+                yield happening
+
+    async def answer_question(caller: Identity, question: str, body: TrialAnswer) -> None:
+        """Answer a question that a request of yours is waiting on."""
+        principal, answer = questions.get(question, (None, None))
+        if answer is None or answer.done() or principal != caller.principal:
+            raise NotFound("No request of yours is waiting for that answer any more.")
+        if body.result is None:
+            answer.set_exception(MCPError("The user refused the request.", _DECLINED))
+        else:
+            answer.set_result(body.result)
+
+    # The hub audits the calls themselves, and an answer may hold what no log should.
+    return [
+        Route("GET", "/api/try/offers", list_offers),
+        Route("POST", "/api/try", try_request, is_change=False),
+        Route("POST", "/api/try/answers/{question}", answer_question, is_change=False),
+    ]
