@@ -116,7 +116,7 @@ class Entries:
         )
         cursor = _cursor(rows[limit - 1]) if rows[limit:] else None
         entries = [_entry(row) for row in rows[:limit]]
-        return Page(entries, PageMeta(len(entries), cursor, _moment(as_of)))
+        return Page(entries, PageMeta(len(entries), cursor, moment(as_of)))
 
     async def history(self, name: str, *, with_deleted: bool = False) -> Page:
         rows = await self._database.run(
@@ -188,12 +188,12 @@ def microseconds(moment: datetime) -> int:
     return (moment - _EPOCH) // _TICK
 
 
-def _moment(ticks: int) -> datetime:
+def moment(ticks: int) -> datetime:
     return _EPOCH + ticks * _TICK
 
 
 def _entry(row: Row) -> Entry:
-    times = (_moment(t) for t in (row.published_at, row.updated_at, row.status_changed_at))
+    times = (moment(t) for t in (row.published_at, row.updated_at, row.status_changed_at))
     published, updated, changed = times
     standing = Standing(row.status, published, updated, changed, row.is_latest, row.status_message)
     return Entry(msgspec.Raw(row.document), EntryMeta(standing, row.origin))

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -64,7 +65,7 @@ class Database:
             self._engine = self._engine or self._open()
             with self._engine.begin() as connection:
                 return work(connection)
-        except (SQLAlchemyError, OSError) as error:
+        except (SQLAlchemyError, OSError, sqlite3.Error) as error:
             cause = getattr(error, "orig", None) or error
             raise StoreError(f"The database {self.file} cannot be used: {cause}.") from None
 

@@ -1,8 +1,30 @@
 """The audit log."""
 
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from msgspec import Meta
+
+from mcpyard.audit.records import MAX_PAGE, AuditFilter, AuditPage, AuditQuery, Record, Records, Seq
 from mcpyard.web.routes import Route
 from mcpyard.web.station import Station
 
 
+class AuditFollowing(AuditFilter, kw_only=True):
+    after: Annotated[Seq | None, Meta(description="The seq last seen. Default: from now.")] = None
+
+
 def audit_routes(station: Station) -> list[Route]:
-    return []
+    database = station.hub.database
+
+    async def list_audit(query: AuditQuery) -> AuditPage:
+        """List the audit log's records, the newest first, a page at a time."""
+        await station.audit.flush()
+        return await Records(database, query).page(min(query.limit, MAX_PAGE), query.cursor)
+
+    async def follow_audit(query: AuditFollowing) -> AsyncIterator[Record]:
+        """Stream the audit log's records as they are written."""
+        async for record in Records(database, query).following(query.after):
+            yield record
+
+    return [Route("GET", "/api/audit", list_audit), Route("GET", "/api/audit/follow", follow_audit)]

@@ -1,0 +1,132 @@
+"""Records as their readers get them, and finding and following them."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from mcpyard.registry.entries import Moment, microseconds, moment
+from mcpyard.store import audit as rows
+from mcpyard.store.audit import Filter, Row
+from mcpyard.store.database import Database
+
+MAX_PAGE = 500
+_POLL_SECONDS = 0.25
+
+Kind = Literal[
+    "tool", "resource", "prompt", "request", "access", "approval", "definition", "admin", "gap"
+]
+Seq = Annotated[int, Meta(ge=0, lt=2**62)]
+_Term = Annotated[str, Meta(max_length=1024, pattern=r"^[^\x00]*$")]
+
+
+class Record(Struct, rename="camel"):
+    """`seq` is its place in the log. The rounds of one call, and its approval, share an `id`."""
+
+    seq: int
+    time: Moment
+    id: str
+    round: int
+    kind: str
+    principal: str | None
+    client: str | None
+    server: str | None
+    name: str
+    outcome: str
+    duration_ms: float
+    reason: str | None
+    arguments: Any
+    details: dict[str, Any]
+
+
+class AuditFilter(Struct, kw_only=True):
+    kind: Kind | None = None
+    principal: _Term = ""
+    server: _Term = ""
+    outcome: _Term = ""
+    id: _Term = ""
+    name: Annotated[_Term, Meta(description="A pattern with * and ?.")] = ""
+    text: Annotated[_Term, Meta(description="In the name, reason, arguments or details.")] = ""
+    since: Moment | None = None
+    until: Moment | None = None
+
+
+class AuditQuery(AuditFilter, kw_only=True):
+    cursor: Annotated[Seq | None, Meta(description="A page's nextCursor.")] = None
+    limit: Annotated[int, Meta(ge=1, description=f"A page has at most {MAX_PAGE}.")] = 100
+
+
+class AuditPage(Struct, rename="camel"):
+    """The newest first. Following `after` the first page's `last` misses nothing."""
+
+    records: list[Record]
+    next_cursor: int | None
+    last: int
+
+
+class Records:
+    def __init__(self, database: Database, wanted: AuditFilter) -> None:
+        self._database = database
+        exact = ("kind", "principal", "server", "outcome", "id")
+        self._filter = Filter(
+            equal={key: value for key in exact if (value := getattr(wanted, key))},
+            name=wanted.name,
+            text=wanted.text,
+            since=microseconds(wanted.since) if wanted.since else None,
+            until=microseconds(wanted.until) if wanted.until else None,
+        )
+
+    async def extent(self) -> range:
+        return await self._database.run(rows.extent)
+
+    async def page(self, limit: int, cursor: int | None = None) -> AuditPage:
+        extent = await self.extent()
+        stop = extent.stop if cursor is None else min(cursor, extent.stop)
+        found: list[Record] = []
+        async for record in self.within(range(extent.start, stop)[::-1], limit + 1):
+            found.append(record)
+        return AuditPage(found[:limit], found[-2].seq if found[limit:] else None, extent.stop - 1)
+
+    async def within(self, places: range, limit: int | None = None) -> AsyncIterator[Record]:
+        left = len(places) if limit is None else limit
+        while places and left:
+            stretch, most = places[: rows.STRETCH], min(left, MAX_PAGE)
+            read = partial(rows.read, wanted=self._filter, stretch=stretch, limit=most)
+            found = await self._database.run(read)
+            for row in found:
+                yield _record(row)
+            left -= len(found)
+            passed = stretch.index(found[-1].seq) + 1 if len(found) == most else len(stretch)
+            places = places[passed:]
+
+    async def following(self, after: int | None) -> AsyncIterator[Record]:
+        """Each record after that one, or after now, whichever hub or command writes it."""
+        while True:
+            extent = await self.extent()
+            if after is not None:
+                async for record in self.within(range(max(after + 1, extent.start), extent.stop)):
+                    yield record
+            after = max(after or 0, extent.stop - 1)
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+def _record(row: Row) -> Record:
+    return Record(
+        row.seq,
+        moment(row.time),
+        row.id,
+        row.round,
+        row.kind,
+        row.principal or None,
+        row.client or None,
+        row.server or None,
+        row.name,
+        row.outcome,
+        row.duration / 1000,
+        row.reason or None,
+        msgspec.json.decode(row.arguments or "null"),
+        msgspec.json.decode(row.details or "{}"),
+    )

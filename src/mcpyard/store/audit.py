@@ -1,0 +1,131 @@
+"""The rows of the audit log: appending, reading a stretch at a time, and deleting the oldest."""
+
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from mcpyard.store.bulk import insert_rows
+from mcpyard.store.clock import begin_writing
+from mcpyard.store.tables.audit import audit_head, audit_records
+
+MAX_STRANGERS = 10_000
+STRETCH = 5000  # The most rows that one transaction looks at, so that others soon get a turn.
+
+_ROW_BYTES = 110  # The short columns, and what the database adds.
+_column = audit_records.c
+_ADVANCE = audit_head.update().values(
+    seq=audit_head.c.seq + sa.bindparam("rows"),
+    position=audit_head.c.position + sa.bindparam("bytes"),
+)
+_HEAD = sa.select(audit_head.c.seq, audit_head.c.position)
+
+
+class Row(Struct, kw_only=True, gc=False):
+    """In the order of the table's columns. Text holds no NUL, which PostgreSQL would refuse."""
+
+    seq: int = 0
+    position: int = 0
+    time: int
+    id: str
+    round: int = 1
+    kind: str
+    principal: str
+    client: str = ""
+    server: str = ""
+    name: str
+    outcome: str
+    duration: int = 0
+    reason: str = ""
+    arguments: str = ""
+    details: str = ""
+
+
+def size_of(rows: Sequence[Row]) -> int:
+    texts = "".join([row.name + row.reason + row.arguments + row.details for row in rows])
+    return _ROW_BYTES * len(rows) + len(texts.encode())
+
+
+def append(connection: sa.Connection, rows: Sequence[Row]) -> None:
+    """Gives each row its `seq`. Strangers' rows have a limit of their own, and add no size."""
+    if rows[0].seq and _holds(connection, rows[0]):
+        return  # The last attempt was committed, and only the answer was lost.
+    growth = {"rows": len(rows), "bytes": size_of([row for row in rows if row.principal])}
+    if not connection.execute(_ADVANCE, growth).rowcount:
+        begin_writing(connection)
+        if not connection.execute(_ADVANCE, growth).rowcount:
+            first = {"id": 1, "seq": growth["rows"], "position": growth["bytes"]}
+            connection.execute(audit_head.insert(), first)
+    last, position = connection.execute(_HEAD).one()
+    for seq, row in enumerate(rows, last - len(rows) + 1):
+        row.seq, row.position = seq, position
+    insert_rows(connection, audit_records, list(map(astuple, rows)))
+
+
+def _holds(connection: sa.Connection, row: Row) -> bool:
+    same = sa.select(_column.seq).filter_by(seq=row.seq, id=row.id, time=row.time)
+    return connection.scalar(same) is not None
+
+
+def remove(connection: sa.Connection, rows: Sequence[Row]) -> None:
+    if rows:
+        connection.execute(audit_records.delete().where(_column.seq.in_([r.seq for r in rows])))
+
+
+def extent(connection: sa.Connection) -> range:
+    """Every `seq` that may be in use. No row will ever appear within it that is not there now."""
+    last = connection.scalar(_HEAD) or 0
+    return range(connection.scalar(sa.select(sa.func.min(_column.seq))) or last + 1, last + 1)
+
+
+class Filter(Struct, kw_only=True):
+    equal: dict[str, str] = {}
+    name: str = ""  # A pattern with * and ?.
+    text: str = ""
+    since: int | None = None
+    until: int | None = None
+
+
+def read(connection: sa.Connection, wanted: Filter, stretch: range, limit: int) -> list[Row]:
+    """In the order of the stretch, which may run backwards."""
+    order = _column.seq if stretch.step > 0 else _column.seq.desc()
+    within = _column.seq.between(min(stretch[0], stretch[-1]), max(stretch[0], stretch[-1]))
+    rows = audit_records.select().filter_by(**wanted.equal).where(within, *_conditions(wanted))
+    return [Row(**row) for row in connection.execute(rows.order_by(order).limit(limit)).mappings()]
+
+
+def _conditions(wanted: Filter) -> list[sa.ColumnElement[bool]]:
+    found: list[sa.ColumnElement[bool]] = []
+    if wanted.name:
+        like = wanted.name.translate(str.maketrans({"*": "%", "?": "_"} | _ESCAPES))
+        found.append(_column.name.ilike(like, escape="/"))
+    if wanted.text:
+        texts = (_column.name, _column.reason, _column.arguments, _column.details)
+        found.append(sa.or_(*(text.icontains(wanted.text, autoescape=True) for text in texts)))
+    if wanted.since is not None:
+        found.append(_column.time >= wanted.since)
+    if wanted.until is not None:
+        found.append(_column.time < wanted.until)
+    return found
+
+
+_ESCAPES = {special: f"/{special}" for special in "/%_"}
+
+
+def expired(connection: sa.Connection, before: int, size: int) -> sa.ColumnElement[bool] | None:
+    """Some of what is older than `before` or lies outside the last `size` bytes. It only reads."""
+    head = connection.execute(_HEAD).first()
+    if head is None:
+        return None
+    is_due = sa.or_(_column.time < before, _column.position <= head.position - size)
+    is_stranger = _column.principal == sa.literal_column("''")  # As the index has it.
+    strangers = sa.select(_column.seq).where(is_stranger).order_by(_column.seq.desc())
+    if last := connection.scalar(strangers.offset(MAX_STRANGERS).limit(1)):
+        return sa.and_(is_stranger, _column.seq <= last)
+    is_due = sa.and_(_column.seq < extent(connection).start + STRETCH, is_due)
+    return is_due if connection.scalar(sa.select(_column.seq).where(is_due).limit(1)) else None
+
+
+def delete(connection: sa.Connection, which: sa.ColumnElement[bool]) -> None:
+    connection.execute(audit_records.delete().where(which))
