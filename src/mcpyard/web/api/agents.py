@@ -1,8 +1,60 @@
 """Agents and their runs."""
 
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from mcpyard.core.call import Identity
+from mcpyard.store.runs import RunQuery, Runs
+from mcpyard.store.transcripts import Run
+from mcpyard.web.agent_host import AgentInfo
 from mcpyard.web.routes import Route
 from mcpyard.web.station import Station
 
 
+class Submission(Struct, forbid_unknown_fields=True):
+    """A job for an agent."""
+
+    agent: str
+    prompt: Annotated[str, Meta(min_length=1)]
+
+
 def agent_routes(station: Station) -> list[Route]:
-    return []
+    runs = Runs(station.hub.database)
+
+    async def list_agents() -> list[AgentInfo]:
+        """List the configured agents, each with what keeps it from working, if anything does."""
+        return station.agents.described()
+
+    async def submit_run(body: Submission, caller: Identity) -> Run:
+        """Queue a job. It runs with the caller's rights, and survives a restart of the hub."""
+        return await station.agents.submit(body.agent, body.prompt, caller)
+
+    async def list_runs(query: RunQuery) -> list[Run]:
+        """List runs, the newest first, without their steps."""
+        return await runs.find(query)
+
+    async def get_run(id: str) -> Run:
+        """Get a run as a tree of model turns, tool calls and the runs that those began."""
+        return (await runs.get(id)).run
+
+    async def follow_run(id: str) -> AsyncIterator[Run]:
+        """Get the tree now and after each change, until the run ends."""
+        async for run in runs.follow(id):
+            yield run
+
+    async def cancel_run(id: str) -> Run:
+        """Cancel a run, with its calls in flight and its delegates."""
+        run = await runs.cancel(id)
+        await station.hub.changes.catch_up()
+        return run
+
+    return [
+        Route("GET", "/api/agents", list_agents),
+        Route("POST", "/api/runs", submit_run),
+        Route("GET", "/api/runs", list_runs),
+        Route("GET", "/api/runs/{id}", get_run),
+        Route("GET", "/api/runs/{id}/follow", follow_run),
+        Route("POST", "/api/runs/{id}/cancel", cancel_run),
+    ]

@@ -1,0 +1,278 @@
+"""Keeping the runs of agents, for every hub and command that shares the database."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import AsyncGenerator, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import sqlalchemy as sa
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from mcpyard.core.call import Identity
+from mcpyard.core.faults import Conflict, NotFound
+from mcpyard.store.changes import announce
+from mcpyard.store.clock import begin_writing
+from mcpyard.store.database import Database
+from mcpyard.store.tables.agents import agent_runs as runs
+from mcpyard.store.tables.agents import agent_steps as steps
+from mcpyard.store.transcripts import UNFINISHED, Run, RunStatus, Step, close_below
+from mcpyard.wire.fields import encode
+
+RUNS = "runs"  # The topic: a run was submitted or cancelled.
+LEASE_SECONDS = 30.0  # A runner that is silent for this long counts as gone.
+MAX_UNFINISHED = 1000
+MAX_KEPT = 2000
+_LISTED_CHARACTERS = 200
+_POLL_SECONDS = 0.1
+
+_is_root = runs.c.id == runs.c.root
+_is_waiting = sa.and_(runs.c.queue.is_not(None), runs.c.status.in_(UNFINISHED))
+
+Memos = dict[tuple[str, str], bytes]  # By the ids of run and step.
+
+
+class Job(Struct, omit_defaults=True):
+    """What a run needs in order to begin, in whichever hub takes it."""
+
+    prompt: str
+    identity: Identity
+    is_typed: bool = False  # A person wrote it, so `@uri` and `/name` mean something.
+    context: str | None = None
+    depth: int = 0  # Levels of delegation that it has come through outside this hub.
+
+
+class RunQuery(Struct, rename="camel"):
+    agent: str | None = None
+    status: RunStatus | None = None
+    before: Annotated[str | None, Meta(description="The id of the previous page's last.")] = None
+    limit: Annotated[int, Meta(ge=1, le=500)] = 50
+
+
+class Stored(Struct):
+    run: Run
+    job: Job
+    memos: Memos = {}
+
+
+class Superseded(Exception):
+    """The run has been cancelled, or another process has taken it over."""
+
+
+def queue_of(config_file: Path | None) -> str:
+    """Hubs share a queue if they serve the same file. Another's agent may have the same name."""
+    return hashlib.sha256(ascii(config_file and config_file.resolve()).encode()).hexdigest()[:16]
+
+
+def _summary(run: Run) -> dict[str, Any]:
+    short = replace(run, prompt=run.prompt[:_LISTED_CHARACTERS], steps=[])
+    return {"status": run.status, "summary": encode(short)}
+
+
+def _row(run: Run, job: Job, root: str, moment: int) -> dict[str, Any]:
+    return _summary(run) | {
+        "id": run.id,
+        "root": root,
+        "agent": run.agent,
+        "principal": run.principal,
+        "job": encode(job),
+        "context": job.context,
+        "created_at": moment,
+        "updated_at": moment,
+        "seen_at": time.time(),
+        "is_cancelled": False,
+    }
+
+
+def _run_in(row: Any) -> Run:
+    run = msgspec.json.decode(row.summary, type=Run)
+    is_orphan = row.id == row.root and not row.queue and time.time() - row.seen_at > LEASE_SECONDS
+    if is_orphan and run.status in UNFINISHED:
+        run.status, run.error = "failed", "The process that ran it has ended."
+    return run
+
+
+def _read(connection: sa.Connection, run_id: str, *, with_memos: bool = False) -> Stored:
+    root = sa.select(runs.c.root).filter_by(id=run_id).scalar_subquery()
+    is_id = run_id.isascii() and run_id.isalnum()
+    rows = connection.execute(runs.select().where(runs.c.root == root)).all() if is_id else []
+    if not rows:
+        raise NotFound(f"There is no run {run_id[:64]!r}. `mcpyard agent list` shows the runs.")
+    jobs = {row.id: msgspec.json.decode(row.job, type=Job) for row in rows}
+    tree = {row.id: replace(_run_in(row), prompt=jobs[row.id].prompt) for row in rows}
+    stored = Stored(tree[run_id], jobs[run_id])
+    columns = [column for column in steps.c if with_memos or column is not steps.c.memo]
+    query = sa.select(*columns).where(steps.c.root == root).order_by(steps.c.position)
+    for row in connection.execute(query):
+        step = msgspec.json.decode(row.summary, type=Step)
+        step.run = tree.get(row.delegate)
+        if row.run in tree:  # PostgreSQL may show a step that is newer than the runs just read.
+            tree[row.run].steps.append(step)
+        if with_memos and row.memo:
+            stored.memos[row.run, row.id] = row.memo
+    close_below(tree[rows[0].root])
+    return stored
+
+
+def _drop_oldest(connection: sa.Connection) -> None:
+    is_live = runs.c.status.in_(UNFINISHED) & (runs.c.seen_at > time.time() - LEASE_SECONDS)
+    done = sa.select(runs.c.id).where(_is_root, ~_is_waiting, ~is_live)
+    if old := connection.scalars(done.order_by(runs.c.created_at.desc()).offset(MAX_KEPT)).all():
+        connection.execute(steps.delete().where(steps.c.root.in_(old)))
+        connection.execute(runs.delete().where(runs.c.root.in_(old)))
+
+
+class Runs:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    async def add(
+        self, run: Run, job: Job, *, queue: str | None = None, runner: str | None = None
+    ) -> None:
+        """A root: either for any hub of the `queue`, or for this `runner` alone."""
+
+        def write(connection: sa.Connection) -> None:
+            moment = begin_writing(connection)
+            count = sa.select(sa.func.count()).select_from(runs).where(_is_waiting)
+            if queue and connection.execute(count).scalar_one() >= MAX_UNFINISHED:
+                raise Conflict(
+                    f"{MAX_UNFINISHED} runs are queued or running, which is the limit. Wait for "
+                    "some to end, or cancel them."
+                )
+            _drop_oldest(connection)
+            row = _row(run, job, run.id, moment)
+            connection.execute(runs.insert().values(**row, queue=queue, runner=runner))
+            if queue:
+                announce(connection, RUNS)
+
+        await self._database.run(write)
+
+    async def claim(self, run_id: str, runner: str) -> Stored:
+        """From now on, whoever ran it before can write to it no more."""
+
+        def write(connection: sa.Connection) -> Stored:
+            begin_writing(connection)
+            change = runs.update().filter_by(id=run_id).values(runner=runner, seen_at=time.time())
+            connection.execute(change)
+            return _read(connection, run_id, with_memos=True)
+
+        return await self._database.run(write)
+
+    async def save(
+        self, runner: str, line: Sequence[Run], step: Step | None, memo: bytes | None, job: Job
+    ) -> None:
+        """`line` leads from the root to the run that has changed, or whose step has."""
+        root, run = line[0].id, line[-1]
+        summaries = {each.id: _summary(each) for each in line}  # The loop goes on changing them.
+        changed: dict[str, Any] = {}
+        if step:
+            changed = {"summary": encode(replace(step, run=None))}
+            changed |= {"memo": memo} if memo else {}
+            changed |= {"delegate": step.run.id} if step.run else {}
+            position = [other.id for other in run.steps].index(step.id)
+
+        def write(connection: sa.Connection) -> None:
+            moment = begin_writing(connection)
+            own = runs.update().filter_by(id=root, runner=runner, is_cancelled=False)
+            if not connection.execute(own.values(updated_at=moment, seen_at=time.time())).rowcount:
+                raise Superseded
+            for key, values in summaries.items():
+                if not connection.execute(runs.update().filter_by(id=key).values(values)).rowcount:
+                    connection.execute(runs.insert().values(_row(run, job, root, moment) | values))
+            if step:
+                keys = {"run": run.id, "id": step.id}
+                update = steps.update().filter_by(**keys).values(changed)
+                if not connection.execute(update).rowcount:
+                    row = keys | changed | {"root": root, "position": position}
+                    connection.execute(steps.insert().values(row))
+
+        await self._database.run(write)
+
+    async def renew(self, runner: str, run_ids: Sequence[str]) -> list[str]:
+        """Show life for these roots. Returns those that are cancelled or taken over."""
+
+        def write(connection: sa.Connection) -> list[str]:
+            begin_writing(connection)
+            own = sa.and_(runs.c.id.in_(run_ids), runs.c.runner == runner)
+            connection.execute(runs.update().where(own).values(seen_at=time.time()))
+            kept = set(connection.scalars(sa.select(runs.c.id).where(own, ~runs.c.is_cancelled)))
+            return [run_id for run_id in run_ids if run_id not in kept]
+
+        return await self._database.run(write)
+
+    async def waiting(self, queue: str) -> Sequence[Any]:
+        """The `id`, `agent` and `seen_at` of the queue's unfinished runs, oldest first."""
+        query = sa.select(runs.c.id, runs.c.agent, runs.c.seen_at).order_by(runs.c.created_at)
+        query = query.where(_is_waiting, runs.c.queue == queue)
+        return await self._database.run(lambda connection: connection.execute(query).all())
+
+    async def cancel(self, run_id: str) -> Run:
+        """It counts as cancelled at once, so that no hub resumes it, and its runner is told."""
+
+        def write(connection: sa.Connection) -> Run:
+            moment = begin_writing(connection)
+            run = _read(connection, run_id).run
+            root = connection.scalar(sa.select(runs.c.root).filter_by(id=run_id))
+            if root != run_id:
+                raise Conflict(f"This run is part of the run {root}. Cancel that one.")
+            if run.status in UNFINISHED:
+                run.status, run.error = "cancelled", "It was cancelled."
+                values = _summary(run) | {"is_cancelled": True, "updated_at": moment}
+                connection.execute(runs.update().filter_by(id=run_id).values(values))
+                announce(connection, RUNS)
+                close_below(run)
+            return run
+
+        return await self._database.run(write)
+
+    async def get(self, run_id: str) -> Stored:
+        return await self._database.run(lambda connection: _read(connection, run_id))
+
+    async def find(self, query: RunQuery, **columns: str) -> list[Run]:
+        """Roots, the newest first, without their steps and with their prompts cut short."""
+        select = sa.select(*(column for column in runs.c if column is not runs.c.job))
+        select = select.where(_is_root).filter_by(**columns).order_by(runs.c.created_at.desc())
+        if query.agent:
+            select = select.filter_by(agent=query.agent)
+        if query.before:
+            last = runs.alias()
+            moment = sa.select(last.c.created_at).filter_by(id=query.before).scalar_subquery()
+            select = select.where(runs.c.created_at < moment)
+        if query.status:  # An orphan's row still says that it runs.
+            also = UNFINISHED if query.status == "failed" else ()
+            select = select.where(runs.c.status.in_([query.status, *also]))
+
+        def read(connection: sa.Connection) -> list[Run]:
+            found = []
+            with connection.execute(select) as rows:
+                for run in map(_run_in, rows):
+                    if query.status in (None, run.status):
+                        found.append(run)
+                    if len(found) == query.limit:
+                        break
+            return found
+
+        return await self._database.run(read)
+
+    async def follow(self, run_id: str) -> AsyncGenerator[Run, None]:
+        """The whole tree as it is, and again after each change, until the run has ended."""
+        root = runs.alias()
+        query = sa.select(root.c.updated_at, root.c.seen_at < sa.bindparam("silent_since"))
+        query = query.join_from(runs, root, runs.c.root == root.c.id).where(runs.c.id == run_id)
+
+        def read(connection: sa.Connection) -> object:
+            return connection.execute(query, {"silent_since": time.time() - LEASE_SECONDS}).first()
+
+        seen, shown = None, None
+        while True:
+            latest = await self._database.run(read)
+            if latest != seen or not latest:
+                seen, run = latest, (await self.get(run_id)).run
+                if run != shown:
+                    yield (shown := run)
+                if run.status not in UNFINISHED:
+                    return
+            await asyncio.sleep(_POLL_SECONDS)

@@ -1,0 +1,71 @@
+"""What a run of an agent is: a tree of model turns, tool calls and the runs that those began."""
+
+import os
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+RunStatus = Literal["queued", "running", "completed", "failed", "stopped", "cancelled"]
+Limit = Literal["steps", "tokens", "time"]
+UNFINISHED = ("queued", "running")
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+class Step(Struct, rename="camel"):
+    """A model's turn, a tool call, or a server's sampling request."""
+
+    id: str  # "2" is the second turn, and "2.1" the first call that it asked for.
+    kind: Literal["model", "tool", "sampling"]
+    name: str  # Of the model or the tool.
+    arguments: str | None = None  # As the model wrote them, which may not be JSON.
+    status: Literal["running", "ok", "error", "unknown", "cancelled"] = "running"
+    text: str = ""  # The reply, the result or the error.
+    began_at: datetime = msgspec.field(default_factory=now)
+    seconds: float = 0.0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    run: "Run | None" = None  # Where the tool is another agent.
+
+
+class Run(Struct, rename="camel"):
+    """One job of one agent. Its tokens include those of the runs below it."""
+
+    agent: str
+    prompt: str
+    principal: str = "owner"
+    id: str = msgspec.field(default_factory=lambda: os.urandom(8).hex())
+    status: RunStatus = "queued"
+    answer: str | None = None
+    error: str | None = None  # Why it did not complete.
+    limit: Limit | None = None  # The budget that stopped it.
+    began_at: datetime = msgspec.field(default_factory=now)
+    seconds: float = 0.0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    steps: list[Step] = []
+
+
+def walk(run: Run, depth: int = 0) -> Iterator[tuple[Run, Step, int]]:
+    """Every step of the tree, in the order of reading, with its run and that run's depth."""
+    for step in run.steps:
+        yield run, step, depth
+        if step.run:
+            yield from walk(step.run, depth + 1)
+
+
+def close_below(run: Run) -> None:
+    """Nothing goes on below a run that has ended. A call that was cut off may have had effects."""
+    for step in run.steps:
+        if run.status not in UNFINISHED:
+            if step.status == "running":
+                step.status = "unknown" if step.kind == "tool" and not step.run else "cancelled"
+            if step.run and step.run.status in UNFINISHED:
+                step.run.status = "cancelled"
+        if step.run:
+            close_below(step.run)
