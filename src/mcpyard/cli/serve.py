@@ -2,12 +2,13 @@
 
 import logging
 import socket
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 import click
 
-from mcpyard.auth.owner import OwnerCheck, as_owner, owner_token
+from mcpyard.auth.owner import owner_token
 from mcpyard.cli.terminal import log_to_file, log_to_stderr, verbose_option
 from mcpyard.config.home import Home
 from mcpyard.config.model import Config
@@ -79,25 +80,43 @@ def serve(
         log_to_file(home.log_file)
     else:
         log_to_stderr(verbose=verbose, as_json=json_logs)
-    source = Source(config, home, hosts_registry=not stdio)
+    station = assemble(Source(config, home, hosts_registry=not stdio), home)
+    if stdio:
+        _describe(station.hub.config, home)
+        loop.run(run_on_stdio(station, bundle))
+        return
+    greet = partial(_greet, station, not no_auth, background)
+    serve_http(station, greet, host, port, allowed_hosts, no_auth=no_auth, background=background)
+
+
+def assemble(source: Source, home: Home) -> Station:
     hub = Hub(
         source.read(), home, _StateReport(), lambda note: log.warning("%s", note), _open_search
     )
-    station = Station(hub, source, home)
-    if stdio:
-        _describe(hub.config, home)
-        loop.run(run_on_stdio(station, bundle))
-        return
+    return Station(hub, source, home)
+
+
+def serve_http(
+    station: Station,
+    greet: Callable[[str, bool], None],
+    host: str = "127.0.0.1",
+    port: int = 0,
+    allowed_hosts: Sequence[str] = (),
+    *,
+    no_auth: bool = False,
+    background: bool = False,
+    private: bool = False,
+) -> None:
+    """Until a signal comes. A `private` hub is never the one that the user's commands find."""
+    home = station.home
     with _listen(host, port, home, any_port=background) as listening:
         if no_auth and not is_loopback(listening.getsockname()[0]):
             raise click.UsageError(f"--no-auth would let anyone on the network in through {host}.")
         guard = SiteGuard(
             [host, *allowed_hosts], "If it is yours, start the hub with --allow-host."
         )
-        owner = OwnerCheck(owner_token(home))
         log_file = home.log_file if background else None
-        site = Site(listening, guard, as_owner if no_auth else owner, owner, log_file)
-        greet = partial(_greet, station, not no_auth)
+        site = Site(listening, guard, owner_token(home), no_auth, log_file, private)
         loop.run(run_on_http(station, site, greet))
 
 
@@ -120,7 +139,9 @@ def _listen(host: str, port: int, home: Home, *, any_port: bool) -> socket.socke
         raise
 
 
-def _greet(station: Station, needs_token: bool, origin: str, is_the_one: bool) -> None:
+def _greet(
+    station: Station, needs_token: bool, background: bool, origin: str, is_the_one: bool
+) -> None:
     headers = ', "headers": {"Authorization": "Bearer TOKEN"}' if needs_token else ""
     lines = [
         f"mcpyard is serving at {origin}/mcp\n",
@@ -128,7 +149,7 @@ def _greet(station: Station, needs_token: bool, origin: str, is_the_one: bool) -
         f'  "mcpyard": {{"type": "http", "url": "{origin}/mcp"{headers}}}',
         *(["`mcpyard token` prints the TOKEN."] if needs_token else []),
         f"A client that has only HTTP+SSE uses {origin}/sse.",
-        station.page.greeting(origin),
+        station.page.greeting(origin, with_code=not background),
         f"To try it from here: mcpyard list{'' if is_the_one else f' --server {origin}/mcp'}\n",
     ]
     log.info("%s", "\n".join(lines))

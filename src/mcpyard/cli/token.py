@@ -1,18 +1,98 @@
 """`mcpyard token`."""
 
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, TypeVar
+
 import click
 
 from mcpyard.auth.owner import owner_token
-from mcpyard.cli.terminal import json_option, show, show_json
+from mcpyard.cli.terminal import json_option, say, show, show_json
 from mcpyard.config.home import Home
+from mcpyard.core.faults import converted
+
+if TYPE_CHECKING:
+    from mcpyard.cli.desk import Desk
+    from mcpyard.store.tokens import NewToken, Token, Tokens
+
+T = TypeVar("T")
 
 
-@click.command()
+@click.group(invoke_without_command=True)
 @json_option
-def token(as_json: bool) -> None:
-    """Print the owner's bearer token."""
-    value = owner_token(Home.find())
-    if as_json:
-        show_json({"token": value})
+@click.pass_context
+def token(context: click.Context, as_json: bool) -> None:
+    """Print the owner's bearer token, or manage named tokens."""
+    if context.invoked_subcommand:
+        context.default_map = {context.invoked_subcommand: {"as_json": as_json}}
+    elif as_json:
+        show_json({"token": owner_token(Home.find())})
     else:
-        show(value)
+        show(owner_token(Home.find()))
+
+
+def _run(
+    work: Callable[["Tokens", "Desk"], Awaitable[T]], as_json: bool, lines: Callable[[T], list[str]]
+) -> T:
+    """Scripts often ask for the owner's token, which needs none of these imports."""
+    from mcpyard.cli.desk import at_desk, report
+    from mcpyard.store.tokens import Tokens
+
+    result = at_desk(lambda desk: work(Tokens(desk.database), desk))
+    report(result, as_json, lines(result))
+    return result
+
+
+def _line(found: "Token") -> str:
+    reach = "everything" if found.bundles is None else ", ".join(found.bundles) or "no bundle"
+    end = "never expires"
+    if found.expires_at:
+        end = f"{'expired' if found.expired else 'expires'} {found.expires_at:%Y-%m-%d %H:%M} UTC"
+    return f"{found.name}: {reach}{'; admin' * found.admin}; {end}"
+
+
+@token.command()
+@click.argument("name")
+@click.option(
+    "--bundle",
+    "bundles",
+    multiple=True,
+    metavar="BUNDLE",
+    help="What it may use. May be repeated. The default is everything.",
+)
+@click.option("--admin", is_flag=True, help="It may also use the admin API, and so do anything.")
+@click.option("--expires", metavar="WHEN", help="As in 12h, 30d or 2030-01-31. Default: never.")
+@json_option
+def create(
+    name: str, bundles: tuple[str, ...], admin: bool, expires: str | None, as_json: bool
+) -> None:
+    """Create a token for a person or a program, and print it once."""
+    from mcpyard.store.tokens import TokenRequest
+
+    given = {"name": name, "bundles": bundles or None, "admin": admin, "expires": expires}
+    request = converted(given, TokenRequest)
+
+    async def work(tokens: "Tokens", desk: "Desk") -> "NewToken":
+        known = [bundle.name for bundle in await desk.bundles.all()] if bundles else []
+        return await tokens.create(request, known)
+
+    made = _run(work, as_json, lambda made: [made.token])
+    for warning in made.warnings:
+        say(warning)
+    if not as_json:
+        say(f"{_line(made)}. Copy the token now: it cannot be shown again.")
+
+
+@token.command("list")
+@json_option
+def list_(as_json: bool) -> None:
+    """List the named tokens."""
+    if not _run(lambda tokens, _: tokens.all(), as_json, lambda found: list(map(_line, found))):
+        say("There are no named tokens. See `mcpyard token create -h`.")
+
+
+@token.command()
+@click.argument("name")
+@json_option
+def revoke(name: str, as_json: bool) -> None:
+    """Revoke a token, and end its sessions, streams and calls."""
+    _run(lambda tokens, _: tokens.revoke(name), as_json, lambda _: [f'"{name}" is revoked.'])

@@ -21,7 +21,7 @@ _ANONYMOUS = Identity("anonymous")
 _STOP_ACCEPTING_SECONDS = 0.3  # Streams that ended any sooner would just be opened again.
 
 
-def _identify(request: Request) -> Identity:
+async def _identify(request: Request) -> Identity:
     """The caller is whoever the surrounding application's authentication found."""
     user = request.scope.get("user")
     if user and isinstance(user, str):

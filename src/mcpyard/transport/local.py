@@ -27,7 +27,7 @@ _GREETING_SECONDS = 5
 _MAX_CONNECTIONS = 1024
 
 
-Purpose = Literal["join", "status", "refresh", "stop"]
+Purpose = Literal["join", "status", "refresh", "stop", "link"]
 
 
 class Greeting(Struct):

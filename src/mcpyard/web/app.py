@@ -6,27 +6,36 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from mcpyard.transport.http.app import Authenticate, McpApp
+from mcpyard.auth.bearer import insufficient
+from mcpyard.core.call import Identity
+from mcpyard.transport.http.app import McpApp
 from mcpyard.transport.http.asgi import App, Refused, Request
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard
+from mcpyard.web.access import Access
 from mcpyard.web.metrics import serve_metrics
 from mcpyard.web.station import Station
+from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import encode
+
+_API = ("/api/", "/v0.1/")
 
 
 class Site(Struct):
     listening: socket.socket
     guard: SiteGuard
-    authenticate: Authenticate  # For MCP, which may be left open.
-    authenticate_admin: Authenticate  # For the rest, which never is.
-    log_file: Path | None  # Set for the background hub, which has no project of its own.
+    owner_token: str
+    is_open: bool = False  # MCP needs no token. The rest always does.
+    log_file: Path | None = None  # Set for the background hub, which has no project of its own.
+    is_private: bool = False  # The user's commands do not find it.
 
 
 class HubApp(McpApp):
     def __init__(self, endpoint: Endpoint, site: Site, station: Station) -> None:
-        super().__init__(endpoint, site.guard, site.authenticate)
-        self._site = site
+        access = self._access = Access(station.hub, site.owner_token)
+        super().__init__(
+            endpoint, site.guard, access.identify_if_able if site.is_open else access.identify
+        )
         self._hub = station.hub
         self._station = station
 
@@ -38,14 +47,14 @@ class HubApp(McpApp):
         return api_application(self._station)
 
     async def route(self, request: Request, path: str) -> None:
-        if path.startswith(("/api/", "/v0.1/")):
+        if path.startswith(_API):
             await self._route_api(request, path)
         elif path in ("", "/inspector") or path.startswith("/inspector/"):
             await self._station.page.serve(request, path)
         elif path == "/metrics":
-            await serve_metrics(self._station, request, self._site.authenticate_admin(request))
+            await serve_metrics(self._station, request, await self._identify(request))
         elif path.startswith("/a2a/"):
-            await self._station.agents.a2a(request, self._site.authenticate_admin(request))
+            await self._station.agents.a2a(request, await self._identify(request))
         elif path == "/readyz" and self._hub.service.draining:
             await request.reply(503, b'{"status":"stopping"}')
         elif path in ("/healthz", "/readyz"):
@@ -53,13 +62,45 @@ class HubApp(McpApp):
         else:
             await super().route(request, path)
 
+    async def _identify(self, request: Request) -> Identity:
+        request.identity = await self._access.identify(request)
+        return request.identity
+
     async def _route_api(self, request: Request, path: str) -> None:
         is_read = request.scope["method"] in ("GET", "HEAD") and path.startswith("/v0.1/")
+        if not (is_read and self._hub.config.settings.registry.public_reads):
+            identity = self._station.page.signed_in(request)
+            if identity is None:
+                identity = await self._identify(request)
+                if not is_read:
+                    self._access.require_admin(identity)
+            request.scope["identity"] = identity
+        await self._api(request.scope, request.receive, request.send)
+
+    def check_bundle(self, identity: Identity, bundle: str) -> None:
+        """A caller with a grant gets the same answer for another's bundle as for none at all."""
+        granted = identity.granted
+        if granted is not None and bundle not in granted:
+            own = ", ".join(sorted(granted)) or "none"
+            raise insufficient(f"This token is not for that bundle. Its bundles are: {own}.")
         try:
-            if not (is_read and self._hub.config.settings.registry.public_reads):
-                identity = self._station.page.signed_in(request)
-                request.scope["identity"] = identity or self._site.authenticate_admin(request)
-        except Refused as refusal:
+            self._hub.bundle(bundle)
+        except MCPError as error:
+            gone = f"The hub has no bundle {bundle!r} now. Tell its administrator."
+            raise Refused(404, error if granted is None else gone) from None
+
+    async def refuse(self, request: Request, refusal: Refused) -> None:
+        if refusal.status in (401, 403):
+            identity, client = request.identity, request.scope.get("client")
+            principal, address = (
+                identity.principal if identity else None,
+                client[0] if client else "",
+            )
+            self._station.audit.refused(principal, address, request.path, refusal.reason)
+        if request.path.startswith(_API):
             await request.reply(refusal.status, encode({"error": refusal.reason}), refusal.headers)
         else:
-            await self._api(request.scope, request.receive, request.send)
+            await super().refuse(request, refusal)
+
+    async def aclose(self) -> None:
+        await self._access.close()

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import aclosing, nullcontext, suppress
 
 from msgspec.structs import replace
 
@@ -53,15 +53,21 @@ async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool],
     async def stop() -> None:
         server.stop()
 
+    async def link() -> str:
+        return station.page.link(origin)
+
     async def drain(seconds: float) -> None:
         station.stopping.set()
         await asyncio.gather(endpoint.drain(seconds), door.drain(seconds))
 
-    server: HttpServer = HttpServer(HubApp(endpoint, site, station), drain)
-    door: LocalDoor = LocalDoor(hub.service, {"status": status, "refresh": refresh, "stop": stop})
+    app = HubApp(endpoint, site, station)
+    server: HttpServer = HttpServer(app, drain)
+    door: LocalDoor = LocalDoor(
+        hub.service, {"status": status, "refresh": refresh, "stop": stop, "link": link}
+    )
     record = RunningHub(origin, os.getpid(), await door.open(), door.secret)
-    with announced(station.home, record) as is_the_one:
+    with nullcontext(False) if site.is_private else announced(station.home, record) as is_the_one:
         if site.log_file and not is_the_one:
             return
-        async with station.running(open_own=site.log_file is None):
+        async with station.running(open_own=site.log_file is None), aclosing(app):
             await server.serve_on(site.listening, lambda: greet(origin, is_the_one))

@@ -1,6 +1,7 @@
 """The ASGI application around an endpoint: its guards and its paths."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
@@ -8,11 +9,10 @@ from mcpyard.core.call import Identity
 from mcpyard.transport.http.asgi import Disconnected, Receive, Refused, Request, Scope, Send
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard
-from mcpyard.wire.errors import INVALID_REQUEST, MCPError
 
-_PATHS = "MCP is served at /mcp, and at /sse for clients of HTTP+SSE."
+PATHS = "MCP is served at /mcp, and at /sse for clients of HTTP+SSE."
 
-Authenticate = Callable[[Request], Identity]
+Authenticate = Callable[[Request], Awaitable[Identity]]
 """Raises `Refused` for a caller that may not come in."""
 
 
@@ -25,31 +25,37 @@ class McpApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive, send)
         try:
-            self._guard.check(request)
-            await self.route(request, request.path)
+            try:
+                self._guard.check(request)
+                await self.route(request, request.path)
+            except asyncio.CancelledError:
+                if request.hold is None or request.hold.refusal is None:
+                    raise
+                await request.hold.wind_up()
+            finally:
+                if request.hold:
+                    request.hold.release()
         except Refused as refusal:
-            await request.reply(refusal.status, refusal.body, refusal.headers)
+            await self.refuse(request, refusal)
         except Disconnected:
             pass
+
+    async def refuse(self, request: Request, refusal: Refused) -> None:
+        await request.reply(refusal.status, refusal.body, refusal.headers)
 
     async def route(self, request: Request, path: str) -> None:
         door, _, part = path[1:].partition("/")
         if door not in ("mcp", "sse"):
-            raise Refused(404, _PATHS)
-        identity = self._authenticate(request)
+            raise Refused(404, PATHS)
+        identity = request.identity = await self._authenticate(request)
         if part:
-            identity = self._with_bundle(identity, part)
+            self.check_bundle(identity, part)
+            identity = replace(identity, bundle=part)
         if door == "mcp":
             await self._endpoint.streamable(request, identity)
         else:
             await self._endpoint.legacy_sse(request, identity)
 
-    def _with_bundle(self, identity: Identity, bundle: str) -> Identity:
-        find = self._endpoint.service.find_bundle
-        try:
-            if find is None:
-                raise MCPError(_PATHS, INVALID_REQUEST)
-            find(bundle)
-        except MCPError as error:
-            raise Refused(404, error) from None
-        return replace(identity, bundle=bundle)
+    def check_bundle(self, identity: Identity, bundle: str) -> None:
+        """Only a hub has any."""
+        raise Refused(404, PATHS)

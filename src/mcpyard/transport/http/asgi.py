@@ -1,10 +1,14 @@
 """The few pieces of ASGI that the MCP endpoints need. A framework would double their cost."""
 
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mcpyard.wire.errors import INVALID_REQUEST, MCPError
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, TOO_LARGE, RequestId, encode_error
+
+if TYPE_CHECKING:
+    from mcpyard.core.call import Identity
+    from mcpyard.transport.http.leases import Hold
 
 Scope = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[MutableMapping[str, Any]]]
@@ -37,12 +41,14 @@ class Disconnected(Exception):
 
 
 class Request:
-    __slots__ = ("headers", "receive", "scope", "send")
+    __slots__ = ("headers", "hold", "identity", "receive", "scope", "send")
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.scope = scope
         self.receive = receive
         self.send = send
+        self.identity: Identity | None = None  # As soon as it is known, even if it is then refused.
+        self.hold: Hold | None = None  # Set if its token can end.
         pairs = scope["headers"]
         self.headers: dict[str, str] = {
             name.decode("latin-1"): value.decode("latin-1") for name, value in pairs

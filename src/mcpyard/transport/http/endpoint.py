@@ -14,8 +14,15 @@ from mcpyard.era.inbound.service import CUT_SHORT, Service
 from mcpyard.era.revisions import REVISIONS
 from mcpyard.era.vocabulary import INITIALIZE, SESSION_HEADER, VERSION_HEADER
 from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.leases import Hold
 from mcpyard.transport.http.reply import Clock, Reply
-from mcpyard.transport.http.sessions import MAX_SESSIONS, SESSION_TIMEOUT, HttpSession, Sessions
+from mcpyard.transport.http.sessions import (
+    MAX_SESSIONS,
+    SESSION_TIMEOUT,
+    HttpSession,
+    Sessions,
+    continues,
+)
 from mcpyard.transport.http.streams import EventStream
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId, decode, encode_error
@@ -33,7 +40,7 @@ class Endpoint:
         self.service = service
         self._sessions = Sessions(session_timeout)
         self._clock = Clock()
-        self._duplexes: dict[str, tuple[Duplex, EventStream]] = {}
+        self._duplexes: dict[str, tuple[Duplex, EventStream, Hold | None]] = {}
         self._stateless: dict[asyncio.Task[Any], bool] = {}  # Whether each is a listen.
 
     async def streamable(self, request: Request, identity: Identity) -> None:
@@ -70,7 +77,9 @@ class Endpoint:
         if error := self.service.refusal(message):
             raise Refused(503, error, request_id)
         task = _current_task()
-        self._stateless[task] = message.method == LISTEN
+        is_listen = self._stateless[task] = message.method == LISTEN
+        if hold := request.hold:
+            hold.is_endless, hold.awaited = is_listen, None if is_listen else request_id
         reply = Reply(request, self._clock, on_gone=lambda: self._interrupt(task))
         try:
             try:
@@ -134,6 +143,8 @@ class Endpoint:
         if error := session.admit(request_id, incoming):
             raise Refused(503 if self.service.draining else 400, error, request_id)
         task = session.running[request_id] = _current_task()
+        if request.hold:
+            request.hold.awaited = request_id
         reply = Reply(request, self._clock, session.open_stream)
         try:
             response: bytes | None = None
@@ -156,11 +167,15 @@ class Endpoint:
         self, request: Request, request_id: RequestId, message: Message, identity: Identity
     ) -> None:
         session = HttpSession(self.service, identity)
-        response = await session.respond(request_id, message, session.standing)
+        try:
+            response = await session.respond(request_id, message, session.standing)
+        except asyncio.CancelledError:
+            session.close()
+            raise
         if session.revision is None:
             await request.reply(200, response)
             return
-        self._sessions.add(session)
+        self._sessions.add(session, request.hold.lease if request.hold else None)
         await request.reply(200, response, [(SESSION_HEADER.encode(), session.id.encode())])
 
     async def _post_batch(
@@ -200,10 +215,12 @@ class Endpoint:
         if verb != "POST" or not session_id:
             reason = "This is an HTTP+SSE endpoint: GET it. Streamable HTTP has the path /mcp."
             raise Refused(405, reason, headers=[(b"allow", b"GET")])
-        duplex, stream = self._duplexes.get(session_id[0], (None, None))
-        if duplex is None or stream is None or duplex.session.caller.identity != identity:
-            raise Refused(404, "This session has ended. Open a new stream.")
         incoming = decode(await request.json_body())
+        duplex, stream, hold = self._duplexes.get(session_id[0], (None, None, None))
+        if duplex is None or stream is None or not continues(duplex.session, identity):
+            raise Refused(404, "This session has ended. Open a new stream.")
+        if hold and request.hold and request.hold.lease.expires > hold.lease.expires:
+            request.hold.lease.add(hold)  # The stream is the session, so it lives on the new token.
         if isinstance(incoming, Malformed):
             if incoming.is_response:
                 duplex.receive(incoming)
@@ -222,7 +239,7 @@ class Endpoint:
         duplex = Duplex(self.service, identity, stream)
         path = quote(request.scope.get("root_path", "") + request.path)
         stream.send(f"{path}?session={session_id}".encode(), b"endpoint")
-        self._duplexes[session_id] = duplex, stream
+        self._duplexes[session_id] = duplex, stream, request.hold
         try:
             await stream.serve(request)
         finally:
@@ -237,14 +254,14 @@ class Endpoint:
             if is_listen:
                 self._interrupt(task)
         duplexes = list(self._duplexes.values())
-        draining = [asyncio.create_task(duplex.drain(seconds)) for duplex, _ in duplexes]
+        draining = [asyncio.create_task(duplex.drain(seconds)) for duplex, *_ in duplexes]
         while (calls := self._calls()) and time.monotonic() < deadline:
             await asyncio.wait(calls, timeout=deadline - time.monotonic())
         await asyncio.gather(*draining)
         for task in list(self._stateless):
             self._interrupt(task)
         self._sessions.close()
-        for _, stream in duplexes:
+        for _, stream, _ in duplexes:
             stream.end()
 
     def _calls(self) -> list[asyncio.Task[Any]]:

@@ -4,11 +4,15 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
+
+from msgspec.structs import replace
 
 from mcpyard.core.call import Identity
 from mcpyard.era.inbound.service import Service
 from mcpyard.era.inbound.session import Session
 from mcpyard.transport.http.asgi import Refused
+from mcpyard.transport.http.leases import Lease
 from mcpyard.transport.http.streams import EventStream
 
 MAX_SESSIONS = 10_000
@@ -20,6 +24,25 @@ _STANDING = b"0"
 _STANDING_BYTES = 256 * 1024  # Many clients never open that stream.
 
 
+def continues(session: Session, identity: Identity) -> bool:
+    """Whether the caller may use the session, which then has any rights that they have gained.
+
+    One who has lost any must start afresh, since the session may hold what they can no longer see.
+    """
+    before = session.caller.identity
+    if identity == before:
+        return True
+    rights = {"granted": before.granted, "scopes": before.scopes, "admin": before.admin}
+    has_bundles = identity.granted is None or (
+        before.granted is not None and identity.granted >= before.granted
+    )
+    has_all = has_bundles and identity.scopes >= before.scopes and identity.admin >= before.admin
+    if not has_all or replace(identity, **rights) != before:
+        return False
+    session.caller = replace(session.caller, identity=identity)
+    return True
+
+
 class HttpSession(Session):
     def __init__(self, service: Service, identity: Identity) -> None:
         self.standing = EventStream(_STANDING, _STANDING_BYTES)
@@ -28,6 +51,7 @@ class HttpSession(Session):
         self.last_used = self.last_seen = time.monotonic()
         self._streams = {_STANDING: self.standing}
         self._last_stream = 0
+        self.on_close: Callable[[], None] = lambda: None
 
     @property
     def attached(self) -> bool:
@@ -69,6 +93,7 @@ class HttpSession(Session):
     def close(self) -> None:
         super().close()
         self.standing.end()
+        self.on_close()
 
 
 class Sessions:
@@ -80,7 +105,7 @@ class Sessions:
     def __iter__(self) -> Iterator[HttpSession]:
         return iter(list(self._sessions.values()))
 
-    def add(self, session: HttpSession) -> None:
+    def add(self, session: HttpSession, lease: Lease | None) -> None:
         """At the limit the longest idle session goes; its client only has to initialize again."""
         if len(self._sessions) >= MAX_SESSIONS:
             idle = [s for s in self if not s.running and not s.attached]
@@ -90,12 +115,16 @@ class Sessions:
             for oldest in sorted(idle, key=lambda s: s.last_used)[: MAX_SESSIONS // 100]:
                 self.end(oldest)
         self._sessions[session.id] = session
+        if lease:
+            end = partial(self.end, session)
+            lease.sessions.add(end)
+            session.on_close = partial(lease.sessions.discard, end)
         if self._sweeper is None:
             self._sweep()
 
     def find(self, session_id: str, identity: Identity) -> HttpSession | None:
         session = self._sessions.get(session_id)
-        if session is None or session.caller.identity != identity:
+        if session is None or not continues(session, identity):
             return None
         session.last_used = time.monotonic()
         return session
