@@ -8,17 +8,14 @@ from typing import Any
 
 import click
 
+from mcpyard.wire.text import printable as printable
+
 _LOG_BYTES = 5 * 1024 * 1024
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 verbose_option = click.option(
     "-v", "--verbose", is_flag=True, help="Also show what servers write to stderr."
 )
-
-
-def printable(text: str) -> str:
-    return _CONTROLS.sub(lambda m: ascii(m[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def show(text: str) -> None:

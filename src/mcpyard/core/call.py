@@ -12,6 +12,7 @@ from mcpyard.wire.types import LogLevel
 
 if TYPE_CHECKING:
     from mcpyard.core.exchange import Exchange
+    from mcpyard.core.transcript import Transcript
 
 LOG_RANKS: dict[str, int] = {level: rank for rank, level in enumerate(get_args(LogLevel))}
 
@@ -69,6 +70,7 @@ class Call(Struct):
     param_headers: dict[str, str] | None = None  # None where the transport mirrors nothing.
     timeout: float | None = None  # Seconds without progress after which a remote call is given up.
     exchange: "Exchange | None" = None  # A hub's record of it.
+    transcript: "Transcript | None" = None  # Takes the raw messages that are sent on its behalf.
 
     def param(self, key: str, default: Any = None) -> Any:
         """One parameter, decoded."""

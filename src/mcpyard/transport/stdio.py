@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
+from mcpyard.core.background import within
 from mcpyard.core.call import OWNER, Identity
 from mcpyard.era.inbound.duplex import Duplex
 from mcpyard.era.inbound.service import Service
@@ -122,7 +123,7 @@ class Stdio(asyncio.Protocol):
         if self._pipe:
             self._pipe.close()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._flushed.wait(), DRAIN_SECONDS)
+                await within(DRAIN_SECONDS, self._flushed.wait())
 
 
 class _Output(asyncio.Protocol):

@@ -36,6 +36,7 @@ class Message(Struct, gc=False):
     params: dict[str, Raw] | None = None
     result: dict[str, Raw] | None = None
     error: ErrorObject | None = None
+    data: Any = msgspec.field(default=b"", name=" ")  # The bytes it came as, which `decode` sets.
 
     @property
     def request_id(self) -> RequestId | None:
@@ -48,6 +49,7 @@ class Malformed(Struct):
     error: MCPError
     request_id: RequestId | None = None
     is_response: bool = False
+    data: bytes = b""
 
 
 Incoming = Message | Malformed | list[Message | Malformed]
@@ -62,6 +64,13 @@ _decode_outline = msgspec.json.Decoder(dict[str, Raw] | list[Raw]).decode
 
 def decode(data: bytes) -> Incoming:
     """One message, or a batch of them."""
+    incoming = _decode(data)
+    if not isinstance(incoming, list):
+        incoming.data = data
+    return incoming
+
+
+def _decode(data: bytes) -> Incoming:
     if len(data) > 2 * MAX_DEPTH and too_deep(data):
         reason = f"The message is nested deeper than the limit of {MAX_DEPTH} levels."
         return salvage(MCPError(reason, INVALID_REQUEST), data, data)
@@ -157,7 +166,8 @@ def salvage(error: MCPError, head: bytes, tail: bytes) -> Malformed:
     """Find the id at either end of an unreadable message, so that its call fails and not hangs."""
     head, tail = head[:EDGE_BYTES], tail[-EDGE_BYTES:]
     found = _ID_FIRST.match(head) or _ID_LAST.search(tail)
-    return Malformed(error, read_id(found[1]) if found else None, bool(_RESPONSE.match(head)))
+    request_id = read_id(found[1]) if found else None
+    return Malformed(error, request_id, bool(_RESPONSE.match(head)), head)
 
 
 def too_large(head: bytes, tail: bytes = b"") -> Malformed:

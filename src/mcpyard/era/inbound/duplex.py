@@ -32,7 +32,7 @@ class Duplex:
             if incoming.method is None or request_id is None:
                 self.session.accept(incoming)
             elif error := self.session.admit(request_id, incoming):
-                self._outlet.send(encode_error(request_id, error))
+                self._outlet.send(self.session.turn_away(incoming, request_id, error))
             else:
                 task = asyncio.create_task(self._serve(request_id, incoming, self._handshake))
                 self.session.running[request_id] = task
@@ -48,7 +48,7 @@ class Duplex:
         elif incoming.is_response:
             self.session.accept(incoming)
         else:
-            self._outlet.send(encode_error(incoming.request_id, incoming.error))
+            self._outlet.send(self.session.turn_away(incoming, incoming.request_id, incoming.error))
 
     async def _serve(
         self, request_id: RequestId, request: Message, handshake: asyncio.Task[None] | None
@@ -95,7 +95,7 @@ class Duplex:
         if handshake is not None:
             await asyncio.wait([handshake])
         if refused := batch_refusal(self.session):
-            self._outlet.send(encode_error(None, refused))
+            self._outlet.send(self.session.turn_away(batch[0], None, refused))
         elif response := await respond_to_batch(self.session, batch, self._outlet):
             self._outlet.send(response)
 
@@ -135,14 +135,14 @@ async def respond_to_batch(
     for member in batch:
         request_id = member.request_id
         if isinstance(member, Malformed) and not member.is_response:
-            responses.append(encode_error(request_id, member.error))
+            responses.append(session.turn_away(member, request_id, member.error))
         elif isinstance(member, Malformed) or member.method is None or request_id is None:
             session.accept(member)
         elif member.method == INITIALIZE:
             error = MCPError("`initialize` cannot be part of a batch.", INVALID_REQUEST)
-            responses.append(encode_error(request_id, error))
+            responses.append(session.turn_away(member, request_id, error))
         elif refused := session.admit(request_id, member):
-            responses.append(encode_error(request_id, refused))
+            responses.append(session.turn_away(member, request_id, refused))
         else:
             task = asyncio.create_task(session.respond(request_id, member, outlet))
             started[request_id] = session.running[request_id] = task

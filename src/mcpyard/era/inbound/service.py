@@ -6,11 +6,13 @@ from typing import Any, Protocol
 
 from msgspec import Raw, Struct
 
-from mcpyard.core.call import LOG_RANKS, Handler
+from mcpyard.core.call import LOG_RANKS, Handler, Identity
+from mcpyard.core.transcript import Tap, Transcript
+from mcpyard.core.wire_log import wire_log
 from mcpyard.era.vocabulary import PROGRESS_TOKEN
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError
 from mcpyard.wire.fields import Fields, encode
-from mcpyard.wire.jsonrpc import Message, encode_notification
+from mcpyard.wire.jsonrpc import Incoming, Message, encode_notification
 from mcpyard.wire.methods import (
     ACKNOWLEDGED,
     CHANGE_FILTERS,
@@ -45,6 +47,14 @@ class Service:
         self.info = info
         self.wants_roots = wants_roots
         self.result_meta = Raw(encode({SERVER_INFO: info}))
+        echo = wire_log()
+        self.tap = Tap(echo) if echo else None
+
+    def turned_away(self, identity: Identity, incoming: Incoming, response: bytes) -> None:
+        """A transport answered this itself, with an error."""
+        if self.tap:
+            first = incoming[0] if isinstance(incoming, list) else incoming
+            self.tap.begin(identity, None, None, first.data).end(response, failed=True)
 
     def refusal(self, request: Message) -> MCPError | None:
         """While we shut down, only a request that continues an earlier one may start."""
@@ -64,6 +74,23 @@ class Outlet(Protocol):
         """Whether the client is so far behind that notifications must be dropped."""
 
     def send(self, data: bytes) -> None: ...
+
+
+class TappedOutlet(Struct):
+    outlet: Outlet
+    transcript: Transcript
+
+    @property
+    def congested(self) -> bool:
+        return self.outlet.congested
+
+    def send(self, data: bytes) -> None:
+        self.transcript.add("toClient", data)
+        self.outlet.send(data)
+
+
+def transcript_of(outlet: Outlet) -> Transcript | None:
+    return outlet.transcript if type(outlet) is TappedOutlet else None
 
 
 class Notifier(Struct):

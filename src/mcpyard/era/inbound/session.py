@@ -3,6 +3,7 @@
 import asyncio
 import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,9 +14,10 @@ from mcpyard.core.call import Call, Caller, Identity, Question, Result, result_o
 from mcpyard.core.questions import refusal, supports
 from mcpyard.core.subscriptions import ALL_CHANGES, MAX_WATCHED, Interests, Subscription
 from mcpyard.core.tasks import carry_through
+from mcpyard.core.transcript import Transcript, client_label
 from mcpyard.era import vocabulary as words
 from mcpyard.era.downgrade import downgrade_result
-from mcpyard.era.inbound.service import Notifier, Outlet, Service, as_error, checked_level
+from mcpyard.era.inbound.service import Notifier, Outlet, Service, TappedOutlet, as_error, checked_level, transcript_of
 from mcpyard.era.questions import pushed_params, upgrade_answer, usable_capabilities
 from mcpyard.era.revisions import NEWEST, NEWEST_WITH_SESSIONS, WITH_SESSIONS, Revision
 from mcpyard.wire import errors, jsonrpc, methods
@@ -29,6 +31,19 @@ _ROOTS_SECONDS = 2
 _STATELESS_ONLY = methods.TASK_METHODS | {methods.DISCOVER, methods.LISTEN}
 
 
+class _Announcing:
+    def __init__(self, standing: Outlet, send: Callable[[bytes], None]) -> None:
+        self._standing = standing
+        self._send = send
+
+    @property
+    def congested(self) -> bool:
+        return self._standing.congested
+
+    def send(self, data: bytes) -> None:
+        self._send(data)
+
+
 class Session:
     """`standing` takes the messages that belong to no request."""
 
@@ -37,9 +52,10 @@ class Session:
         self.caller = Caller(identity)
         self.revision: Revision | None = None
         self.running: dict[RequestId, asyncio.Task[Any]] = {}
+        self._client: str | None = None
         self._standing = standing
         self._log_level = "debug"  # Until the client chooses, it hears all that a server says.
-        self._asked: dict[RequestId, asyncio.Future[Fields | MCPError]] = {}
+        self._asked: dict[RequestId, tuple[asyncio.Future[Fields | MCPError], Outlet]] = {}
         # A late answer that was meant for an earlier session must not fit a question of this one.
         self._last_question = int.from_bytes(os.urandom(3)) * 64
         self._listens: dict[str | None, Subscription] = {}  # By URI; None is for list changes.
@@ -59,26 +75,52 @@ class Session:
     async def respond(self, request_id: RequestId, request: Message, outlet: Outlet) -> bytes:
         method = request.method or ""
         params: Fields = request.params or {}
+        if transcript := self.transcribe(request):
+            outlet = TappedOutlet(outlet, transcript)
         try:
             if method in words.SESSION_ONLY_METHODS or self.revision is None:
                 result = await self._manage(method, params, outlet)
             else:
                 result = await self._forward(method, params, outlet)
                 result = downgrade_result(self.revision, method, result)
-            return jsonrpc.encode_result(request_id, result)
+            response, failed = jsonrpc.encode_result(request_id, result), False
         except Exception as failure:
             error = as_error(failure, method)
             if isinstance(error, ResourceNotFound):
                 error = MCPError(error.message, words.OLD_RESOURCE_NOT_FOUND, error.data)
-            return jsonrpc.encode_error(request_id, error)
+            response, failed = jsonrpc.encode_error(request_id, error), True
+        except asyncio.CancelledError:
+            if transcript:
+                transcript.cancel()
+            raise
+        if transcript:
+            transcript.end(response, failed=failed)
+        return response
+
+    def transcribe(self, message: Message | Malformed) -> Transcript | None:
+        tap, revision = self.service.tap, self.revision and self.revision.name
+        return tap and tap.begin(self.caller.identity, self._client, revision, message.data)
+
+    def turn_away(
+        self, message: Message | Malformed, request_id: RequestId | None, error: MCPError
+    ) -> bytes:
+        """The response to a message that is not served."""
+        response = jsonrpc.encode_error(request_id, error)
+        if transcript := self.transcribe(message):
+            transcript.end(response, failed=True)
+        return response
 
     def accept(self, message: Message | Malformed) -> None:
         """Take a notification, or the client's response to a question."""
         if isinstance(message, Malformed):
-            self._answered(message.request_id, message.error)
-        elif message.method is None:
-            self._answered(message.request_id, jsonrpc.outcome_of(message))
-        elif message.method == methods.CANCELLED:
+            self._answered(message, message.error)
+            return
+        if message.method is None:
+            self._answered(message, jsonrpc.outcome_of(message))
+            return
+        if transcript := self.transcribe(message):
+            transcript.end()
+        if message.method == methods.CANCELLED:
             if task := self.running.pop(jsonrpc.id_in(message.params, "requestId"), None):
                 task.cancel()
         elif message.method == words.ROOTS_CHANGED:
@@ -100,7 +142,7 @@ class Session:
         if method == words.PING:
             return {}
         if method == words.INITIALIZE:
-            return await self._initialize(params)
+            return await self._initialize(params, transcript_of(outlet))
         if self.revision is None:
             raise MCPError(
                 f"Send `initialize` first, or put `{words.PROTOCOL_VERSION}` ({NEWEST.name}) and "
@@ -120,7 +162,7 @@ class Session:
             raise errors.unknown_method(method)
         return {}
 
-    async def _initialize(self, params: Fields) -> Result:
+    async def _initialize(self, params: Fields, transcript: Transcript | None) -> Result:
         revision = WITH_SESSIONS.get(required(params, "protocolVersion", str), NEWEST_WITH_SESSIONS)
         capabilities = usable_capabilities(revision, field(params, "capabilities", dict, {}))
         # Tasks are followed on this client's behalf, whatever it declares.
@@ -129,7 +171,11 @@ class Session:
             extensions = capabilities["extensions"] = field(capabilities, "extensions", dict, {})
             extensions.pop(methods.TASKS_EXTENSION, None)
         self.caller = Caller(self.caller.identity, capabilities, field(params, "clientInfo", dict))
-        found = await result_of(self.service.handler, Call(methods.DISCOVER, {}, self.caller))
+        self._client = client_label(self.caller.info)
+        if transcript:
+            transcript.client, transcript.revision = self._client, revision.name
+        discover = Call(methods.DISCOVER, {}, self.caller, transcript=transcript)
+        found = await result_of(self.service.handler, discover)
         offered = field(found, "capabilities", dict, {}).copy()
         extensions = field(offered, "extensions", dict, {})
         offered["extensions"] = {
@@ -162,6 +208,7 @@ class Session:
         params.pop("task", None)  # We declare no tasks, so the request runs as an ordinary one.
         emit = Notifier(outlet, token, self._log_level).emit
         call = Call(method, params, self.caller, meta or None, emit, self._log_level)
+        call.transcript = transcript_of(outlet)
         return await carry_through(self.service.handler, call, partial(self._ask, outlet))
 
     async def _ask(self, outlet: Outlet, question: Question) -> Fields:
@@ -171,7 +218,8 @@ class Session:
         self._last_question += 1
         question_id = self._last_question
         params = pushed_params(self.revision, question)
-        reply = self._asked[question_id] = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[Fields | MCPError] = asyncio.get_running_loop().create_future()
+        self._asked[question_id] = reply, outlet
         outlet.send(jsonrpc.encode_request(question_id, question.method, params))
         try:
             answer = await reply
@@ -184,10 +232,23 @@ class Session:
             raise answer
         return upgrade_answer(self.revision, question, answer)
 
-    def _answered(self, question_id: RequestId | None, answer: Fields | MCPError) -> None:
-        reply = None if question_id is None else self._asked.get(question_id)
-        if reply is not None and not reply.done():
+    def _answered(self, message: Message | Malformed, answer: Fields | MCPError) -> None:
+        if message.request_id not in self._asked:
+            if transcript := self.transcribe(message):
+                transcript.end()
+            return
+        reply, outlet = self._asked[message.request_id]
+        if transcript := transcript_of(outlet):
+            transcript.add("fromClient", message.data)
+        if not reply.done():
             reply.set_result(answer)
+
+    def _announce(self, data: bytes) -> None:
+        """Send what belongs to no request."""
+        if tap := self.service.tap:
+            revision = self.revision and self.revision.name
+            tap.begin(self.caller.identity, self._client, revision, data, "toClient").end()
+        self._standing.send(data)
 
     async def _subscribe(self, uri: str) -> None:
         if len(self._listens) > MAX_WATCHED:
@@ -207,7 +268,7 @@ class Session:
     def _start_listening(self, uri: str | None) -> Subscription:
         wanted = ALL_CHANGES if uri is None else Interests(uris=(uri,))
         level = self._log_level if uri is None else None
-        emit = Notifier(self._standing, None, level).emit
+        emit = Notifier(_Announcing(self._standing, self._announce), None, level).emit
         call = Call(methods.LISTEN, wanted.as_params(), self.caller, None, emit, level)
         if earlier := self._listens.get(uri):
             earlier.cancel()
@@ -245,4 +306,4 @@ class Session:
             self._start_listening(uri)
         if self._has_forwarded:  # What it has listed so far came from servers without these roots.
             for method, params in ALL_CHANGES.everything():
-                self._standing.send(jsonrpc.encode_notification(method, params))
+                self._announce(jsonrpc.encode_notification(method, params))

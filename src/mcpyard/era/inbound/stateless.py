@@ -1,12 +1,14 @@
 """Serving one request of the stateless era: its envelope, its headers and its result."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Any
 
 from mcpyard.core.call import Call, Caller, Emit, Identity, InputRequired, Outcome, Result
 from mcpyard.core.questions import refusal
+from mcpyard.core.transcript import client_label
 from mcpyard.era import vocabulary as words
-from mcpyard.era.inbound.service import Notifier, Outlet, Service, as_error, checked_level
+from mcpyard.era.inbound.service import Notifier, Outlet, Service, TappedOutlet, as_error, checked_level, transcript_of
 from mcpyard.era.questions import asking_for_urls
 from mcpyard.era.revisions import REVISIONS, STATELESS, WITH_SESSIONS
 from mcpyard.wire import errors
@@ -22,6 +24,7 @@ _STATUSES = {
     errors.MISSING_CAPABILITY: 400,
     errors.UNSUPPORTED_VERSION: 400,
 }
+_LONGEST_VERSION = 32
 _FORBIDDEN_CODES = frozenset({words.OLD_RESOURCE_NOT_FOUND, *range(-32099, -32022)})
 
 
@@ -56,20 +59,32 @@ async def respond(
     headers: Mapping[str, str] | None = None,
 ) -> tuple[bytes, int]:
     """The response, and the status that it takes on HTTP."""
+    transcript = call = None
+    if service.tap:
+        transcript = service.tap.begin(identity, None, None, request.data)
+        outlet = TappedOutlet(outlet, transcript)
     try:
         call = _read_call(request_id, request, identity, outlet, headers)
-    except MCPError as error:
-        return encode_error(request_id, error), _STATUSES.get(error.code, 400)
-    try:
         outcome = await asking_for_urls(service.handler, call)
         if call.method == LISTEN:
-            return listen_ended(service, request_id), 200
-        return encode_result(request_id, _write_outcome(service, call, outcome)), 200
+            response = listen_ended(service, request_id)
+        else:
+            response = encode_result(request_id, _write_outcome(service, call, outcome))
     except Exception as failure:
-        reported = as_error(failure, call.method)
-        if reported.code in _FORBIDDEN_CODES:
-            reported = MCPError(f"{reported.message} (code {reported.code})", data=reported.data)
-        return encode_error(request_id, reported), _STATUSES.get(reported.code, 200)
+        error = as_error(failure, request.method)
+        if error.code in _FORBIDDEN_CODES:
+            error = MCPError(f"{error.message} (code {error.code})", data=error.data)
+        response = encode_error(request_id, error)
+        if transcript:
+            transcript.end(response, failed=True)
+        return response, _STATUSES.get(error.code, 200 if call else 400)
+    except asyncio.CancelledError:
+        if transcript:
+            transcript.cancel()
+        raise
+    if transcript:
+        transcript.end(response)
+    return response, 200
 
 
 def listen_ended(service: Service, request_id: RequestId) -> bytes:
@@ -89,8 +104,11 @@ def _read_call(
     meta = field(params, "_meta", dict, {})
     version = meta.pop(words.PROTOCOL_VERSION, None)
     capabilities = meta.pop(words.CLIENT_CAPABILITIES, None)
+    info = meta.pop(words.CLIENT_INFO, None)
     if not isinstance(version, str):
         raise _lacks(words.PROTOCOL_VERSION, "a string")
+    if transcript := transcript_of(outlet):
+        transcript.client, transcript.revision = client_label(info), version[:_LONGEST_VERSION]
     if headers is not None and headers.get(words.VERSION_HEADER) != version:
         raise mismatch(f"MCP-Protocol-Version must be {version!r}, as in `_meta`")
     if version not in STATELESS:
@@ -102,7 +120,6 @@ def _read_call(
     if method in words.SESSION_ONLY_METHODS:
         raise MCPError(f"MCP {version} has no method {method}.", errors.METHOD_NOT_FOUND)
 
-    info = meta.pop(words.CLIENT_INFO, None)
     level = meta.pop(words.LOG_LEVEL, None)
     if level is not None:
         level = checked_level(level)
@@ -113,6 +130,7 @@ def _read_call(
         emit = _without_session_notices(Notifier(outlet, token, level))
     caller = Caller(identity, capabilities, info if isinstance(info, dict) else None)
     call = Call(method, params, caller, meta or None, emit, level, param_headers=param_headers)
+    call.transcript = transcript
     if "inputResponses" in params or "requestState" in params:
         answers: dict[str, Any] | None = field(params, "inputResponses", dict[str, RawFields])
         call.answers, call.state = answers, field(params, "requestState", str)

@@ -78,13 +78,15 @@ class Connection(ABC):
             meta[PROGRESS_TOKEN] = request_id
         return meta
 
-    def _announce_cancellation(self, request_id: int) -> None:
-        self.link.channel.send(encode_notification(methods.CANCELLED, {"requestId": request_id}))
-        self.link.channel.drop(request_id)
+    def _announce_cancellation(self, request: OpenRequest) -> None:
+        cancelled = encode_notification(methods.CANCELLED, {"requestId": request.request_id})
+        self.link.send(cancelled, request)
+        self.link.drop(request)
 
-    def _relay_progress(self, params: Fields) -> None:
+    def _relay_progress(self, params: Fields, data: bytes) -> None:
         if request := self.link.pending.get(id_in(params, PROGRESS_TOKEN)):
             del params[PROGRESS_TOKEN]
+            request.transcribe("fromServer", data)
             request.renew()
             request.emit(methods.PROGRESS, params)
 
@@ -94,7 +96,7 @@ class Connection(ABC):
             return [self.link.pending[related]] if related in self.link.pending else []
         return [r for r in self.link.pending.values() if r.call.method not in _QUIET_METHODS]
 
-    def _relay_to_caller(self, method: str, params: Fields, related: RequestId | None) -> bool:
+    def _relay_to_caller(self, method: str, params: Fields, related: RequestId | None, data: bytes) -> bool:
         """Pass on a notification that names no request. False if it came outside any call."""
         calls = self._open_calls(related)
         if not calls:
@@ -104,9 +106,11 @@ class Connection(ABC):
                 "%s: %s is dropped, as several clients have calls open.", self.link.name, method
             )
             return True
+        first = calls[0]
         if method == methods.LOG:
             level = field(params, "level", str, "info")
             calls = [request for request in calls if request.call.wants_log(level)]
+        (calls[0] if calls else first).transcribe("fromServer", data)
         if calls:
             calls[0].emit(method, params)
         return True

@@ -5,11 +5,11 @@ import math
 import time
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from mcpyard.core.call import Call, Result
 from mcpyard.core.parking import LiveCall
+from mcpyard.core.transcript import Way
 from mcpyard.core.warnings import Warnings
+from mcpyard.core.wire_log import wire_log
 from mcpyard.era.outbound.channel import Channel
 from mcpyard.era.vocabulary import OLD_RESOURCE_NOT_FOUND
 from mcpyard.wire import jsonrpc, methods
@@ -34,6 +34,10 @@ class OpenRequest(LiveCall):
         timeout = self.call.timeout
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
 
+    def transcribe(self, way: Way, data: bytes) -> None:
+        if transcript := self.call.transcript:
+            transcript.add(way, data)
+
 
 class Link:
     """The connection that uses a link sets its `on_` callbacks."""
@@ -44,10 +48,12 @@ class Link:
         self.pending: dict[RequestId, OpenRequest] = {}  # Oldest first.
         self.ended: asyncio.Future[ConnectionFailed] = asyncio.get_running_loop().create_future()
         self.on_message: Callable[[Message, RequestId | None], None] = lambda message, related: None
-        self.on_cancel: Callable[[int], None] = channel.drop
+        self.on_cancel: Callable[[OpenRequest], None] = self.drop
         self.on_expiry: Callable[[], None] = lambda: None
         self.on_settled: Callable[[], None] = lambda: None
+        self.revision: str | None = None  # Set once it is agreed.
         self._warnings = Warnings(name)
+        self._echo = wire_log(channel.redact)
         self._last_id = 0
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_time = math.inf
@@ -55,6 +61,20 @@ class Link:
     def warn(self, text: str) -> None:
         """For anything that quotes the server, which may give away a secret, or never stop."""
         self._warnings.warn(self.channel.redact(text))
+
+    def send(self, data: bytes, about: OpenRequest | None = None) -> None:
+        """A notification or a response."""
+        self.sending(data)
+        if about:
+            about.transcribe("toServer", data)
+        self.channel.send(data)
+
+    def sending(self, data: bytes) -> None:
+        if self._echo:
+            self._echo(f"{self.name} <-", data)
+
+    def drop(self, request: OpenRequest) -> None:
+        self.channel.drop(request.request_id)
 
     def next_id(self) -> int:
         self._last_id += 1
@@ -74,6 +94,10 @@ class Link:
         request.renew()
         if request.deadline < self._alarm_time:
             self._set_alarm(request.deadline)
+        self.sending(data)
+        if transcript := call.transcript:
+            transcript.server_revision = self.revision
+            transcript.add("toServer", data)
         self.channel.send(data, request_id, headers)
         return request
 
@@ -84,8 +108,8 @@ class Link:
         return await self.start(self.next_id(), call, params, headers).wait() or {}
 
     def _cancel(self, request_id: int) -> None:
-        if self.pending.pop(request_id, None) and not self.ended.done():
-            self.on_cancel(request_id)
+        if (request := self.pending.pop(request_id, None)) and not self.ended.done():
+            self.on_cancel(request)
             self.on_settled()
 
     def _set_alarm(self, when: float) -> None:
@@ -112,20 +136,21 @@ class Link:
             self._set_alarm(soonest)
 
     def received(self, incoming: Incoming, related: RequestId | None = None) -> None:
+        if self._echo and not isinstance(incoming, list):
+            self._echo(f"{self.name} ->", incoming.data)
         if isinstance(incoming, Message):
             if incoming.method is not None:
                 self._dispatch(incoming, related)
             elif (request_id := incoming.request_id or related) is not None:
+                if isinstance(request_id, str) and request_id.isdecimal() and len(request_id) < 20:
+                    request_id = int(request_id)  # Ours, sent back as text.
                 if request := self.pending.pop(request_id, None):
+                    request.transcribe("fromServer", incoming.data)
                     outcome = jsonrpc.outcome_of(incoming)
                     if isinstance(outcome, MCPError):
                         outcome = _classified(request.call, outcome)
                     request.settle(outcome)
                     self.on_settled()
-                elif (
-                    isinstance(request_id, str) and request_id.isdecimal() and len(request_id) < 20
-                ):
-                    self.received(replace(incoming, id=int(request_id)))  # Ours, sent back as text.
             elif incoming.error:
                 self.warn(f"{self.name} reports an error: {incoming.error.message}")
         elif isinstance(incoming, list):
@@ -140,11 +165,12 @@ class Link:
         except MCPError as error:
             self.warn(f"{self.name} sent a faulty {message.method}: {error.message}")
             if message.request_id is not None:
-                self.channel.send(jsonrpc.encode_error(message.request_id, error))
+                self.send(jsonrpc.encode_error(message.request_id, error))
 
     def _unreadable(self, fault: Malformed) -> None:
         reason = f"{self.name} sent a message that cannot be read. {fault.error.message}"
         if fault.is_response and fault.request_id in self.pending:
+            self.pending[fault.request_id].transcribe("fromServer", fault.data)
             self.request_failed(fault.request_id, MCPError(reason))
         else:
             self.warn(reason)

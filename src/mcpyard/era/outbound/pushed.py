@@ -29,7 +29,7 @@ class PushedQuestions:
         link.on_settled = self._review
 
     def put(
-        self, question_id: RequestId, question: Question, calls: list[OpenRequest], to: Revision
+        self, question_id: RequestId, question: Question, calls: list[OpenRequest], to: Revision, data: bytes
     ) -> None:
         """Put the question to one of these calls, and send the server whatever comes of it."""
         if question.method not in (ELICIT, SAMPLE, LIST_ROOTS):
@@ -37,8 +37,12 @@ class PushedQuestions:
         request = _choose(question, calls)
         if isinstance(request, str):
             self._link.warn(f"{self._link.name}: {question.method} was declined, as {request}.")
-            self._link.channel.send(_declined(question_id, question, request))
+            asker = calls[0] if len(calls) == 1 else None
+            if asker:
+                asker.transcribe("fromServer", data)
+            self._link.send(_declined(question_id, question, request), asker)
             return
+        request.transcribe("fromServer", data)
 
         def reply(answer: asyncio.Future[Fields]) -> None:
             if self._open.pop(question_id, None) is None or self._link.ended.done():
@@ -49,13 +53,13 @@ class PushedQuestions:
             try:
                 if not answer.cancelled():
                     fitted = downgrade_answer(to, question, answer.result())
-                    self._link.channel.send(encode_result(question_id, fitted))
+                    self._link.send(encode_result(question_id, fitted), request)
                 elif remaining:  # Our guess has ended, so it was another's.
-                    self.put(question_id, question, remaining, to)
+                    self.put(question_id, question, remaining, to, data)
                 else:
                     raise MCPError("The call that this request belongs to has ended.", _REJECTED)
             except MCPError as error:
-                self._link.channel.send(encode_error(question_id, error))
+                self._link.send(encode_error(question_id, error), request)
 
         answer = request.ask(question, guest=len(calls) > 1)
         self._open[question_id] = _Open(answer, calls)

@@ -60,7 +60,7 @@ class SessionConnection(Connection):
             "capabilities": declared,
             "clientInfo": introduction.info,
         }
-        self.link.on_cancel = self.link.channel.drop  # `initialize` must not be cancelled.
+        self.link.on_cancel = self.link.drop  # `initialize` must not be cancelled.
         reply = await self.link.request(Call(words.INITIALIZE, {}, timeout=timeout), params, {})
         version = required(reply, "protocolVersion", str)
         if version not in WITH_SESSIONS:
@@ -80,7 +80,10 @@ class SessionConnection(Connection):
             _meta={methods.SERVER_INFO: field(reply, "serverInfo", dict, {})},
         )
         self.link.on_cancel = self._announce_cancellation
-        await self.link.channel.establish(version, encode_notification(words.INITIALIZED, {}))
+        self.link.revision = version
+        initialized = encode_notification(words.INITIALIZED, {})
+        self.link.sending(initialized)
+        await self.link.channel.establish(version, initialized)
 
     async def __call__(self, call: Call) -> Outcome:
         if call.state is not None:
@@ -180,10 +183,10 @@ class SessionConnection(Connection):
         self._task_requests[task["taskId"]] = request.request_id
         return await self._parking.attend(request)
 
-    def _announce_cancellation(self, request_id: int) -> None:
-        super()._announce_cancellation(request_id)
+    def _announce_cancellation(self, request: OpenRequest) -> None:
+        super()._announce_cancellation(request)
         for task_id, awaiting in self._task_requests.items():
-            if awaiting == request_id:
+            if awaiting == request.request_id:
                 self._background.spawn(self._quietly(methods.CANCEL_TASK, {"taskId": task_id}))
 
     def _request_of_task(self, params: Fields) -> RequestId | None:
@@ -262,28 +265,28 @@ class SessionConnection(Connection):
         if self._task_requests and "_meta" in params:
             related = self._request_of_task(params) or related
         if (request_id := message.request_id) is not None:
-            self._receive_request(request_id, Question(method, params), related)
+            self._receive_request(request_id, Question(method, params), related, message.data)
         elif method == methods.PROGRESS:
-            self._relay_progress(params)
+            self._relay_progress(params, message.data)
         elif method == methods.CANCELLED:
             self._pushed.withdraw(id_in(params, "requestId"))
         elif (
             method in methods.CHANGE_FILTERS
             or method == methods.RESOURCE_UPDATED
-            or (method != _TASK_NOTICE and not self._relay_to_caller(method, params, related))
+            or (method != _TASK_NOTICE and not self._relay_to_caller(method, params, related, message.data))
         ):
             self._broadcast.publish(method, params)
 
     def _receive_request(
-        self, request_id: RequestId, question: Question, related: RequestId | None
+        self, request_id: RequestId, question: Question, related: RequestId | None, data: bytes
     ) -> None:
         roots = self._introduction.roots
         if question.method == words.PING:
-            self.link.channel.send(encode_result(request_id, {}))
+            self.link.send(encode_result(request_id, {}))
         elif question.method == methods.LIST_ROOTS and roots is not None:
-            self.link.channel.send(encode_result(request_id, {"roots": roots}))
+            self.link.send(encode_result(request_id, {"roots": roots}))
         else:
-            self._pushed.put(request_id, question, self._open_calls(related), self.revision)
+            self._pushed.put(request_id, question, self._open_calls(related), self.revision, data)
 
     def _end(self, ended: asyncio.Future[ConnectionFailed]) -> None:
         self._broadcast.close(ended.result())

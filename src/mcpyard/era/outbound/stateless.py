@@ -33,7 +33,7 @@ class StatelessConnection(Connection):
     def adopt(self, discovery: Result) -> None:
         """Take the link over, now that the server has proved to be of this era."""
         self.discovery = discovery
-        self.link.on_message = self._receive
+        self.link.on_message, self.link.revision = self._receive, self.revision.name
         if not self.link.channel.stream_per_request:
             self.link.on_cancel = self._announce_cancellation
 
@@ -135,7 +135,7 @@ class StatelessConnection(Connection):
         if message.request_id is not None:
             raise MCPError("Servers send no requests in this revision.", errors.METHOD_NOT_FOUND)
         if method == methods.PROGRESS:
-            self._relay_progress(params)
+            self._relay_progress(params, message.data)
         elif method == methods.CANCELLED:
             listen = self.link.pending.get(id_in(params, "requestId"))
             if listen and listen.call.method == methods.LISTEN:
@@ -144,7 +144,7 @@ class StatelessConnection(Connection):
             if listen := self.link.pending.get(id_in({"id": tag}, "id")):
                 listen.emit(method, params)
         else:
-            self._relay_to_caller(method, params, related)
+            self._relay_to_caller(method, params, related, message.data)
 
 
 def _read_questions(result: Result) -> InputRequired:

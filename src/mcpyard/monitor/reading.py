@@ -1,0 +1,113 @@
+"""Reading the capture, once or as it grows, without holding up the calls that fill it."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+
+from msgspec.structs import replace
+
+from mcpyard.core.faults import Conflict, NotFound
+from mcpyard.core.masking import Masker
+from mcpyard.core.transcript import Transcript
+from mcpyard.monitor.capture import Capture, Follower
+from mcpyard.monitor.describing import Describer
+from mcpyard.monitor.traffic import TrafficDetail, TrafficFilter, TrafficPage, TrafficSummary
+
+_AT_ONCE = 100  # Summaries that are made before other work gets a turn.
+_SMALL_BYTES = 32 * 1024
+
+Found = list[tuple[Transcript, TrafficSummary]]
+
+
+class Reader:
+    def __init__(self, capture: Capture, masker: Callable[[], Masker]) -> None:
+        self._capture = capture
+        self._masker = masker
+        self._latest: Describer | None = None
+
+    @property
+    def _describer(self) -> Describer:
+        masker = self._masker()
+        if self._latest is None or self._latest.masker is not masker:
+            self._latest = Describer(masker)
+        return self._latest
+
+    async def page(self, wanted: TrafficFilter) -> TrafficPage:
+        found, _ = await self._find(self._capture.numbers(), wanted, wanted.limit)
+        return TrafficPage([summary for _, summary in found], self._capture.is_on)
+
+    async def pages(self, wanted: TrafficFilter) -> AsyncIterator[TrafficPage]:
+        was_on = None
+        async with aclosing(self._follow(wanted)) as batches:
+            async for found, missed in batches:
+                if found or missed or was_on != self._capture.is_on:
+                    was_on = self._capture.is_on
+                    yield TrafficPage([summary for _, summary in found], was_on, missed)
+
+    async def ended(self, wanted: TrafficFilter, *, follow: bool) -> AsyncGenerator[Transcript | int, None]:
+        """Each transcript once it is whole. A number says that so many were missed."""
+        if not self._capture.is_on:
+            raise Conflict('The hub keeps no traffic, since "capture" is false under "monitor".')
+        async with aclosing(self._follow(wanted)) as batches:
+            async for found, missed in batches:
+                if missed:
+                    yield missed
+                for transcript, summary in found:
+                    if summary.verdict != "running":
+                        yield transcript
+                if not follow:
+                    return
+
+    async def details(self, wanted: TrafficFilter, *, follow: bool) -> AsyncIterator[TrafficDetail]:
+        missed = 0
+        async with aclosing(self.ended(wanted, follow=follow)) as transcripts:
+            async for transcript in transcripts:
+                if isinstance(transcript, int):
+                    missed += transcript
+                else:
+                    yield replace(await self._detail(transcript), missed=missed)
+                    missed = 0
+
+    async def detail(self, number: str) -> TrafficDetail:
+        is_number = number.isdecimal() and len(number) < 20
+        if transcript := self._capture.find(int(number) if is_number else 0):
+            return await self._detail(transcript)
+        raise NotFound("There is no such exchange. Only the latest are kept.")
+
+    async def _detail(self, transcript: Transcript) -> TrafficDetail:
+        if transcript.size <= _SMALL_BYTES:
+            await asyncio.sleep(0)
+            return self._describer.detail(transcript)
+        still = replace(transcript, frames=list(transcript.frames))
+        return await asyncio.to_thread(self._describer.detail, still)
+
+    async def _follow(self, wanted: TrafficFilter) -> AsyncGenerator[tuple[Found, int], None]:
+        with self._capture.followed() as follower:
+            found, _ = await self._find(self._capture.numbers(), wanted, wanted.limit, follower)
+            yield found, 0
+            while True:
+                news = await follower.news()
+                found, gone = await self._find(news, wanted, len(news), follower)
+                missed, follower.missed = follower.missed + gone, 0
+                yield found, missed
+
+    async def _find(
+        self, numbers: list[int], wanted: TrafficFilter, limit: int, follower: Follower | None = None
+    ) -> tuple[Found, int]:
+        """The latest that match, oldest first, and how many are no longer kept."""
+        describer, gone = self._describer, 0
+        found: Found = []
+        for count, number in enumerate(reversed(numbers), 1):
+            if len(found) >= limit:
+                break
+            if follower:
+                follower.forget(number)  # It is read as it is now, which makes that old news.
+            if transcript := self._capture.find(number):
+                summary = describer.summary(transcript)
+                if wanted.admits(summary):
+                    found.append((transcript, summary))
+            else:
+                gone += 1
+            if count % _AT_ONCE == 0:
+                await asyncio.sleep(0)
+        return found[::-1], gone

@@ -1,0 +1,225 @@
+"""Counting calls by server and tool: over time for charts, and since the start for metrics."""
+
+import math
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Iterable, Iterator
+from time import time
+from typing import Any, TypeVar
+
+from msgspec import Struct
+
+from mcpyard.core.exchange import Exchange
+from mcpyard.monitor.traffic import FAULTS, milliseconds
+from mcpyard.wire import methods
+
+BOUNDS = (
+    *(0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5),
+    *(1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0),
+)
+MAX_SERIES = 2000
+OTHER = "(other)"
+DAY = 24 * 3600
+
+_NAMED = frozenset({methods.CALL_TOOL, methods.GET_PROMPT})
+_KNOWN = methods.WITHOUT_EFFECTS | methods.TASK_METHODS | _NAMED
+_MAX_TALLIES = 10_000  # In each history.
+_POINTS = 60
+
+K = TypeVar("K")
+Series = tuple[str, str, str]  # The method, the server, and the tool or prompt; "" for none.
+
+
+class Tally:
+    __slots__ = ("buckets", "longest", "seconds", "shortest", "verdicts")
+
+    def __init__(self) -> None:
+        self.verdicts: dict[str, int] = {}
+        self.buckets = [0] * (len(BOUNDS) + 1)
+        self.seconds = self.longest = 0.0
+        self.shortest = math.inf
+
+    def add(self, other: "Tally") -> None:
+        for verdict, count in other.verdicts.items():
+            self.verdicts[verdict] = self.verdicts.get(verdict, 0) + count
+        self.buckets = list(map(int.__add__, self.buckets, other.buckets))
+        self.seconds += other.seconds
+        self.shortest = min(self.shortest, other.shortest)
+        self.longest = max(self.longest, other.longest)
+
+    def percentile(self, share: float) -> float:
+        """In seconds, by interpolation within its bucket."""
+        rank = share * sum(self.buckets)
+        for count, low, high in zip(self.buckets, (0, *BOUNDS), (*BOUNDS, math.inf), strict=True):
+            if count and rank <= count:
+                low, high = max(low, self.shortest), min(high, self.longest)
+                return low + (high - low) * rank / count
+            rank -= count
+        return self.longest
+
+
+Tallies = dict[Series, Tally]
+
+
+class Figures(Struct, rename="camel", omit_defaults=True, kw_only=True):
+    """Latencies are absent where there was no call. Percentiles are estimates."""
+
+    calls: int
+    errors: int
+    mean_ms: float | None = None
+    p50_ms: float | None = None
+    p95_ms: float | None = None
+    max_ms: float | None = None
+
+
+class FiguresAt(Figures, kw_only=True):
+    at: int  # When its step began, in seconds since the epoch.
+
+
+class FiguresOf(Figures, kw_only=True):
+    server: str  # "" for calls that reached none.
+    name: str | None = None  # The server's own name for the tool or prompt.
+    method: str | None = None
+    points: list[FiguresAt] = []  # For a server: the steps in which it had calls.
+
+
+class TrafficStatistics(Struct, rename="camel"):
+    """Tool calls, prompts and resource reads. Servers and tools come busiest first."""
+
+    step: int  # Seconds.
+    total: Figures
+    points: list[FiguresAt]  # One for each step, oldest first.
+    servers: list[FiguresOf]
+    tools: list[FiguresOf]
+
+
+class _History:
+    def __init__(self, step: int, span: int) -> None:
+        self.step = step
+        self.span = span
+        self.slots: deque[tuple[int, Tallies]] = deque()
+
+    def add(self, moment: int, tallies: Tallies) -> None:
+        slots, start = self.slots, moment - moment % self.step
+        if not slots or slots[-1][0] != start:
+            slots.append((start, {}))
+        _merge(slots[-1][1], tallies.items())
+        held = sum(len(slot) for _, slot in slots)
+        while slots[0][0] < start - self.span or held > _MAX_TALLIES:
+            held -= len(slots.popleft()[1])
+
+
+class Statistics:
+    """A call touches one tally. Those are added to the rest every few seconds, or when read."""
+
+    def __init__(self) -> None:
+        self._totals: Tallies = {}
+        self._histories = _History(5, 3600), _History(600, DAY)
+        self._fresh: Tallies = {}
+        self._known: set[Series] = set()
+        self._slot = self._slot_ends = 0
+
+    def count(self, exchange: Exchange) -> None:
+        method, seconds, verdict = exchange.call.method, exchange.seconds, exchange.verdict
+        if not self._slot <= (now := time()) < self._slot_ends:
+            self._fold()
+            step = self._histories[0].step
+            self._slot = int(now - now % step)
+            self._slot_ends = self._slot + step
+        # Only what the hub resolved is a label, since a client can send any name or URI.
+        name = exchange.target if method in _NAMED else None
+        series = method, exchange.server or "", name or ""
+        tally = self._fresh.get(series) or self._open(series)
+        if tally is None:
+            return
+        tally.verdicts[verdict] = tally.verdicts.get(verdict, 0) + 1
+        tally.buckets[bisect_left(BOUNDS, seconds)] += 1
+        tally.seconds += seconds
+        if seconds > tally.longest:
+            tally.longest = seconds
+        if seconds < tally.shortest:
+            tally.shortest = seconds
+
+    def _open(self, series: Series) -> Tally | None:
+        method, server, name = series
+        if method == methods.LISTEN:
+            return None
+        if method not in _KNOWN:
+            series = OTHER, server, ""
+        elif name and series not in self._known:
+            if len(self._known) < MAX_SERIES:
+                self._known.add(series)
+            else:
+                series = method, server, OTHER
+        return self._fresh.setdefault(series, Tally())
+
+    def _fold(self) -> None:
+        fresh, self._fresh = self._fresh, {}
+        _merge(self._totals, fresh.items())
+        if calls := {key: tally for key, tally in fresh.items() if key[0] in methods.MAY_ASK}:
+            for history in self._histories:
+                history.add(self._slot, calls)
+
+    def totals(self) -> Tallies:
+        """A copy, which another thread may read."""
+        self._fold()
+        return _merge({}, self._totals.items())
+
+    def over(self, seconds: int, server: str | None, name: str | None) -> TrafficStatistics:
+        self._fold()
+        history = next(history for history in self._histories if seconds <= history.span)
+        step = history.step * math.ceil(seconds / _POINTS / history.step)
+        last = int(time()) // step * step
+        starts = range(last - step * (math.ceil(seconds / step) - 1), last + 1, step)
+        by_step: dict[tuple[int, str], Tally] = {}
+        by_series: Tallies = {}
+        for start, series, tally in _within(history, starts[0]):
+            if server in (None, series[1]) and name in (None, series[2]):
+                _merge(by_step, [((start - start % step, series[1]), tally)])
+                _merge(by_series, [(series, tally)])
+        overall = _merge({}, ((at, tally) for (at, _), tally in by_step.items()))
+        by_server = _merge({}, ((key, tally) for (_, key), tally in by_step.items()))
+        servers = {key: FiguresOf(server=key, **_figures(t)) for key, t in by_server.items()}
+        for (at, key), tally in sorted(by_step.items()):
+            servers[key].points.append(FiguresAt(at=at, **_figures(tally)))
+        tools = [
+            FiguresOf(method=method, server=key, name=own or None, **_figures(tally))
+            for (method, key, own), tally in by_series.items()
+        ]
+        total = _merge({}, ((None, tally) for tally in overall.values())).get(None)
+        return TrafficStatistics(
+            step,
+            Figures(**_figures(total)),
+            [FiguresAt(at=at, **_figures(overall.get(at))) for at in starts],
+            sorted(servers.values(), key=lambda figures: -figures.calls),
+            sorted(tools, key=lambda figures: -figures.calls),
+        )
+
+
+def _within(history: _History, since: int) -> Iterator[tuple[int, Series, Tally]]:
+    for start, tallies in history.slots:
+        if start >= since:
+            for series, tally in tallies.items():
+                yield start, series, tally
+
+
+def _merge(into: dict[K, Tally], items: Iterable[tuple[K, Tally]]) -> dict[K, Tally]:
+    for key, tally in items:
+        if key not in into:
+            into[key] = Tally()
+        into[key].add(tally)
+    return into
+
+
+def _figures(tally: Tally | None) -> dict[str, Any]:
+    if tally is None:
+        return {"calls": 0, "errors": 0}
+    rounds, verdicts = sum(tally.buckets), tally.verdicts
+    return {
+        "calls": rounds - verdicts.get("asked", 0),  # A call that asks counts when it is done.
+        "errors": sum(verdicts.get(verdict, 0) for verdict in FAULTS),
+        "mean_ms": milliseconds(tally.seconds / rounds),
+        "p50_ms": milliseconds(tally.percentile(0.5)),
+        "p95_ms": milliseconds(tally.percentile(0.95)),
+        "max_ms": milliseconds(tally.longest),
+    }
