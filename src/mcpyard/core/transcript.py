@@ -29,7 +29,12 @@ class Tap:
         self.room = 0  # The size that one may reach. Beyond it, only the heads of messages count.
 
     def begin(
-        self, identity: Identity, client: str | None, revision: str | None, data: bytes, way: Way = "fromClient"
+        self,
+        identity: Identity,
+        client: str | None,
+        revision: str | None,
+        data: bytes,
+        way: Way = "fromClient",
     ) -> "Transcript":
         transcript = Transcript(self, identity, client, revision, time(), perf_counter(), [])
         self.held += _OWN_OVERHEAD

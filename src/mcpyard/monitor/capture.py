@@ -94,8 +94,8 @@ class Capture(Tap):
             self._trim()
 
     def changed(self, transcript: Transcript) -> None:
-        if self._lingering and self._lingering.pop(transcript.number, None):
-            self._ring[transcript.number] = transcript
+        if transcript.number in self._lingering:
+            self._ring[transcript.number] = self._lingering.pop(transcript.number)
         for follower in self._followers:
             follower.note(transcript.number)
         if len(self._ring) > MAX_KEPT or self.held > self._budget:

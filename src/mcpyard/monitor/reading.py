@@ -44,7 +44,9 @@ class Reader:
                     was_on = self._capture.is_on
                     yield TrafficPage([summary for _, summary in found], was_on, missed)
 
-    async def ended(self, wanted: TrafficFilter, *, follow: bool) -> AsyncGenerator[Transcript | int, None]:
+    async def ended(
+        self, wanted: TrafficFilter, *, follow: bool
+    ) -> AsyncGenerator[Transcript | int, None]:
         """Each transcript once it is whole. A number says that so many were missed."""
         if not self._capture.is_on:
             raise Conflict('The hub keeps no traffic, since "capture" is false under "monitor".')
@@ -92,7 +94,11 @@ class Reader:
                 yield found, missed
 
     async def _find(
-        self, numbers: list[int], wanted: TrafficFilter, limit: int, follower: Follower | None = None
+        self,
+        numbers: list[int],
+        wanted: TrafficFilter,
+        limit: int,
+        follower: Follower | None = None,
     ) -> tuple[Found, int]:
         """The latest that match, oldest first, and how many are no longer kept."""
         describer, gone = self._describer, 0

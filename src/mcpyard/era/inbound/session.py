@@ -14,10 +14,18 @@ from mcpyard.core.call import Call, Caller, Identity, Question, Result, result_o
 from mcpyard.core.questions import refusal, supports
 from mcpyard.core.subscriptions import ALL_CHANGES, MAX_WATCHED, Interests, Subscription
 from mcpyard.core.tasks import carry_through
-from mcpyard.core.transcript import Transcript, client_label
+from mcpyard.core.transcript import Transcript, Way, client_label
 from mcpyard.era import vocabulary as words
 from mcpyard.era.downgrade import downgrade_result
-from mcpyard.era.inbound.service import Notifier, Outlet, Service, TappedOutlet, as_error, checked_level, transcript_of
+from mcpyard.era.inbound.service import (
+    Notifier,
+    Outlet,
+    Service,
+    TappedOutlet,
+    as_error,
+    checked_level,
+    transcript_of,
+)
 from mcpyard.era.questions import pushed_params, upgrade_answer, usable_capabilities
 from mcpyard.era.revisions import NEWEST, NEWEST_WITH_SESSIONS, WITH_SESSIONS, Revision
 from mcpyard.wire import errors, jsonrpc, methods
@@ -75,7 +83,7 @@ class Session:
     async def respond(self, request_id: RequestId, request: Message, outlet: Outlet) -> bytes:
         method = request.method or ""
         params: Fields = request.params or {}
-        if transcript := self.transcribe(request):
+        if transcript := self._transcribe(request.data):
             outlet = TappedOutlet(outlet, transcript)
         try:
             if method in words.SESSION_ONLY_METHODS or self.revision is None:
@@ -97,16 +105,16 @@ class Session:
             transcript.end(response, failed=failed)
         return response
 
-    def transcribe(self, message: Message | Malformed) -> Transcript | None:
-        tap, revision = self.service.tap, self.revision and self.revision.name
-        return tap and tap.begin(self.caller.identity, self._client, revision, message.data)
+    def _transcribe(self, data: bytes, way: Way = "fromClient") -> Transcript | None:
+        tap, revision = self.service.tap, self.revision.name if self.revision else None
+        return tap.begin(self.caller.identity, self._client, revision, data, way) if tap else None
 
     def turn_away(
         self, message: Message | Malformed, request_id: RequestId | None, error: MCPError
     ) -> bytes:
         """The response to a message that is not served."""
         response = jsonrpc.encode_error(request_id, error)
-        if transcript := self.transcribe(message):
+        if transcript := self._transcribe(message.data):
             transcript.end(response, failed=True)
         return response
 
@@ -118,7 +126,7 @@ class Session:
         if message.method is None:
             self._answered(message, jsonrpc.outcome_of(message))
             return
-        if transcript := self.transcribe(message):
+        if transcript := self._transcribe(message.data):
             transcript.end()
         if message.method == methods.CANCELLED:
             if task := self.running.pop(jsonrpc.id_in(message.params, "requestId"), None):
@@ -234,7 +242,7 @@ class Session:
 
     def _answered(self, message: Message | Malformed, answer: Fields | MCPError) -> None:
         if message.request_id not in self._asked:
-            if transcript := self.transcribe(message):
+            if transcript := self._transcribe(message.data):
                 transcript.end()
             return
         reply, outlet = self._asked[message.request_id]
@@ -245,9 +253,8 @@ class Session:
 
     def _announce(self, data: bytes) -> None:
         """Send what belongs to no request."""
-        if tap := self.service.tap:
-            revision = self.revision and self.revision.name
-            tap.begin(self.caller.identity, self._client, revision, data, "toClient").end()
+        if transcript := self._transcribe(data, "toClient"):
+            transcript.end()
         self._standing.send(data)
 
     async def _subscribe(self, uri: str) -> None:

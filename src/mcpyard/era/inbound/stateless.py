@@ -8,7 +8,15 @@ from mcpyard.core.call import Call, Caller, Emit, Identity, InputRequired, Outco
 from mcpyard.core.questions import refusal
 from mcpyard.core.transcript import client_label
 from mcpyard.era import vocabulary as words
-from mcpyard.era.inbound.service import Notifier, Outlet, Service, TappedOutlet, as_error, checked_level, transcript_of
+from mcpyard.era.inbound.service import (
+    Notifier,
+    Outlet,
+    Service,
+    TappedOutlet,
+    as_error,
+    checked_level,
+    transcript_of,
+)
 from mcpyard.era.questions import asking_for_urls
 from mcpyard.era.revisions import REVISIONS, STATELESS, WITH_SESSIONS
 from mcpyard.wire import errors

@@ -96,7 +96,9 @@ class Connection(ABC):
             return [self.link.pending[related]] if related in self.link.pending else []
         return [r for r in self.link.pending.values() if r.call.method not in _QUIET_METHODS]
 
-    def _relay_to_caller(self, method: str, params: Fields, related: RequestId | None, data: bytes) -> bool:
+    def _relay_to_caller(
+        self, method: str, params: Fields, related: RequestId | None, data: bytes
+    ) -> bool:
         """Pass on a notification that names no request. False if it came outside any call."""
         calls = self._open_calls(related)
         if not calls:

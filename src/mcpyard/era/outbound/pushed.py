@@ -29,7 +29,12 @@ class PushedQuestions:
         link.on_settled = self._review
 
     def put(
-        self, question_id: RequestId, question: Question, calls: list[OpenRequest], to: Revision, data: bytes
+        self,
+        question_id: RequestId,
+        question: Question,
+        calls: list[OpenRequest],
+        to: Revision,
+        data: bytes,
     ) -> None:
         """Put the question to one of these calls, and send the server whatever comes of it."""
         if question.method not in (ELICIT, SAMPLE, LIST_ROOTS):

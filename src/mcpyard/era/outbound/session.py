@@ -273,7 +273,10 @@ class SessionConnection(Connection):
         elif (
             method in methods.CHANGE_FILTERS
             or method == methods.RESOURCE_UPDATED
-            or (method != _TASK_NOTICE and not self._relay_to_caller(method, params, related, message.data))
+            or (
+                method != _TASK_NOTICE
+                and not self._relay_to_caller(method, params, related, message.data)
+            )
         ):
             self._broadcast.publish(method, params)
 

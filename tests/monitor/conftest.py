@@ -1,0 +1,20 @@
+import pytest
+
+from tests.support.programs import NEW, OLD, Hub, kitchen
+
+SECRET = "correct-horse-battery"
+
+
+@pytest.fixture(scope="package")
+def hub(tmp_path_factory):
+    """One server of each era."""
+    folder = tmp_path_factory.mktemp("monitor")
+    servers = {
+        "new": kitchen(protocol=NEW, env={"OVEN_KEY": SECRET}),
+        "old": kitchen(protocol=OLD),
+    }
+    top_level = {"bundles": {"sums": {"include": ["new__add"]}}}
+    env = {"MCPYARD_HOME": str(folder / "home")}
+    with Hub(folder, servers, top_level=top_level, env=env) as running:
+        running.env = env
+        yield running
