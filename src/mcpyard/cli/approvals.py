@@ -1,8 +1,106 @@
 """`mcpyard approvals`."""
 
+from functools import partial
+from textwrap import indent
+
 import click
 
+from mcpyard.cli.desk import at_desk, report
+from mcpyard.cli.terminal import json_option, say
+from mcpyard.core.call import OWNER
+from mcpyard.core.showing import visible
+from mcpyard.store import approvals as store
+from mcpyard.store import definitions
+from mcpyard.store.approvals import Approval
+from mcpyard.store.definitions import Change
+from mcpyard.wire.methods import SEPARATOR
 
-@click.command()
-def approvals() -> None:
-    raise click.ClickException("This command is not built yet.")
+_MAX_CHANGES = 1000
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def approvals(context: click.Context, as_json: bool) -> None:
+    """Decide on calls that wait for approval, and on changed tools."""
+    if context.invoked_subcommand is None:
+        context.invoke(list_, as_json=as_json)
+
+
+def _described(approval: Approval) -> str:
+    name = visible(approval.server + SEPARATOR + approval.name)
+    lines = [
+        f"{approval.id}  {name}  for {visible(approval.principal)}  {approval.status}",
+        *([f"  Project: {approval.project}"] if approval.project else []),
+        *([f"  Reason: {approval.reason}"] if approval.reason else []),
+        f"  Expires: {approval.expires_at.astimezone():%Y-%m-%d %H:%M:%S}",
+        indent(approval.arguments, "  "),
+    ]
+    return "\n".join(lines)
+
+
+@approvals.command("list")
+@json_option
+def list_(as_json: bool) -> None:
+    """Show the calls that wait, with their arguments."""
+    found = at_desk(lambda desk: desk.database.run(store.open_approvals))
+    report(found, as_json, list(map(_described, found)))
+    if not as_json:
+        say(
+            "Decide with `mcpyard approvals approve ID` or `deny ID`."
+            if found
+            else "No call waits."
+        )
+
+
+def _decide(approval_id: str, approved: bool, comment: str | None, as_json: bool) -> None:
+    decide = partial(store.decide, approval_id=approval_id, by=OWNER.principal, comment=comment)
+    approval = at_desk(lambda desk: desk.database.run(partial(decide, approved=approved)))
+    report(approval, as_json, [_described(approval)])
+
+
+@approvals.command()
+@click.argument("approval_id", metavar="ID")
+@json_option
+def approve(approval_id: str, as_json: bool) -> None:
+    """Let a call run, once, with exactly its arguments."""
+    _decide(approval_id, True, None, as_json)
+
+
+@approvals.command()
+@click.argument("approval_id", metavar="ID")
+@click.option("--comment", metavar="TEXT", help="Shown to the caller.")
+@json_option
+def deny(approval_id: str, comment: str | None, as_json: bool) -> None:
+    """Refuse a call."""
+    _decide(approval_id, False, comment, as_json)
+
+
+def _heading(change: Change) -> str:
+    name, when = visible(change.server + SEPARATOR + change.tool), change.seen_at.astimezone()
+    return f"{change.id}  {name}  {change.status}  {when:%Y-%m-%d %H:%M:%S}"
+
+
+@approvals.command()
+@click.option("--all", "everything", is_flag=True, help="Also those that are in force.")
+@json_option
+def changes(everything: bool, as_json: bool) -> None:
+    """Show the changed tools that are withheld, with their diffs."""
+    read = partial(definitions.changes, limit=_MAX_CHANGES, only_withheld=not everything)
+    found = at_desk(lambda desk: desk.database.run(read))
+    report(found, as_json, [f"{_heading(c)}\n{indent(c.diff, '  ')}" for c in found])
+    if not as_json and any(change.status == "withheld" for change in found):
+        say("Offer one with `mcpyard approvals accept ID`.")
+    elif not (as_json or found):
+        say("No tool has changed." if everything else "No tool is withheld.")
+
+
+@approvals.command()
+@click.argument("change_ids", metavar="ID...", nargs=-1, required=True)
+@json_option
+def accept(change_ids: tuple[str, ...], as_json: bool) -> None:
+    """Offer withheld tools, with exactly the definitions shown."""
+    accepted = at_desk(
+        lambda desk: desk.database.run(lambda db: [definitions.accept(db, i) for i in change_ids])
+    )
+    report(accepted, as_json, list(map(_heading, accepted)))

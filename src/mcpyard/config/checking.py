@@ -17,6 +17,8 @@ from mcpyard.era.revisions import REVISIONS
 from mcpyard.wire.errors import ConfigError
 from mcpyard.wire.methods import SEPARATOR
 
+_WHERE_GUARDS_GO = 'Its own "sandbox" goes in a server\'s entry, and "policy" beside "mcpServers".'
+_exactly = msgspec.json.Encoder(decimal_format="number").encode
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -40,7 +42,7 @@ def refuse_guards(fields: dict[str, Any], *guards: str) -> None:
     """Ignoring a guard would leave open what the user meant to close."""
     for key, value in fields.items():
         if plain_spelling(key) in map(plain_spelling, guards) and value not in (None, False, []):
-            raise ConfigError(f': this version cannot enforce "{key}". Remove it to go on.')
+            raise ConfigError(f': mcpyard cannot enforce "{key}" here. {_WHERE_GUARDS_GO}')
 
 
 def checked(value: Any, kind: inspect.Type, key: str) -> Any:
@@ -56,7 +58,11 @@ def checked(value: Any, kind: inspect.Type, key: str) -> Any:
             known = keys_of(kind.cls)
             if stray := next((name for name in value if name not in known), None):
                 raise ConfigError(f', key "{key}": {unused(stray, known)}')
-            return {n: checked(v, known[n], f"{key}.{n}") for n, v in _given(value)}
+            return _whole(
+                {n: checked(v, known[n], f"{key}.{n}") for n, v in _given(value)}, kind, key
+            )
+        case inspect.AnyType():
+            return msgspec.json.decode(_exactly(value))
         case inspect.DictType() if isinstance(value, dict):
             return {
                 checked(n, kind.key_type, key): checked(v, kind.value_type, f"{key}.{n}")
@@ -68,6 +74,18 @@ def checked(value: Any, kind: inspect.Type, key: str) -> Any:
         return _scalar(value, kind)
     except (ValueError, ArithmeticError):
         raise ConfigError(f', key "{key}": it must be {_described(kind)}.') from None
+
+
+def _whole(fields: dict[str, Any], kind: inspect.StructType, key: str) -> dict[str, Any]:
+    """For what no single key shows: one that is missing, or two that clash."""
+    for field in kind.fields:
+        if field.required and field.encode_name not in fields:
+            raise ConfigError(f', key "{key}": it needs "{field.encode_name}".')
+    try:
+        msgspec.convert(fields, kind.cls)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f', key "{key}": {str(error).rstrip(".")}.') from None
+    return fields
 
 
 def _given(fields: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -87,14 +105,18 @@ def _scalar(value: Any, kind: inspect.Type) -> Any:
             return msgspec.convert(value, bool, strict=False)
         case inspect.IntType() | inspect.FloatType():
             number = msgspec.convert(value, float, strict=False)
-            above = number > kind.gt if kind.gt is not None else number >= (kind.ge or 0)
+            above = number > kind.gt if kind.gt is not None else number >= _or(kind.ge, number)
             whole = number == int(number)
-            if above and number <= (kind.le or number):
+            if above and number <= _or(kind.le, number):
                 if whole:
                     return int(number)
                 if isinstance(kind, inspect.FloatType):
                     return number
     raise ValueError
+
+
+def _or(bound: float | None, number: float) -> float:
+    return number if bound is None else bound
 
 
 def _described(kind: inspect.Type) -> str:
@@ -103,7 +125,7 @@ def _described(kind: inspect.Type) -> str:
             return " or ".join(f'"{value}"' for value in kind.values)
         case inspect.IntType() | inspect.FloatType():
             bounds = {"above": kind.gt, "at least": kind.ge, "at most": kind.le}
-            noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number of seconds"
+            noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
             return ", ".join([noun, *(f"{w} {n}" for w, n in bounds.items() if n is not None)])
         case inspect.BoolType():
             return "true or false"

@@ -13,6 +13,7 @@ from mcpyard.config.audit import AuditSettings
 from mcpyard.config.auth import AuthSettings
 from mcpyard.config.monitor import MonitorSettings
 from mcpyard.config.oauth import OAuthSettings
+from mcpyard.config.policy import ApprovalSettings, RateLimit, Rule
 from mcpyard.config.registry import RegistrySettings
 from mcpyard.config.sandbox import Sandbox
 from mcpyard.config.search import SearchSettings
@@ -80,6 +81,12 @@ class ServerEntry(Struct, rename="camel", omit_defaults=True, kw_only=True):
     health_interval: Annotated[Seconds, _about("Seconds between checks of a running server.")] = 30
     max_calls: Annotated[int, Meta(ge=1), _about("The most calls in flight at once.")] = 128
     validate: Annotated[bool, _about("Check arguments against each tool's schema.")] = True
+    pin: Annotated[bool, _about("A new or changed tool is withheld until accepted.")] = False
+    elicitation: Annotated[bool, _about("The server may ask the user questions.")] = True
+    sampling: Annotated[bool, _about("The server may ask for a model's answer.")] = True
+    sampling_model: Annotated[
+        str | None, _about("The model that answers for clients that cannot sample.")
+    ] = None
     include_tools: Annotated[list[str] | None, _about("If given, no other tool is offered.")] = None
     tools: Annotated[dict[str, ToolOverride], _about("Changes to tools, by their own names.")] = {}
 
@@ -127,6 +134,13 @@ class Settings(Struct, rename="camel", omit_defaults=True, kw_only=True):
         _about("Profiles by client name pattern. The first match applies."),
     ] = {}
     bundles: Annotated[dict[BundleName, BundleEntry], _about("The bundles, by name.")] = {}
+    policy: Annotated[list[Rule], _about("Rules. The first that fits a request decides.")] = []
+    rate_limits: Annotated[
+        dict[str, RateLimit], _about("Limits by principal pattern. The first match applies.")
+    ] = {}
+    approvals: Annotated[ApprovalSettings, _about("How long approvals wait and last.")] = (
+        msgspec.field(default_factory=ApprovalSettings)
+    )
     search: Annotated[SearchSettings, _about("How tools are found by meaning.")] = msgspec.field(
         default_factory=SearchSettings
     )

@@ -1,5 +1,6 @@
 """Reading a configuration file, with errors that name the file, the server and the key."""
 
+from difflib import get_close_matches
 from pathlib import Path
 
 import msgspec
@@ -10,6 +11,9 @@ from mcpyard.config.documents import Document
 from mcpyard.config.model import Config, Settings
 from mcpyard.config.sources import Found, Source, leads_back
 from mcpyard.wire.errors import ConfigError
+
+_ALSO_THEIRS = ("agents", "auth", "models")  # In another client's file they mean something else.
+_GUARDS = ("policy", "ratelimits")
 
 
 def read_config(path: Path) -> Config:
@@ -29,6 +33,11 @@ def config_in(document: Document) -> Config:
     if source.sections != [()]:
         config.settings = _settings(source, config.warnings)
     _check_prefixes(config)
+    for key, entry in config.enabled.items():
+        if entry.sampling_model not in (None, *config.settings.models):
+            raise ConfigError(
+                f'{config.path}: server "{key}", key "samplingModel": "models" has no such entry.'
+            )
     return config
 
 
@@ -59,10 +68,16 @@ def _admit(config: Config, found: Found, *, is_foreign: bool) -> None:
 def _settings(source: Source, warnings: list[str]) -> Settings:
     path, known = source.document.path, keys_of(Settings)
     spellings = {plain_spelling(key): key for key in known}
-    expected = {"inputs", "sandbox", "policy", *(section[0] for section in source.sections)}
+    expected = {"inputs", "sandbox", *(section[0] for section in source.sections)}
     fields = {}
     for key, value in source.document.data.items():
         ours = spellings.get(plain_spelling(key))
+        if source.client and ours in _ALSO_THEIRS:
+            continue
+        if ours in fields:
+            raise ConfigError(f'{path}, key "{key}": it is given twice. Keep one.')
+        if not (ours or source.client) and get_close_matches(key.lower(), _GUARDS, 1, 0.7):
+            raise ConfigError(f"{path}: {unused(key, known)} A guard is never passed over.")
         if ours and value is not None:
             try:
                 fields[ours] = checked(value, known[ours], key)

@@ -54,7 +54,7 @@ class Source:
         path = self.document.path
         # To VS Code and Codex, a "sandbox" up here is not one that encloses every server.
         is_exempt = self.client in (clients.VSCODE, clients.CODEX)
-        guards = ["policy"] if is_exempt else ["policy", "sandbox"]
+        guards = [] if is_exempt else ["sandbox"]
         try:
             if refusing_guards and self.sections != [()]:
                 refuse_guards(self.document.data, *guards)

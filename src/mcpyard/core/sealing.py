@@ -54,6 +54,10 @@ class Sealer:
             raise invalid_state()
         return body[_EXPIRY_BYTES:]
 
+    def tag(self, text: str) -> str:
+        """A short mark that only the holder of the key can put on the text."""
+        return hmac.digest(self._key, b"tag" + text.encode(), "sha256")[:10].hex()
+
     def _sign(self, body: bytes, call: Call) -> str:
         tag = hmac.digest(self._key, binding_of(call) + body, "sha256")
         return base64.urlsafe_b64encode(tag + body).decode()

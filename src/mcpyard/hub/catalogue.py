@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 from mcpyard.config.model import Config, ToolOverride
 from mcpyard.hub.fitting.arguments import ArgumentCheck
 from mcpyard.hub.fitting.definitions import mend
+from mcpyard.hub.guards.pins import Pins
 from mcpyard.hub.listing import Listing
 from mcpyard.hub.names import public_name
 from mcpyard.hub.uris import Links, UriRoutes, markers_for
@@ -47,8 +48,10 @@ class Note(Struct, frozen=True):
 
 class Catalogue:
     def __init__(
-        self, config: Config, listings: Mapping[str, Listing | None], links: Links
+        self, config: Config, listings: Mapping[str, Listing | None], links: Links, pins: Pins
     ) -> None:
+        self._pins = pins
+        self.withheld: dict[str, tuple[Offer, str]] = {}  # By public name, with the change's id.
         self._config = config
         self.prefixes = {key: config.prefix_of(key) for key in listings}
         self.markers = markers_for(list(listings))
@@ -81,6 +84,8 @@ class Catalogue:
                     originals.add(original)
                     if kind is TOOLS and not self._is_wanted(key, original):
                         continue
+                    if kind is TOOLS and self._is_withheld(key, original, raw):
+                        continue
                     faults = mend(kind, item)
                     admit = self._admit_named if kind in (TOOLS, PROMPTS) else self._admit_resource
                     admit(kind, key, original, item)
@@ -96,6 +101,20 @@ class Catalogue:
         if name in entry.tools and entry.tools[name].disabled:
             return False
         return entry.include_tools is None or name in entry.include_tools
+
+    def _is_withheld(self, key: str, name: str, definition: Raw) -> bool:
+        change = self._config.servers[key].pin and self._pins.withheld_as(key, definition)
+        if change:
+            self.withheld[self._public_tool_name(key, name)] = Offer(key, name), change
+            if not self._pins.is_reviewing:
+                reason = f"its definition is new; see `mcpyard approvals changes` ({change})"
+                self.notes.append(Note(key, repr(name), "withheld", reason))
+        return bool(change)
+
+    def _public_tool_name(self, key: str, name: str) -> str:
+        override = self._config.servers[key].tools.get(name, ToolOverride())
+        limit = self._config.settings.max_name_length
+        return public_name(self.prefixes[key], override.name or name, limit)
 
     def _note_unused_settings(self, key: str, tools: set[str]) -> None:
         entry = self._config.servers[key]
@@ -148,9 +167,7 @@ class Catalogue:
         """A deprecated tool must name its successor as the client will see it."""
         meta = field(tool, "_meta", dict, {})
         if isinstance(successor := meta.get(REPLACED_BY), str):
-            override = self._config.servers[key].tools.get(successor, ToolOverride())
-            limit = self._config.settings.max_name_length
-            public = public_name(self.prefixes[key], override.name or successor, limit)
+            public = self._public_tool_name(key, successor)
             notices = map(DEPRECATION_NOTICE.format, (successor, public))
             tool["description"] = field(tool, "description", str, "").replace(
                 next(notices), next(notices), 1

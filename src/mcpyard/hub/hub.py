@@ -3,6 +3,8 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Self
 
 from msgspec import Struct
@@ -11,14 +13,18 @@ from msgspec.structs import replace
 from mcpyard.config.home import Home
 from mcpyard.config.model import BundleEntry, Config
 from mcpyard.config.search import SearchSettings
-from mcpyard.core.call import OWNER, Call, Outcome, Question
+from mcpyard.core.call import OWNER, Call, Identity, Outcome
 from mcpyard.core.roots import other_than_roots
 from mcpyard.core.sealing import Sealer
 from mcpyard.era.inbound.service import Service
-from mcpyard.hub.bundles import unknown_bundle
+from mcpyard.hub.bundles import Bundles, unknown_bundle
 from mcpyard.hub.catalogue import Note
 from mcpyard.hub.finding import Searchable, ToolSearch
 from mcpyard.hub.fitting.fitter import Fitter
+from mcpyard.hub.guards.approving import Approving
+from mcpyard.hub.guards.guards import Guards
+from mcpyard.hub.guards.pins import Pins
+from mcpyard.hub.guards.questions import Sampler
 from mcpyard.hub.logins import Logins
 from mcpyard.hub.memory import ListingMemory
 from mcpyard.hub.pool import INFO, Pool
@@ -28,9 +34,10 @@ from mcpyard.hub.router import Router
 from mcpyard.hub.searching import Searching
 from mcpyard.hub.upstream import Upstream
 from mcpyard.hub.view import View
-from mcpyard.hub.workspace import Workspace
+from mcpyard.hub.workspace import Window, Workspace
 from mcpyard.store.changes import Changes
-from mcpyard.store.database import Database
+from mcpyard.store.database import Database, StoreError
+from mcpyard.store.keys import shared_key
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields
 
@@ -39,8 +46,9 @@ _MAX_NOTES = 10_000
 
 
 class _Entrance(Struct):
-    """The way in for the callers of one scope and bundle."""
+    """The way in for the callers of one scope and set of bundles."""
 
+    window: Window
     fitter: Fitter
     searching: Searching
 
@@ -66,19 +74,25 @@ class Hub:
             self.own_scope, ListingMemory(self.database), self.logins, home.era_cache, self
         )
         self.on_reconfigure: list[Callable[[], Awaitable[None]]] = []
-        self.sampler: Callable[[str, Call, Question], Awaitable[Fields]] | None = None
-        """Answers a sampling request with the model of that name."""
+        self.sampler: Sampler | None = None
+        self._pins = Pins(
+            self.database, self.changes, self.recorder, lambda: self.config, self._changed
+        )
+        approving = Approving(self.database, self.changes, self.recorder)
+        self._guards = Guards(self.recorder, approving, lambda: self.sampler)
         self._on_state = on_state
         self._on_note = on_note
         self._home = home
         self._open_search = open_search
         self._search: ToolSearch | None = None
-        self._entrances: dict[tuple[Scope, str | None], _Entrance] = {}
+        self._entrances: dict[tuple[Scope, Bundles], _Entrance] = {}
         self._changing = asyncio.Lock()
         self._reported: set[Note] = set()
-        self._sealer = Sealer()
 
     async def __aenter__(self) -> Self:
+        with suppress(StoreError):  # Then seals are good only while this process runs.
+            key = await self.database.run(partial(shared_key, name="sealing"))
+            self._guards.sealer = Sealer(key)
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -86,6 +100,7 @@ class Hub:
             await self._close_entrances(list(self._entrances))
             await self._close_search()
             await self.pool.close()
+            await self._pins.settled()
             await self.database.close()
 
     def __call__(self, call: Call) -> Awaitable[Outcome]:
@@ -98,21 +113,28 @@ class Hub:
             scope = Scope(identity.principal, identity.project or project, caller.roots)
         else:
             scope, call = Scope(identity.principal, project), _without_roots(call)
-        bundle = identity.bundle
-        searches = bundle is not None and self.bundle(bundle).search
-        entrance = self._entrances.get((scope, bundle)) or await self._enter(scope, bundle)
+        bundles = identity.granted if identity.bundle is None else self._chosen(identity)
+        entrance = self._entrances.get((scope, bundles)) or await self._enter(scope, bundles)
+        selection = entrance.window.view.selection if bundles else None
+        searches = selection and selection.searches
         return await (entrance.searching if searches else entrance.fitter.route(call))(call)
+
+    def _chosen(self, identity: Identity) -> Bundles:
+        name, defined = identity.bundle or "", self.config.settings.bundles.keys()
+        usable = defined if identity.granted is None else defined & identity.granted
+        if name not in usable:
+            raise unknown_bundle(name, sorted(usable))
+        return frozenset([name])
 
     def bundle(self, name: str) -> BundleEntry:
         if name not in self.config.settings.bundles:
-            raise unknown_bundle(name, self.config)
+            raise unknown_bundle(name, self.config.settings.bundles)
         return self.config.settings.bundles[name]
 
     async def view(self, bundle: str | None) -> View:
         """What a client in the hub's own project would be shown."""
-        if bundle is not None:
-            self.bundle(bundle)
-        window = (await self.open(self.own_scope)).window(bundle)
+        bundles = None if bundle is None else self._chosen(replace(OWNER, bundle=bundle))
+        window = (await self.open(self.own_scope)).window(bundles)
         await window.settle()
         return window.view
 
@@ -122,15 +144,15 @@ class Hub:
     async def bundle_contents(self, bundle: str) -> dict[str, list[str]]:
         return {kind.key: list(offers) for kind, offers in (await self.view(bundle)).offers.items()}
 
-    async def _enter(self, scope: Scope, bundle: str | None) -> _Entrance:
-        workspace = await self.open(scope)
-        if (scope, bundle) not in self._entrances:
-            window = workspace.window(bundle)
-            fitter = Fitter(workspace, Router(window, self._sealer, self.recorder))
-            self._entrances[scope, bundle] = _Entrance(
-                fitter, Searching(window, fitter, self._engine)
-            )
-        return self._entrances[scope, bundle]
+    async def _enter(self, scope: Scope, bundles: Bundles) -> _Entrance:
+        """Others than the owner start no server that lies outside their bundles."""
+        workspace = await self.open(scope, None if scope.principal == OWNER.principal else bundles)
+        if (scope, bundles) not in self._entrances:
+            window = workspace.window(bundles)
+            fitter = Fitter(workspace, Router(window, self._guards))
+            searching = Searching(window, fitter, self._engine)
+            self._entrances[scope, bundles] = _Entrance(window, fitter, searching)
+        return self._entrances[scope, bundles]
 
     def _engine(self) -> ToolSearch:
         if self._search is None:
@@ -144,24 +166,33 @@ class Hub:
         if search:
             await search.close()
 
-    async def _close_entrances(self, keys: list[tuple[Scope, str | None]]) -> None:
+    async def _close_entrances(self, keys: list[tuple[Scope, Bundles]]) -> None:
         await asyncio.gather(*(self._entrances.pop(key).fitter.close() for key in keys))
 
-    async def open(self, scope: Scope) -> Workspace:
+    async def open(self, scope: Scope, reach: Bundles = None) -> Workspace:
         """Of the scope's servers, those with no stored catalogue start now."""
         async with self._changing:
-            if scope not in self.workspaces:
+            workspace = self.workspaces.get(scope)
+            if workspace is None:
                 if len(self.workspaces) >= MAX_WORKSPACES:
                     await self._drop_unused_workspaces()
-                upstreams = await self.pool.provide(self.config, scope)
-                self.workspaces[scope] = Workspace(self.config, upstreams, self._report)
-            return self.workspaces[scope]
+                workspace = Workspace(scope, self.config, self._pins, self._report)
+            reach = None if reach is None or workspace.reach is None else reach | workspace.reach
+            if reach != workspace.reach:
+                workspace.reconfigure(
+                    self.config, await self.pool.provide(self.config, scope, reach)
+                )
+                workspace.reach = reach
+            self.workspaces[scope] = workspace
+            return workspace
 
     async def reconfigure(self, config: Config) -> None:
         async with self._changing:
             before, self.config = self.config, config
             for scope, workspace in self.workspaces.items():
-                workspace.reconfigure(config, await self.pool.provide(config, scope))
+                workspace.reconfigure(
+                    config, await self.pool.provide(config, scope, workspace.reach)
+                )
             self._release_unused_servers()
             if config.settings.search != before.settings.search:
                 await self._close_search()
@@ -177,9 +208,8 @@ class Hub:
             for scope, workspace in self.workspaces.items()
             if not workspace.is_watched and not any(u.calls for u in workspace.upstreams.values())
         }
-        for scope in [scope for scope, running in unused.items() if not running] or list(unused)[
-            :1
-        ]:
+        dormant = [scope for scope, running in unused.items() if not running]
+        for scope in dormant or list(unused)[:1]:
             del self.workspaces[scope]
             await self._close_entrances([key for key in self._entrances if key[0] == scope])
         self._release_unused_servers()
@@ -195,9 +225,14 @@ class Hub:
 
     def listing_read(self, upstream: Upstream, *, changed: bool) -> None:
         self.pool.remember(upstream)
+        self._pins.notice(upstream)
         if changed:
             for workspace in self._users_of(upstream).values():
                 workspace.changed()
+
+    def _changed(self) -> None:
+        for workspace in self.workspaces.values():
+            workspace.changed()
 
     def state_changed(self, upstream: Upstream) -> None:
         self._on_state(upstream)

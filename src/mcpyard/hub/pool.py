@@ -13,6 +13,8 @@ from mcpyard.core.background import Background
 from mcpyard.core.call import Caller, Identity
 from mcpyard.core.parking import Parking
 from mcpyard.era.outbound.connection import Connection, Introduction
+from mcpyard.hub.bundles import Bundles, Selection
+from mcpyard.hub.guards.questions import relayed_capabilities
 from mcpyard.hub.logins import Logins
 from mcpyard.hub.memory import ListingMemory
 from mcpyard.hub.recipe import Recipe, Scope, recipe_for
@@ -22,11 +24,9 @@ from mcpyard.transport.dialing import dial
 from mcpyard.transport.memory import Serving
 from mcpyard.transport.pipes import DRAIN_SECONDS
 from mcpyard.version import VERSION
-from mcpyard.wire.fields import Fields, present
+from mcpyard.wire.fields import present
 
 INFO = {"name": "mcpyard", "version": VERSION}
-# An old server is told this once. A question that the caller of the moment cannot take is declined.
-_RELAYED: Fields = {"sampling": {"tools": {}}, "elicitation": {"form": {}, "url": {}}}
 
 Place = tuple[Scope, str]  # A scope, and a server's key.
 
@@ -53,9 +53,14 @@ class Pool:
         self._observer = observer
         self._background = Background()
 
-    async def provide(self, config: Config, scope: Scope) -> dict[str, Upstream]:
+    async def provide(self, config: Config, scope: Scope, reach: Bundles) -> dict[str, Upstream]:
         """The scope's servers under this configuration. Only those that changed are restarted."""
-        places = {key: (self._scope_of(entry, scope), key) for key, entry in config.enabled.items()}
+        selection = None if reach is None else Selection(reach, config)
+        places = {
+            key: (self._scope_of(entry, scope), key)
+            for key, entry in config.enabled.items()
+            if selection is None or selection.may_use(key)
+        }
         recipes = {place: recipe_for(config, place[1], place[0]) for place in places.values()}
         news = [
             p
@@ -68,7 +73,7 @@ class Pool:
         for key, place in places.items():
             entry = config.servers[key]
             if place not in self.upstreams:
-                caller = Caller(Identity(place[0].principal), _RELAYED)
+                caller = Caller(Identity(place[0].principal), relayed_capabilities(entry))
                 self.upstreams[place] = Upstream(key, entry, caller, self._observer)
             upstream = self.upstreams[place]
             upstream.configure(entry, partial(self._connect, config, place, upstream.parking))
@@ -115,5 +120,7 @@ class Pool:
             if other[1] == key and other != place and unneeded:
                 await spare.stop()
         return await dial(
-            target, Introduction(INFO, _RELAYED, roots or None, parking), self._era_cache
+            target,
+            Introduction(INFO, relayed_capabilities(entry), roots or None, parking),
+            self._era_cache,
         )

@@ -1,36 +1,37 @@
 """Taking each call to the server that it is for, and its outcome back."""
 
 from functools import partial
-from time import perf_counter
 
 from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Handler, InputRequired, Outcome, Result, tool_error
-from mcpyard.core.sealing import Sealer
+from mcpyard.core.call import Call, Handler, Outcome, Result, tool_error
 from mcpyard.core.tasks import is_task
 from mcpyard.era.vocabulary import SESSION_ONLY_METHODS
 from mcpyard.hub.catalogue import Offer
 from mcpyard.hub.fitting.arguments import UnfitArguments
-from mcpyard.hub.links import relink, relink_contents
-from mcpyard.hub.recording import Recorder
+from mcpyard.hub.guards.continuation import continuation_of
+from mcpyard.hub.guards.guards import Guards
+from mcpyard.hub.guards.refusal import Refusal, denial
+from mcpyard.hub.links import relink_contents
+from mcpyard.hub.tasks import Tasks
 from mcpyard.hub.upstream import Upstream
 from mcpyard.hub.watching import listen
 from mcpyard.hub.workspace import Window
 from mcpyard.wire import errors, methods
 from mcpyard.wire.errors import MCPError, ResourceNotFound
-from mcpyard.wire.fields import RawFields, field, required
+from mcpyard.wire.fields import Fields, field, required
 from mcpyard.wire.headers import check_param_headers
 from mcpyard.wire.methods import PROMPTS, SEPARATOR, TOOLS, ListKind
 
-_LONGEST_TASK_SECONDS = 24 * 3600.0
+_JUDGED_KEYS = frozenset({"name", "arguments", "uri", "ref", "type"})
 
 
 class Router:
-    def __init__(self, window: Window, sealer: Sealer, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, window: Window, guards: Guards) -> None:
         self._window = window
         self._workspace = window.workspace
-        self._sealer = sealer
+        self._guards = guards
+        self._tasks = Tasks(window, guards)
         self._routes: dict[str, Handler] = {
             methods.DISCOVER: self._discover,
             methods.LISTEN: partial(listen, window),
@@ -39,7 +40,7 @@ class Router:
             methods.READ_RESOURCE: self._read,
             methods.COMPLETE: self._complete,
             **dict.fromkeys(methods.LISTS, self._list),
-            **dict.fromkeys(methods.TASK_METHODS, self._manage_task),
+            **dict.fromkeys(methods.TASK_METHODS, self._tasks.manage),
         }
 
     def route(self, method: str) -> Handler:
@@ -62,6 +63,8 @@ class Router:
         window, workspace = self._window, self._workspace
         if offer := window.view.offers[kind].get(name):
             return offer
+        if name in window.view.rulings[kind]:
+            self._refuse_if_barred(kind, name)
         if owner := window.view.prefix_owner(name):
             workspace.upstreams[owner].refresh_if_stale(kind)
             await workspace.upstreams[owner].ready()
@@ -75,84 +78,90 @@ class Router:
                         await upstream.ready()
                     elif upstream.unsettled:
                         await upstream.settled()
+        await workspace.reviewed()
         offers = window.view.offers[kind]
         if name not in offers:
+            self._refuse_if_barred(kind, name)
             failing = workspace.upstreams.get(owner or "")
             if failing and kind in failing.list_errors:
                 raise MCPError(f"{failing.key}: {failing.list_errors[kind]}")
             raise errors.unknown_name(kind.key.removesuffix("s"), name, offers)
         return offers[name]
 
+    def _refuse_if_barred(self, kind: ListKind, name: str) -> None:
+        view = self._window.view
+        if (ruling := view.rulings[kind].get(name)) and (rule := ruling.decide({})):
+            raise denial(name, *rule)
+        if kind is TOOLS and (change := view.withheld(name)):
+            raise Refusal(
+                f"{name} is withheld, because its server is pinned and its definition is new. The "
+                f"hub's administrator can see it with `mcpyard approvals changes` ({change})."
+            )
+
     async def _call_named(self, kind: ListKind, call: Call) -> Outcome:
         name = required(call.params, "name", str)
-        offer = self._window.view.offers[kind].get(name) or await self._find(kind, name)
+        try:
+            return await self._call(kind, name, call)
+        except UnfitArguments as faults:
+            refusal = Refusal(f"Invalid arguments for {name}. {faults}")
+        except Refusal as error:
+            refusal = error
+        if kind is not TOOLS:
+            raise refusal
+        return tool_error(refusal.message)
+
+    async def _call(self, kind: ListKind, name: str, call: Call) -> Outcome:
+        window, workspace, exchange = self._window, self._workspace, call.exchange
+        assert exchange
+        if len(call.params) > 2 or "arguments" not in call.params:
+            _check_spelling(call.params)
+        self._guards.charge(workspace, call)
+        offer = window.view.offers[kind].get(name) or await self._find(kind, name)
+        upstream = workspace.upstreams[offer.key]
+        exchange.server, exchange.target = offer.key, offer.name
+        if upstream.entry.pin and kind is TOOLS and call.state is None:
+            await upstream.ready()  # A stored catalogue says nothing of what starts now.
+            await workspace.reviewed()
+            offer = await self._find(kind, name)
+            upstream = workspace.upstreams[offer.key]
         if offer.mirrored and call.param_headers is not None:
             check_param_headers(offer.mirrored, call.param("arguments"), call.param_headers)
-        upstream = self._workspace.upstreams[offer.key]
         inner = call.with_params(name=offer.name)
-        if call.exchange:
-            call.exchange.server, call.exchange.target = offer.key, offer.name
         if offer.check:
-            try:
-                inner.params["arguments"] = offer.check.apply(call.params.get("arguments"))
-            except UnfitArguments as faults:
-                return tool_error(f"Invalid arguments for {name}. {faults}")
-        outcome = await self._forward(upstream, call, inner)
+            inner.params["arguments"] = offer.check.apply(call.params.get("arguments"), exchange)
+        ruling = window.view.rulings[kind].get(name)
+        outcome = await self._guards.forward(workspace, upstream, ruling, call, inner)
         if isinstance(outcome, dict):
             if is_task(outcome):
-                self._publish_task(upstream, outcome)
+                self._tasks.publish(upstream, outcome)
             else:
-                self._relink(upstream, outcome)
-        return outcome
-
-    def _relink(self, upstream: Upstream, result: Result) -> None:
-        routes = self._window.view.routes
-        if upstream.key in routes.readers:  # Links from any other server lead outside MCP.
-            relink(result, lambda uri: routes.link(uri, upstream.key))
-
-    async def _forward(self, upstream: Upstream, call: Call, inner: Call) -> Outcome:
-        """A server sees all our callers as one, so it is we who bind its state to the caller."""
-        if call.state is not None:
-            inner.state = self._sealer.open(call).decode().partition("\n")[2]
-        exchange = call.exchange
-        assert exchange
-        exchange.server, exchange.forwarded = upstream.key, inner
-        try:
-            for check in self._recorder.before_forwarding:
-                await check(exchange)
-        except BaseException:
-            exchange.forwarded = None
-            raise
-        exchange.forwarded_after = perf_counter() - exchange.tick
-        try:
-            outcome = await upstream(inner)
-        finally:
-            exchange.answered_after = perf_counter() - exchange.tick
-        if isinstance(outcome, InputRequired) and outcome.state is not None:
-            content = f"{self._window.view.markers.get(upstream.key)}\n{outcome.state}"
-            outcome.state = self._sealer.seal(
-                content.encode(), call, upstream.entry.question_timeout
-            )
+                window.view.relink(upstream.key, outcome)
         return outcome
 
     async def _read(self, call: Call) -> Outcome:
-        uri = required(call.params, "uri", str)
+        uri, workspace = required(call.params, "uri", str), self._workspace
+        _check_spelling(call.params)
+        self._guards.charge(workspace, call)
         places = await self._window.locate(uri)
-        if call.state is not None:  # Of several candidates, only the one that asked may get this.
-            asker = self._sealer.open(call).decode().partition("\n")[0]
-            places = [p for p in places if self._window.view.markers.get(p[0].key) == asker]
+        # Of several candidates, only the one that asked may get the answer.
+        if before := continuation_of(call, self._guards.sealer):
+            places = [place for place in places if place[0].key == before.server]
         failures: list[MCPError] = []
-        routes = self._window.view.routes
+        view = self._window.view
         for upstream, own_uri in places:
             if call.exchange:
                 call.exchange.target = own_uri
+            ruling, inner = (
+                view.resource_ruling(upstream.key, own_uri),
+                call.with_params(uri=own_uri),
+            )
             try:
-                outcome = await self._forward(upstream, call, call.with_params(uri=own_uri))
+                outcome = await self._guards.forward(workspace, upstream, ruling, call, inner)
             except MCPError as error:
                 failures.append(error)
                 continue
             if own_uri != uri and isinstance(outcome, dict):
-                relink_contents(outcome, partial(routes.qualified, key=upstream.key))
+                relink_contents(outcome, partial(view.routes.qualified, key=upstream.key))
             if isinstance(outcome, dict) and "cacheScope" in outcome:
                 outcome["cacheScope"] = "private"  # Not every caller of the hub may see it.
             return outcome
@@ -171,14 +180,19 @@ class Router:
 
     async def _complete(self, call: Call) -> Outcome:
         reference = required(call.params, "ref", dict)
+        _check_spelling(call.params)
+        _check_spelling(reference)
         if reference.get("type") == "ref/prompt":
             offer = await self._find(PROMPTS, required(reference, "name", str))
             upstream, own = self._workspace.upstreams[offer.key], {"name": offer.name}
         else:
             uri = required(reference, "uri", str)
             upstream, own = await self._find_template(uri)
+        inner = call.with_params(ref=_naming_only(reference, own))
+        if call.exchange:
+            call.exchange.server, call.exchange.forwarded = upstream.key, inner
         try:
-            return await upstream(call.with_params(ref=reference | own))
+            return await upstream(inner)
         except MCPError as error:
             if error.code != errors.METHOD_NOT_FOUND:
                 raise
@@ -193,30 +207,6 @@ class Router:
             raise errors.unknown_name("resource template", uri, offers[methods.TEMPLATES])
         return self._workspace.upstreams[offer.key], {"uri": offer.name}
 
-    def _publish_task(self, upstream: Upstream, task: Result) -> None:
-        """The id names the server, whose process must live as long as the task does."""
-        marker = self._window.view.markers.get(upstream.key, "")
-        task["taskId"] = marker + required(task, "taskId", str)
-        if field(task, "status", str) in ("working", "input_required"):
-            lifetime = field(task, "ttlMs", float, _LONGEST_TASK_SECONDS * 1000) / 1000
-            upstream.keep_for(min(lifetime, _LONGEST_TASK_SECONDS))
-
-    async def _manage_task(self, call: Call) -> Outcome:
-        if not call.caller.has_extension(methods.TASKS_EXTENSION):
-            raise errors.needs_tasks()
-        task_id = required(call.params, "taskId", str)
-        for key, marker in self._window.view.markers.items():
-            if task_id.startswith(marker):
-                upstream = self._workspace.upstreams[key]
-                outcome = await upstream(call.with_params(taskId=task_id.removeprefix(marker)))
-                if isinstance(outcome, dict) and "taskId" in outcome:
-                    self._publish_task(upstream, outcome)
-                    if result := field(outcome, "result", RawFields):
-                        self._relink(upstream, result)
-                        outcome["result"] = result
-                return outcome
-        raise errors.unknown_task()
-
     async def _pass_on(self, call: Call) -> Outcome:
         """An unknown method goes by its prefix, or to the one server that it can be for."""
         view = self._window.view
@@ -227,7 +217,22 @@ class Router:
             keys = [key for key in keys if not view.prefixes[key]]
         # A prefix must not be a way round the checks on the methods that we do know.
         known = method in self._routes or method in SESSION_ONLY_METHODS
-        if len(keys) != 1 or known or view.selection:  # Nor can a bundle vouch for any other.
+        # Nor can a bundle or a rule vouch for any other.
+        if len(keys) != 1 or known or view.is_limited(keys[0]):
             raise errors.unknown_method(call.method)
-        inner = replace(call, method=method)
-        return await self._forward(self._workspace.upstreams[keys[0]], call, inner)
+        workspace, inner = self._workspace, replace(call, method=method)
+        self._guards.charge(workspace, call)
+        return await self._guards.forward(
+            workspace, workspace.upstreams[keys[0]], None, call, inner
+        )
+
+
+def _check_spelling(params: Fields) -> None:
+    """Some servers read a key in any case, and would take one that no guard has looked at."""
+    for key in params:
+        if key not in _JUDGED_KEYS and key.casefold() in _JUDGED_KEYS:
+            raise MCPError(f"`{key}` must be spelled `{key.casefold()}`.", errors.INVALID_PARAMS)
+
+
+def _naming_only(reference: Fields, own: Fields) -> Fields:
+    return {key: value for key, value in reference.items() if key not in ("name", "uri")} | own

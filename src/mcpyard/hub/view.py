@@ -1,5 +1,6 @@
-"""The part of a workspace that one endpoint shows: all of it, or one bundle."""
+"""What one endpoint shows of a workspace: what its bundles have and its policy allows."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,10 @@ from mcpyard.core.call import Result
 from mcpyard.hub.bundles import Selection
 from mcpyard.hub.catalogue import Catalogue, Note, Offer
 from mcpyard.hub.finding import Searchable
+from mcpyard.hub.guards.policy import Policy, Ruling
+from mcpyard.hub.links import relink
 from mcpyard.hub.listing import Listing
+from mcpyard.hub.patterns import Pattern, Spellings
 from mcpyard.wire.fields import encode, present
 from mcpyard.wire.methods import (
     BASIC_CAPABILITIES,
@@ -27,8 +31,9 @@ from mcpyard.wire.uritemplate import UriTemplate
 class View:
     """Every way to a server starts from one of these, so what is not here cannot be reached."""
 
-    def __init__(self, catalogue: Catalogue, selection: Selection | None) -> None:
+    def __init__(self, catalogue: Catalogue, selection: Selection | None, policy: Policy) -> None:
         self.selection = selection
+        self.policy = policy
         self.routes = catalogue.routes
         self._catalogue = catalogue
         self.servers = [
@@ -36,28 +41,63 @@ class View:
         ]
         self.prefixes = {key: catalogue.prefixes[key] for key in self.servers}
         self.markers = {key: catalogue.markers[key] for key in self.servers}
-        self.offers: dict[ListKind, dict[str, Offer]] = {
-            kind: {public: offer for public, offer in offers.items() if self._shows(kind, offer)}
-            for kind, offers in catalogue.offers.items()
-        }
+        self.offers: dict[ListKind, dict[str, Offer]] = {kind: {} for kind in catalogue.offers}
+        self.rulings: dict[ListKind, dict[str, Ruling]] = {kind: {} for kind in catalogue.offers}
+        self._restricted = {key for key in self.servers if policy.restricts(key)}
+        for kind, offers in catalogue.offers.items():
+            for public, offer in offers.items():
+                self._take(kind, public, offer)
         self.pages = {
             kind: Raw(encode([offer.definition for offer in self.offers[kind].values()]))
             for kind in LISTS.values()
         }
         contributing = {offer.key for offers in self.offers.values() for offer in offers.values()}
-        self.heard = contributing if selection else set(self.servers)
+        self.heard = (
+            contributing if selection else contributing | ({*self.servers} - self._restricted)
+        )
         """The servers whose instructions and stray logs concern this view's clients."""
 
-    def _shows(self, kind: ListKind, offer: Offer) -> bool:
-        if kind is RESOURCES:
-            return self.has_resource(offer.key, offer.name)
-        return self.selection is None or self.selection.has(offer.key, offer.name)
+    def _take(self, kind: ListKind, public: str, offer: Offer) -> None:
+        key, ruling = offer.key, None
+        if self.is_limited(key):
+            spellings = (
+                self._spellings(key, offer.name)
+                if kind is RESOURCES
+                else Spellings.of_name(offer.name)
+            )
+            if self.selection and not self.selection.has(key, spellings):
+                return
+            if ruling := self.policy.ruling(key, spellings):
+                self.rulings[kind][public] = ruling
+        if not (ruling and ruling.always_denies):
+            self.offers[kind][public] = offer
+
+    def is_limited(self, key: str) -> bool:
+        return self.selection is not None or key in self._restricted
+
+    def withheld(self, name: str) -> str | None:
+        """The id of the change that keeps this tool from being offered."""
+        if name not in self._catalogue.withheld:
+            return None
+        offer, change = self._catalogue.withheld[name]
+        is_ours = not self.selection or self.selection.has(offer.key, Spellings.of_name(offer.name))
+        return change if is_ours else None
+
+    def in_bundle(self, key: str, uri: str) -> bool:
+        return self.selection is None or self.selection.has(key, self._spellings(key, uri))
+
+    def resource_ruling(self, key: str, uri: str) -> Ruling | None:
+        return (
+            self.policy.ruling(key, self._spellings(key, uri)) if key in self._restricted else None
+        )
 
     def has_resource(self, key: str, uri: str) -> bool:
-        if self.selection is None:
-            return True
+        ruling = self.resource_ruling(key, uri)
+        return self.in_bundle(key, uri) and not (ruling and ruling.always_denies)
+
+    def _spellings(self, key: str, uri: str) -> Spellings:
         fitting = [t.text for t in self._templates.get(key, ()) if t.match(uri) is not None]
-        return self.selection.has_resource(key, uri, fitting, listed=(key, uri) in self._listed)
+        return Spellings.of_uri(uri, fitting, listed=(key, uri) in self._listed)
 
     @cached_property
     def _listed(self) -> set[tuple[str, str]]:
@@ -70,6 +110,10 @@ class View:
             with suppress(ValueError):
                 templates.setdefault(offer.key, []).append(UriTemplate(offer.name))
         return templates
+
+    def relink(self, key: str, result: Result) -> None:
+        if key in self.routes.readers:  # Links from any other server lead outside MCP.
+            relink(result, lambda uri: self.routes.link(uri, key))
 
     def prefix_owner(self, name: str) -> str | None:
         owner = self._catalogue.prefix_owner(name)
@@ -101,25 +145,31 @@ class View:
                 sections.append(text if alone else f"# Server {key}{naming}\n\n{text}")
         return "\n\n".join(sections) or None
 
-    def notes(self) -> list[Note]:
-        """What the bundle names in vain. Servers that have yet to be listed get the benefit."""
-        if self.selection is None:
-            return []
-        where, catalogue = f"bundle {self.selection.name}", self._catalogue
-        unknown = catalogue.prefixes.keys() - catalogue.listings.keys()
-        offers = [offer for offers in catalogue.offers.values() for offer in offers.values()]
-        idle = [
-            pattern.text
-            for pattern in self.selection.own_patterns
-            if not any(map(pattern.may_match, unknown))
-            and not any(pattern.matches(offer.key, offer.name) for offer in offers)
-            and not self._reaches_template(pattern.text)
-        ]
-        reason = "it matches nothing that is listed as SERVER__NAME or SERVER__URI"
-        return [Note(where, f"the pattern {text!r}", "without effect", reason) for text in idle] + [
-            Note(where, f"the bundle {name!r}", "without effect", "there is no such bundle")
-            for name in self.selection.missing
-        ]
+    def notes(self, keys: Collection[str]) -> list[Note]:
+        """What is named in vain. Those of the servers that are not listed here get the benefit."""
+        unknown = set(keys) - self._catalogue.listings.keys()
+        offers = [offer for offers in self._catalogue.offers.values() for offer in offers.values()]
+        offers += [offer for offer, _ in self._catalogue.withheld.values()]
+
+        def idle(where: str, patterns: list[Pattern]) -> list[Note]:
+            reason = "it matches nothing that is listed as SERVER__NAME or SERVER__URI"
+            return [
+                Note(where, f"the pattern {pattern.text!r}", "without effect", reason)
+                for pattern in patterns
+                if not any(map(pattern.may_match, unknown))
+                and not any(pattern.matches(offer.key, offer.name) for offer in offers)
+                and not self._reaches_template(pattern.text)
+            ]
+
+        notes = idle("policy", self.policy.patterns)
+        if self.selection:
+            where = f"bundle {' and '.join(self.selection.names)}"
+            notes += idle(where, self.selection.own_patterns)
+            notes += [
+                Note(where, f"the bundle {name!r}", "without effect", "there is no such bundle")
+                for name in self.selection.missing
+            ]
+        return notes
 
     def _reaches_template(self, text: str) -> bool:
         return any(

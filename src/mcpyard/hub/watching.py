@@ -21,12 +21,12 @@ async def listen(window: Window, call: Call) -> Result:
     """Servers are subscribed to first, so that the acknowledgement is true when it is sent."""
     wanted = Interests.of(call.params)
     relay = _Relay(call.emit)
-    spellings: dict[
-        tuple[Upstream, bool], dict[str, str]
-    ] = {}  # Each own URI, with its public one.
+    # Each own URI, with its public one.
+    spellings: dict[tuple[Upstream, bool], dict[str, str]] = {}
     for uri in wanted.uris:
         for upstream, own_uri in (await window.locate(uri))[:1]:
-            spellings.setdefault((upstream, own_uri != uri), {})[own_uri] = uri
+            if window.view.has_resource(upstream.key, own_uri):
+                spellings.setdefault((upstream, own_uri != uri), {})[own_uri] = uri
     subscriptions: list[tuple[Subscription, dict[str, str]]] = []
     try:
         for (upstream, qualified), uris in spellings.items():
@@ -56,7 +56,7 @@ async def _watch(window: Window, key: str, call: Call) -> Result:
 
 
 def _public_uri(window: Window, key: str, qualified: bool, uri: str) -> str | None:
-    """None if the bundle lacks it: it may have changed, or this may lie inside what is watched."""
+    """None if it is not shown: the rules may have changed, or this may lie inside what is watched."""
     view = window.view
     if key not in view.markers or not view.has_resource(key, uri):
         return None

@@ -4,11 +4,14 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from mcpyard.config.model import Config
+from mcpyard.config.model import Config, Settings
 from mcpyard.core.background import within
 from mcpyard.core.subscriptions import Broadcast
-from mcpyard.hub.bundles import Selection
+from mcpyard.hub.bundles import Bundles, Selection
 from mcpyard.hub.catalogue import Catalogue, Note
+from mcpyard.hub.guards.pins import Pins
+from mcpyard.hub.guards.policy import Policy
+from mcpyard.hub.recipe import Scope
 from mcpyard.hub.upstream import Upstream
 from mcpyard.hub.uris import Links
 from mcpyard.hub.view import View
@@ -21,12 +24,15 @@ _REFRESH_SECONDS = 1.0
 
 class Workspace:
     def __init__(
-        self, config: Config, upstreams: dict[str, Upstream], report: Callable[[Note], None]
+        self, scope: Scope, config: Config, pins: Pins, report: Callable[[Note], None]
     ) -> None:
+        self.scope = scope
         self.config = config
-        self.upstreams = upstreams
+        self.pins = pins
+        self.upstreams: dict[str, Upstream] = {}
+        self.reach: Bundles = frozenset()  # It has only the servers that these bundles may use.
         self.report = report
-        self._windows: dict[str | None, Window] = {}
+        self._windows: dict[Bundles, Window] = {}
         self._links = Links()
         self._catalogue: Catalogue | None = None
         self._deadlines: dict[str, float] = {}
@@ -35,7 +41,7 @@ class Workspace:
     def catalogue(self) -> Catalogue:
         if self._catalogue is None:
             listings = {key: upstream.listing for key, upstream in self.upstreams.items()}
-            self._catalogue = Catalogue(self.config, listings, self._links)
+            self._catalogue = Catalogue(self.config, listings, self._links, self.pins)
             for note in self._catalogue.notes:
                 self.report(note)
         return self._catalogue
@@ -44,19 +50,20 @@ class Workspace:
     def is_watched(self) -> bool:
         return any(window.broadcast for window in self._windows.values())
 
-    def window(self, bundle: str | None) -> "Window":
-        if bundle not in self._windows:
-            self._windows[bundle] = Window(self, bundle)
-        return self._windows[bundle]
+    def window(self, bundles: Bundles) -> "Window":
+        if bundles not in self._windows:
+            self._windows[bundles] = Window(self, bundles)
+        return self._windows[bundles]
 
     def reconfigure(self, config: Config, upstreams: dict[str, Upstream]) -> None:
         before, self.config, self.upstreams = self.config.settings, config, upstreams
         self._deadlines.clear()
+        for upstream in upstreams.values():
+            if upstream.entry.pin:
+                self.pins.notice(upstream)
         self.changed()
-        for bundle, window in list(self._windows.items()):
-            entries = (s.bundles.get(bundle or "") for s in (before, config.settings))
-            listed_differently = len({e and (e.search, tuple(e.pinned)) for e in entries}) > 1
-            if listed_differently or before.clients != config.settings.clients:
+        for bundles, window in list(self._windows.items()):
+            if _manner(before, bundles) != _manner(config.settings, bundles):
                 window.broadcast.publish(TOOLS.changed, {})
 
     def changed(self) -> None:
@@ -89,6 +96,12 @@ class Workspace:
                 self._deadlines.pop(key, None)
         if waits:
             await asyncio.gather(*map(self._wait_for, waits, waits.values()))
+        await self.reviewed()
+
+    async def reviewed(self) -> None:
+        """Wait until it is known which tools of pinned servers may be offered."""
+        if self.pins.is_reviewing and any(u.entry.pin for u in self.upstreams.values()):
+            await self.pins.settled()
 
     async def _wait_for(self, upstream: Upstream, seconds: float) -> None:
         try:
@@ -98,13 +111,19 @@ class Workspace:
         self._deadlines.pop(upstream.key, None)
 
 
+def _manner(settings: Settings, bundles: Bundles) -> object:
+    """What makes the same tools be listed in another way."""
+    entries = (settings.bundles.get(name) for name in sorted(bundles or ()))
+    return settings.clients, [entry and (entry.search, entry.pinned) for entry in entries]
+
+
 class Window:
     """One endpoint's hold on a workspace: its current view, and the clients that follow it."""
 
-    def __init__(self, workspace: Workspace, bundle: str | None) -> None:
+    def __init__(self, workspace: Workspace, bundles: Bundles) -> None:
         self.workspace = workspace
         self.broadcast = Broadcast()
-        self._bundle = bundle
+        self._bundles = bundles
         self._view: View | None = None
         self._announced: View | None = None
 
@@ -112,10 +131,11 @@ class Window:
     def view(self) -> View:
         if self._view is None:
             config = self.workspace.config
-            selection = None if self._bundle is None else Selection(self._bundle, config)
-            self._view = View(self.workspace.catalogue, selection)
+            selection = None if self._bundles is None else Selection(self._bundles, config)
+            policy = Policy(config, self.workspace.scope.principal)
+            self._view = View(self.workspace.catalogue, selection, policy)
             self._announced = self._announced or self._view
-            for note in self._view.notes():
+            for note in self._view.notes(config.enabled):
                 self.workspace.report(note)
         return self._view
 
@@ -141,5 +161,5 @@ class Window:
         if not places:
             await self.settle()
             places = self.view.routes.owners(uri) or self.view.routes.guesses(uri)
-        allowed = (place for place in places if self.view.has_resource(*place))
+        allowed = (place for place in places if self.view.in_bundle(*place))
         return [(self.workspace.upstreams[key], own_uri) for key, own_uri in allowed]

@@ -6,6 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from mcpyard.core.call import Call
+from mcpyard.core.exchange import Exchange
 from mcpyard.core.references import follow
 from mcpyard.core.validation import SchemaCheck
 from mcpyard.wire.fields import as_raw, plain
@@ -31,6 +33,22 @@ class UnfitArguments(Exception):
     pass
 
 
+def _read(given: Any) -> Any:
+    try:
+        arguments = None if given is None else _decode(as_raw(given))
+    except (ValueError, ArithmeticError):
+        raise UnfitArguments("They hold a number that is out of range.") from None
+    return {} if arguments is None else arguments
+
+
+def decoded_arguments(call: Call) -> Any:
+    """The call is left with just what is returned, so a key that came twice cannot differ."""
+    arguments = _read(call.params.get("arguments"))
+    if "arguments" in call.params:
+        call.params["arguments"] = Raw(_encode(arguments))
+    return arguments
+
+
 class ArgumentCheck:
     """Compiled at the first call, since most tools in a catalogue are never called."""
 
@@ -50,19 +68,16 @@ class ArgumentCheck:
                 self._fault = str(fault)
         return self._fault
 
-    def apply(self, given: Any) -> Raw:
+    def apply(self, given: Any, exchange: Exchange | None = None) -> Raw:
         """The arguments to forward: those that were checked, so with no key twice."""
-        try:
-            arguments = {} if given is None else _decode(as_raw(given))
-        except (ValueError, ArithmeticError):
-            raise UnfitArguments("They hold a number that is out of range.") from None
-        if arguments is None:
-            arguments = {}
+        arguments = _read(given)
         self.compile()
         if self._check is not None and not self._check.accepts(arguments):
             arguments = self._mend(arguments, [self._schema], 0)
             if problems := self._check.problems(arguments):
                 raise UnfitArguments(" ".join(problems))
+            if exchange:
+                exchange.notes += ("The arguments were mended to fit the tool's schema.",)
         return Raw(_encode(arguments))
 
     def _mend(self, value: Any, schemas: list[Any], depth: int) -> Any:

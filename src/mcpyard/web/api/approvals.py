@@ -1,8 +1,61 @@
 """Calls that wait for approval, and definitions that wait to be accepted."""
 
+from functools import partial
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from mcpyard.core.call import Identity
+from mcpyard.store import approvals, definitions
+from mcpyard.store.approvals import Approval
+from mcpyard.store.definitions import Change
 from mcpyard.web.routes import Route
 from mcpyard.web.station import Station
 
 
+class Decision(Struct, forbid_unknown_fields=True):
+    """`comment` is shown to the caller."""
+
+    approve: bool
+    comment: Annotated[str, Meta(max_length=1000)] | None = None
+
+
+class ChangeQuery(Struct):
+    """With `all`, also the changes that are in force."""
+
+    all: bool = False
+    limit: Annotated[int, Meta(ge=1, le=1000)] = 100
+
+
 def approval_routes(station: Station) -> list[Route]:
-    return []
+    hub = station.hub
+
+    async def list_approvals() -> list[Approval]:
+        """The calls that wait, and those whose decision has yet to be collected."""
+        return await hub.database.run(approvals.open_approvals)
+
+    async def decide(id: str, body: Decision, caller: Identity) -> Approval:
+        """Approve or deny one call."""
+        decide = partial(approvals.decide, approved=body.approve, comment=body.comment)
+        approval = await hub.database.run(lambda db: decide(db, id, caller.principal))
+        await hub.changes.catch_up()
+        return approval
+
+    async def list_changes(query: ChangeQuery) -> list[Change]:
+        """The changed definitions that are withheld, the newest first."""
+        return await hub.database.run(
+            partial(definitions.changes, limit=query.limit, only_withheld=not query.all)
+        )
+
+    async def accept_change(id: str) -> Change:
+        """Offer a withheld tool, with exactly this definition."""
+        change = await hub.database.run(partial(definitions.accept, change_id=id))
+        await hub.changes.catch_up()
+        return change
+
+    return [
+        Route("GET", "/api/approvals", list_approvals),
+        Route("POST", "/api/approvals/{id}", decide),
+        Route("GET", "/api/changes", list_changes),
+        Route("POST", "/api/changes/{id}/accept", accept_change),
+    ]

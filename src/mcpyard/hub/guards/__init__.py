@@ -1,0 +1,1 @@
+"""What stands between a resolved call and its server."""

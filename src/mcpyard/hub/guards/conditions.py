@@ -1,0 +1,100 @@
+"""Whether a call's arguments meet a rule's conditions.
+
+There are three answers. A value that a test cannot judge, such as a number where text is expected,
+counts against the caller: it fits a rule that restricts, and never one that allows.
+"""
+
+import posixpath
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any
+
+from mcpyard.config.policy import Condition, searcher
+
+_NUMBERS = (int, Decimal)
+# A server may expand or decode these, and so reach a place that the text does not show.
+_EXPANDABLE = re.compile(r"\A[~\s]|\s\Z|://|\Afile:|[\0$]|%[0-9A-Fa-f]{2}")
+_DRIVE = re.compile(r"[A-Za-z]:/")
+_UNCLEAR = object()
+
+
+def meets(arguments: Any, when: dict[str, Condition], *, restricts: bool) -> bool:
+    """A list meets a condition that restricts by any item, and one that allows by all of them."""
+    for name, condition in when.items():
+        verdicts = [_judge(value, condition) for value in _values(arguments, name)]
+        if restricts:
+            holds = any(verdict is not False for verdict in verdicts)
+        else:
+            holds = bool(verdicts) and all(verdicts)
+        if not holds:
+            return False
+    return True
+
+
+def _values(holder: Any, path: str | None) -> Iterator[Any]:
+    if isinstance(holder, list):
+        for item in holder:
+            yield from _values(item, path)
+    elif holder is None:
+        return
+    elif path is None:
+        yield holder
+    elif not isinstance(holder, dict):
+        yield _UNCLEAR
+    else:
+        head, _, rest = (path, "", "") if path in holder else path.partition(".")
+        # Some servers, such as those written in Go, read a key in any case.
+        if any(key != head and key.casefold() == head.casefold() for key in holder):
+            yield _UNCLEAR
+        yield from _values(holder.get(head), rest or None)
+
+
+def _judge(value: Any, condition: Condition) -> bool | None:
+    if value is _UNCLEAR:
+        return None
+    verdicts: list[bool | None] = []
+    is_text, is_number = type(value) is str, type(value) in _NUMBERS
+    if condition.one_of is not None:
+        verdicts.append(_is_among(value, condition.one_of))
+    if condition.matches is not None:
+        verdicts.append(searcher(condition.matches)(value) if is_text else None)
+    if condition.under is not None:
+        verdicts.append(_is_under(value, condition.under) if is_text else None)
+    if condition.at_least is not None:
+        verdicts.append(value >= _exact(condition.at_least) if is_number else None)
+    if condition.at_most is not None:
+        verdicts.append(value <= _exact(condition.at_most) if is_number else None)
+    return False if False in verdicts else None if None in verdicts else True
+
+
+def _exact(value: Any) -> Any:
+    return Decimal(str(value)) if type(value) in (int, float) else value
+
+
+def _is_among(value: Any, options: list[Any]) -> bool | None:
+    value = _exact(value)
+    alike = [option for option in map(_exact, options) if type(option) is type(value)]
+    return value in alike if alike else None
+
+
+def _is_under(path: str, folder: str) -> bool | None:
+    """By the text alone, since the server's files may be on another machine."""
+    path, folder = path.replace("\\", "/"), folder.replace("\\", "/")
+    if _EXPANDABLE.search(path) or ".." in path.split("/"):
+        return None  # Where `..` leads depends on links.
+    if _is_absolute(path) != _is_absolute(folder):
+        return None
+    steps, wanted = _steps(path), _steps(folder)
+    if steps[: len(wanted)] == wanted:
+        return True
+    folded = [step.casefold() for step in steps[: len(wanted)]]
+    return None if folded == [step.casefold() for step in wanted] else False
+
+
+def _is_absolute(path: str) -> bool:
+    return path.startswith("/") or _DRIVE.match(path) is not None
+
+
+def _steps(path: str) -> list[str]:
+    return [step for step in posixpath.normpath(path).split("/") if step not in ("", ".")]
