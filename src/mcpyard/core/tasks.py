@@ -29,7 +29,10 @@ def accepting_tasks(caller: Caller) -> Caller:
 
 
 def task_call(call: Call, method: str, task_id: str) -> Call:
-    return Call(method, {"taskId": task_id}, accepting_tasks(call.caller), timeout=call.timeout)
+    caller = accepting_tasks(call.caller)
+    return Call(
+        method, {"taskId": task_id}, caller, timeout=call.timeout, transcript=call.transcript
+    )
 
 
 async def follow_task(handler: Handler, call: Call, task_id: str, answer: Answerer) -> Result:

@@ -35,6 +35,7 @@ from mcpyard.hub.searching import Searching
 from mcpyard.hub.upstream import Upstream
 from mcpyard.hub.view import View
 from mcpyard.hub.workspace import Window, Workspace
+from mcpyard.store.approvals import withdraw_all
 from mcpyard.store.changes import Changes
 from mcpyard.store.database import Database, StoreError
 from mcpyard.store.keys import shared_key
@@ -63,7 +64,7 @@ class Hub:
         open_search: Callable[[SearchSettings, Home], ToolSearch] | None = None,
     ) -> None:
         self.config = config
-        self.service = Service(self, INFO, wants_roots=True, find_bundle=self.bundle)
+        self.service = Service(self, INFO, wants_roots=True)
         self.own_scope = Scope(OWNER.principal, os.getcwd())
         self.workspaces: dict[Scope, Workspace] = {}
         self.database = Database(home.database_file)
@@ -199,6 +200,19 @@ class Hub:
         for listener in self.on_reconfigure:
             await listener()
 
+    async def dismiss(self, principal: str) -> None:
+        """Leave nothing of the principal's running, and nothing for a later one of that name."""
+        async with self._changing:
+            await self._drop([scope for scope in self.workspaces if scope.principal == principal])
+        with suppress(StoreError):  # They expire by themselves.
+            await self.database.run(partial(withdraw_all, principal=principal))
+
+    async def _drop(self, scopes: list[Scope]) -> None:
+        for scope in scopes:
+            del self.workspaces[scope]
+        await self._close_entrances([key for key in self._entrances if key[0] in scopes])
+        self._release_unused_servers()
+
     async def _drop_unused_workspaces(self) -> None:
         """Those in which nothing runs go first; failing that, the oldest that nobody is using."""
         unused = {
@@ -209,10 +223,7 @@ class Hub:
             if not workspace.is_watched and not any(u.calls for u in workspace.upstreams.values())
         }
         dormant = [scope for scope, running in unused.items() if not running]
-        for scope in dormant or list(unused)[:1]:
-            del self.workspaces[scope]
-            await self._close_entrances([key for key in self._entrances if key[0] == scope])
-        self._release_unused_servers()
+        await self._drop(dormant or list(unused)[:1])
         if len(self.workspaces) >= MAX_WORKSPACES:
             raise MCPError(f"{MAX_WORKSPACES} users and projects are active, which is the limit.")
 

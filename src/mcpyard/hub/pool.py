@@ -45,6 +45,7 @@ class Pool:
         }
         self._logins = logins
         self.upstreams: dict[Place, Upstream] = {}
+        logins.attend(self.upstreams)
         self._recipes: dict[Upstream, Recipe] = {}
         self._closing: dict[asyncio.Task[None], str] = {}  # With each server's key.
         self._own_scope = own_scope

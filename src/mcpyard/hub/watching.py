@@ -56,7 +56,7 @@ async def _watch(window: Window, key: str, call: Call) -> Result:
 
 
 def _public_uri(window: Window, key: str, qualified: bool, uri: str) -> str | None:
-    """None if it is not shown: the rules may have changed, or this may lie inside what is watched."""
+    """None if it is not shown: rules may have changed, or it may lie inside what is watched."""
     view = window.view
     if key not in view.markers or not view.has_resource(key, uri):
         return None

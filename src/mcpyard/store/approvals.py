@@ -152,6 +152,12 @@ def decide(
     return _read(connection.execute(approvals.select().filter_by(id=row.id)).one())
 
 
+def withdraw_all(connection: sa.Connection, principal: str) -> None:
+    begin_writing(connection)
+    if connection.execute(approvals.delete().filter_by(principal=principal)).rowcount:
+        announce(connection, APPROVALS)
+
+
 def open_approvals(connection: sa.Connection) -> list[Approval]:
     """Those that wait, and those that are decided but not yet collected. The oldest comes first."""
     column = approvals.c

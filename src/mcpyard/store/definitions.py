@@ -50,7 +50,9 @@ def review(
 ) -> list[Change]:
     """`tools` has each name and definition by its digest. A server's first list is trusted."""
     begin_writing(connection)
-    brief = sa.select(_column.id, _column.tool, _column.status).filter_by(server=server)
+    brief = sa.select(_column.id, _column.tool, _column.status, _column.seen_at).filter_by(
+        server=server
+    )
     known = connection.execute(brief.order_by(_column.seen_at)).all()
     if not pinned:  # What was withheld is in use now, and stays so if it is pinned again.
         for row in known:
@@ -83,7 +85,7 @@ def review(
 def _prune(connection: sa.Connection, past: list[sa.Row[Any]], room: int) -> None:
     """Withheld versions are counted apart, so that a flood of them drops none that is accepted."""
     counts: Counter[tuple[bytes, bool]] = Counter()
-    for row in sorted(reversed(past), key=lambda row: row.status == "withheld"):
+    for row in sorted(past, key=lambda row: (row.status == "withheld", -row.seen_at)):
         kind = row.tool, row.status == "withheld"
         counts[kind] += 1
         if counts[kind] >= _VERSIONS_KEPT or room <= 0:

@@ -30,7 +30,7 @@ class Station:
     async def running(self, *, open_own: bool) -> AsyncIterator[None]:
         """With `open_own`, the servers of the hub's own project are listed at once."""
         hub, background = self.hub, Background()
-        async with hub, self.audit, self.monitor, self.agents:
+        async with self.audit, hub, self.monitor, self.agents:
             if open_own:
                 background.spawn(hub.open(hub.own_scope))
             background.spawn(self.source.follow(hub))

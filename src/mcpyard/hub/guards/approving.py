@@ -145,9 +145,8 @@ class Approving:
                 )
             )
         if approval.status == "denied":
-            raise Refusal(
-                f"{_name(approval)} was {verdict}, and has not run. {approval.comment or ''}".strip()
-            )
+            comment = f" {approval.comment}" if approval.comment else ""
+            raise Refusal(f"{_name(approval)} was {verdict}, and has not run.{comment}")
         return True
 
 

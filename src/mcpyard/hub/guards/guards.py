@@ -95,7 +95,8 @@ class Guards:
     ) -> Ticket | InputRequired | None:
         """Raises if the call may not go on. A ticket says that it goes on by an approval."""
         exchange = call.exchange
-        assert exchange and exchange.server
+        assert exchange
+        key = exchange.server or ""
         arguments = decoded_arguments(inner) if ruling else None
         number, rule = (ruling and ruling.decide(arguments)) or (0, None)
         if rule and rule.action == "deny":
@@ -115,12 +116,10 @@ class Guards:
             raise invalid_state()
         exchange.notes += (f"Rule {number} asks for approval.",)
         settings = workspace.config.settings.approvals
-        ticket, question = await self._approving.begin(
-            inner, exchange.server, workspace.scope, rule, settings
-        )
+        ticket, question = await self._approving.begin(inner, key, workspace.scope, rule, settings)
         if question is None:
             return ticket
-        asking = Continuation(exchange.id, exchange.round, exchange.server, asking=ticket)
+        asking = Continuation(exchange.id, exchange.round, key, asking=ticket)
         return InputRequired(
             {QUESTION_KEY: question}, asking.sealed(self.sealer, call, settings.expiry)
         )
