@@ -6,12 +6,15 @@ import re
 from functools import cached_property
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from mcpyard.config.documents import decoded, read_bytes
 from mcpyard.config.home import Home
 from mcpyard.config.model import ServerEntry
+from mcpyard.config.sandbox import Sandbox
 from mcpyard.transport.dialing import Address, Command, Target, is_url
 from mcpyard.transport.memory import Serving
-from mcpyard.wire.errors import ConfigError
+from mcpyard.wire.errors import ConfigError, ConnectionFailed
 from mcpyard.wire.fields import Fields
 from mcpyard.wire.headers import TOKEN
 
@@ -30,6 +33,7 @@ class Launch:
 
     def __init__(self, source: Path | None, key: str, entry: ServerEntry, project: str) -> None:
         self.where = f'{source}: server "{key}"' if source else f'server "{key}"'
+        self._sources = [source] if source else []  # The files that settings came from.
         self._key = key
         self._entry = entry
         self._project = project
@@ -39,6 +43,19 @@ class Launch:
 
     def target(self, builtin: Serving | None = None) -> Target:
         """Raises ConfigError, for instance if a variable is not set."""
+        target = self.unconfined_target(builtin)
+        sandbox = self.sandbox()
+        if sandbox is None:
+            return target
+        try:
+            return replace(target, place=self._confined(target.place, sandbox))
+        except (ConfigError, ConnectionFailed) as error:
+            reason = self.unconfined_target(builtin).redact(error.message)
+            where = self.where + ', key "sandbox"' * isinstance(error, ConfigError)
+            raise ConfigError(f"{where}: {reason}") from None
+
+    def unconfined_target(self, builtin: Serving | None = None) -> Target:
+        """For telling one server from another. Only `target` may be started."""
         entry = self._entry
         self._load_environment()
         place = builtin or (self._address(entry.url) if entry.url else self._command())
@@ -50,6 +67,41 @@ class Launch:
             self._load_environment()
         folders = (self.expand(root, "roots") for root in self._entry.roots)
         return [{"uri": f if "://" in f else Path(self._absolute(f)).as_uri()} for f in folders]
+
+    def sandbox(self) -> Sandbox | None:
+        """With its variables expanded. Relative paths are still relative."""
+        sandbox = self._entry.sandbox
+        if sandbox is None:
+            return None
+        self._load_environment()
+        read, write = (
+            [os.path.expanduser(self.expand(path, f"sandbox.{key}")) for path in paths]
+            for key, paths in (("read", sandbox.read), ("write", sandbox.write))
+        )
+        return replace(sandbox, read=read, write=write)
+
+    def _confined(self, place: object, sandbox: Sandbox) -> Command:
+        from mcpyard.transport.sandbox.plan import Confinement, confined
+
+        if not isinstance(place, Command):
+            raise ConfigError('Only a server with a "command" can be confined. Take this key out.')
+        if "" in sandbox.read + sandbox.write:
+            raise ConfigError('A path is empty. For the working directory, write ".".')
+        self.roots()  # They too may come from a file.
+        home = Home.find()
+        hidden = [home.settings, home.state, home.cache]
+        # The last two may be links that lead out of the home.
+        hidden += filter(os.path.exists, [*self._sources, home.config_file, variables_file(home)])
+        rules = Confinement(
+            read=[os.path.join(place.cwd or "", path) for path in sandbox.read],
+            write=[os.path.join(place.cwd or "", path) for path in sandbox.write],
+            network=sandbox.network,
+            memory_mb=sandbox.max_memory_mb,
+            processes=sandbox.max_processes,
+            hidden=hidden,
+            caches=home.cache / "sandboxes",
+        )
+        return confined(place, rules, self.where)
 
     def _load_environment(self) -> None:
         self._own = {}
@@ -160,6 +212,7 @@ class Launch:
         return {name: value for name, value in values.items() if value is not None}
 
     def _text_of(self, path: str, key: str) -> str:
+        self._sources.append(Path(path))
         try:
             if os.path.exists(path) and not os.path.isfile(path):  # A pipe would block the hub.
                 raise ConfigError(f"{path} is not a regular file.")

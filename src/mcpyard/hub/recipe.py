@@ -39,7 +39,7 @@ def recipe_for(config: Config, key: str, scope: Scope) -> Recipe:
     uses_project = False
     try:
         launch = Launch(config.path, key, entry, scope.project)
-        place = None if entry.builtin else launch.target().place
+        place = None if entry.builtin else launch.unconfined_target().place
         if isinstance(place, Command):
             paths = [os.path.join(place.cwd or "", word) for word in place.argv]
             # With the project's path left out, one project's listing can stand in for another's.
@@ -50,6 +50,8 @@ def recipe_for(config: Config, key: str, scope: Scope) -> Recipe:
         else:
             settings.append(place)
         settings.append(launch.roots())
+        if (sandbox := launch.sandbox()) is not None:
+            settings.append(sandbox)
     except ConfigError as error:
         settings.append(error.message)
     # `ascii`, because a path or a variable may hold bytes that are no text.

@@ -1,0 +1,1 @@
+"""Running a child under bubblewrap. `plan` decides what it gets, and `warden` runs it."""
