@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from mcpyard import ClientGroup
-from tests.support.programs import entry, write_config
+from tests.support.programs import entry
 
 PROBE = Path(__file__).with_name("probe.py")
 PYTHON = os.path.realpath(sys.executable)
@@ -36,15 +36,19 @@ class Inside:
         return await self.value(f"open({str(path)!r}, 'w').write('x') and 'written'")
 
 
+def _group(server):
+    """The configuration file goes in the working directory."""
+    return ClientGroup(put(Path("mcp.json"), json.dumps({"mcpServers": {"box": server}})))
+
+
 @asynccontextmanager
 async def started(server):
-    """In the working directory, which also gets the configuration file."""
-    async with ClientGroup(write_config(Path.cwd(), {"box": server})) as group:
+    async with _group(server) as group:
         yield Inside(group["box"])
 
 
 async def refusal(server):
-    async with ClientGroup(write_config(Path.cwd(), {"box": server})) as group:
+    async with _group(server) as group:
         return group.failures["box"].message
 
 

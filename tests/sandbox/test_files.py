@@ -59,7 +59,7 @@ async def test_the_hubs_files_are_masked_under_a_named_path(project, user, monke
     server = probe(**{key: ["~", "~/.config/mcpyard/token"]})
     async with started(server | {"envFile": ".env", "env": {"C": "${file:keys/api}"}}) as box:
         assert await box.value("os.environ['B'] + os.environ['C']") == "2secret"
-        for file in [*files, *project.glob("mcp-*.json"), user / ".cache/mcpyard/new"]:
+        for file in [*files, project / "mcp.json", user / ".cache/mcpyard/new"]:
             assert await box.read(file) in (MISSING, DENIED), file
             assert await box.write(file) in (READ_ONLY, DENIED), file
             for place in [file, *file.parents[:2]]:

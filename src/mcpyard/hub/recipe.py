@@ -33,7 +33,7 @@ class Recipe(Struct, frozen=True):
 
 def recipe_for(config: Config, key: str, scope: Scope) -> Recipe:
     entry = config.servers[key]
-    settings: list[object] = [entry.builtin, entry.protocol]
+    settings: list[object] = [entry.builtin, entry.protocol, entry.sampling, entry.elicitation]
     if entry.builtin == "agents":
         settings.append(config.settings.agents)
     uses_project = False

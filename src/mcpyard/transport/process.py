@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import cast
 
+from mcpyard.core.background import within
 from mcpyard.core.warnings import Warnings
 from mcpyard.era.outbound.channel import Channel, ProcessEnded, Receiver
 from mcpyard.transport.environment import child_environment, locate
@@ -190,13 +191,13 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
 
     async def _exits_within(self, seconds: float) -> bool:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._exited.wait(), seconds)
+            await within(seconds, self._exited.wait())
         return self._exited.is_set()
 
     async def _last_words(self) -> None:
         """What it wrote before it died may still be in the pipes."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._drained.wait(), _LAST_WORDS_SECONDS)
+            await within(_LAST_WORDS_SECONDS, self._drained.wait())
         self._read_stderr(b"\n")
 
     def _signal(self, *, force: bool) -> None:

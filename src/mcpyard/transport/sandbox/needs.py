@@ -95,9 +95,11 @@ class Needs:
         for word in arguments:
             if word in ("-c", "-e", "-m"):
                 break
+            if word.startswith("-"):
+                continue
             # Not just any file: `--env-file .env` also names one.
             path = self._cwd / word
-            if os.path.isfile(path) and (_SCRIPT.fullmatch(word) or _shebang(path)):
+            if _SCRIPT.fullmatch(word) or (os.path.isfile(path) and _shebang(path)):
                 return path
         return None
 

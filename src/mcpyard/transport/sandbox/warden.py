@@ -249,7 +249,7 @@ def _prepare_cache(plan: Json) -> None:
     cache = plan["cache"]
     caches = os.path.dirname(cache)
     os.makedirs(caches, 0o700, exist_ok=True)
-    os.makedirs(f"{cache}/files", exist_ok=True)
+    os.makedirs(cache, exist_ok=True)
     os.utime(cache)
     fcntl.flock(os.open(cache, os.O_RDONLY), fcntl.LOCK_SH)  # In use for as long as we live.
     for other in os.scandir(caches):
@@ -259,14 +259,16 @@ def _prepare_cache(plan: Json) -> None:
                 shutil.rmtree(other)
     with open(f"{cache}/state", "a+") as state:
         fcntl.flock(state, fcntl.LOCK_EX)
-        is_new = not os.fstat(state.fileno()).st_size
-        if is_new and "fetch" in plan:
+        if os.fstat(state.fileno()).st_size:
+            return
+        shutil.rmtree(f"{cache}/files", ignore_errors=True)  # A download that was cut short.
+        os.mkdir(f"{cache}/files")
+        if "fetch" in plan:
             print("Downloading the server, since it will have no network.", file=sys.stderr)
             with ExitStack() as stack:
                 if Sandbox(plan, plan["fetch"], stack).run(is_server=False):
                     raise Breach("It could not be downloaded. Install it, and run it by its path.")
-        if is_new:  # Once a server has written here, nothing here may run with the network.
-            state.write("used")
+        state.write("used")  # What a server may have changed is never fetched into again.
 
 
 def main() -> int | str:
