@@ -16,9 +16,9 @@ from tests.support.registry import OFFICIAL, Api, package, path_of, server_json
 
 
 @pytest.fixture(scope="module")
-def api(tmp_path_factory):
+def api(tmp_path_factory, store_env):
     folder = tmp_path_factory.mktemp("registry")
-    with Hub(folder, {}, env={"MCPYARD_HOME": str(folder)}) as hub:
+    with Hub(folder, {}, env=store_env) as hub:
         yield Api(hub)
 
 
@@ -200,3 +200,19 @@ def test_the_registry_is_whole_after_a_kill_in_mid_write(start_hub, home):
     assert len(api.listed("version=latest")) == len({entry[0] for entry in kept})
     with closing(sqlite3.connect(home / "mcpyard.db")) as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+
+
+def test_order_and_cursors_go_by_code_point_and_nul_finds_nothing(api):
+    names = ["order-B", "order-a", "order.Z", "order_c", "orderA"]
+    api.publish(*(server_json(name) for name in reversed(names)))
+
+    found, cursor = [], ""
+    while cursor is not None:
+        page = api.ok("GET", f"/v0.1/servers?search=/ORDER&limit=2&cursor={cursor}")
+        found += [entry["server"]["name"].partition("/")[2] for entry in page["servers"]]
+        cursor = page["metadata"].get("nextCursor")
+
+    assert found == names
+    assert api.send("GET", "/v0.1/servers/com.example/a%00/versions")[0] == 404
+    assert api.send("GET", "/v0.1/servers?text=%00")[0] == 400
+    assert api.send("POST", "/v0.1/publish", server_json("nul", description="a\0"))[0] == 400

@@ -15,16 +15,16 @@ KEYED = [{"name": "API_KEY", "isRequired": True, "isSecret": True}]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, store_env):
     folder = tmp_path_factory.mktemp("enabling")
     stand_in_runners(folder / "bin")
     return folder
 
 
 @pytest.fixture(scope="module")
-def hub(folder):
+def hub(folder, store_env):
     env = {
-        "MCPYARD_HOME": str(folder),
+        **store_env,
         "PATH": f"{folder}/bin:{os.environ['PATH']}",
         "VAULT": "from-the-vault",
     }
@@ -43,8 +43,8 @@ def api(hub):
 
 
 @pytest.fixture
-def run(hub, folder):
-    env = os.environ | {"MCPYARD_HOME": str(folder), "MCPYARD_TOKEN": TOKEN}
+def run(hub, store_env):
+    env = os.environ | store_env | {"MCPYARD_TOKEN": TOKEN}
     return lambda *words, **options: mcpyard(*words, env=env, **options)
 
 

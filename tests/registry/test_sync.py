@@ -13,7 +13,8 @@ from tests.support.registry import Api, package, path_of, server_json
 
 @pytest.fixture
 def source(tmp_path, cleanup):
-    return cleanup.enter_context(Hub(tmp_path, {}, env={"MCPYARD_HOME": str(tmp_path / "source")}))
+    env = {"MCPYARD_HOME": str(tmp_path / "source"), "MCPYARD_DATABASE_URL": ""}
+    return cleanup.enter_context(Hub(tmp_path, {}, env=env))
 
 
 def sync(url, *words):
@@ -26,7 +27,7 @@ def counts(done):
     return [report[key] for key in ("read", "added", "updated", "skipped")]
 
 
-def test_only_changes_are_read_again_and_local_entries_are_safe(source, start_hub):
+def test_only_changes_are_read_again_and_local_entries_are_safe(source, start_hub, each_database):
     theirs, ours = Api(source), Api(start_hub({}))
     ours.publish(server_json("ours", packages=[package()]))
     theirs.publish(

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Self
 
+from mcpyard.audit.admin import Attempt, Change
 from mcpyard.audit.refusals import Refusal, Refusals
 from mcpyard.audit.retention import prune
 from mcpyard.audit.wording import KINDS, Wording
@@ -68,6 +70,29 @@ class AuditLog:
         """An HTTP request was turned away. It is cheap, and safe to call for each of a flood."""
         if self._settings.enabled:
             self._refusals.add(Refusal(principal or "", address[:64], path[:200], reason[:200]))
+
+    @asynccontextmanager
+    async def changing(self, change: Change) -> AsyncIterator[None]:
+        """Records what comes of the block. In strict mode it runs only if that can be done."""
+        if not self._settings.enabled:
+            yield
+            return
+        attempt = Attempt(change, self._secrets, self._settings)
+        started = [attempt.started()] if self._settings.strict else []
+        failure: BaseException | None = None
+        try:
+            if started:
+                self._hand_over(*started)
+                if not await self._writer.committed():
+                    raise StoreError(f"Nothing was changed. {self.fault}")
+            yield
+        except BaseException as error:
+            failure = error
+            raise
+        finally:
+            self._hand_over()
+            self._writer.add([attempt.ended(failure)], started)
+        await self._writer.committed()
 
     async def flush(self) -> bool:
         """Whether all that has happened so far is now in the database."""

@@ -90,6 +90,16 @@ class Records:
             found.append(record)
         return AuditPage(found[:limit], found[-2].seq if found[limit:] else None, extent.stop - 1)
 
+    async def newest(self, places: range, count: int | None) -> range:
+        """The end of the places, which holds at most so many records."""
+        if count is None:
+            return places
+        start, found = places.stop, 0
+        async for record in self.within(places[::-1], count + 1):
+            found += 1
+            start = record.seq + 1
+        return range(start, places.stop) if found > count else places
+
     async def within(self, places: range, limit: int | None = None) -> AsyncIterator[Record]:
         left = len(places) if limit is None else limit
         while places and left:

@@ -17,8 +17,7 @@ from mcpyard.wire.fields import Fields, field
 
 KINDS = {methods.CALL_TOOL: "tool", methods.READ_RESOURCE: "resource", methods.GET_PROMPT: "prompt"}
 
-_NAME_LENGTH = 1000
-_REASON_LENGTH = 1000
+_TEXT_LENGTH = 1000
 _DETAILS_LENGTH = 32 * 1024
 
 
@@ -26,7 +25,7 @@ class Wording:
     def __init__(self, secrets: Iterable[str], argument_bytes: int) -> None:
         self._masker = Masker(secrets)
         self._argument_bytes = argument_bytes
-        self._familiar = lru_cache(maxsize=1024)(self._text)
+        self._familiar = lru_cache(maxsize=1024)(self.text)
 
     def of_exchange(self, exchange: Exchange, outcome: str) -> Row:
         """The name and arguments are those that the server got, if it got any."""
@@ -60,7 +59,7 @@ class Wording:
             name=self._label(name),
             outcome=outcome,
             duration=int(exchange.seconds * 1e6),
-            reason="" if outcome == "ok" else self._text(_reason(exchange), _REASON_LENGTH),
+            reason="" if outcome == "ok" else self.text(_reason(exchange)),
             arguments=self._arguments(arguments),
             details=self._masker.json(details, _DETAILS_LENGTH) if details else "",
         )
@@ -89,10 +88,10 @@ class Wording:
             time=time.time_ns() // 1000,
             id=os.urandom(8).hex(),
             kind=kind,
-            principal=self._text(principal),
-            name=self._text(name),
-            outcome=self._text(outcome),
-            reason=self._text(reason, _REASON_LENGTH),
+            principal=self.text(principal),
+            name=self.text(name),
+            outcome=self.text(outcome),
+            reason=self.text(reason),
             arguments=self._arguments(arguments),
             details=self._masker.json(details, _DETAILS_LENGTH) if details else "",
         )
@@ -103,10 +102,10 @@ class Wording:
         return self._masker.json(arguments, self._argument_bytes)
 
     def _label(self, text: str) -> str:
-        return self._familiar(text) if len(text) < 200 else self._text(text)
+        return self._familiar(text) if len(text) < 200 else self.text(text)
 
-    def _text(self, text: str, limit: int = _NAME_LENGTH) -> str:
-        return self._masker.text(text, limit).replace("\0", "\N{SYMBOL FOR NULL}")
+    def text(self, text: str) -> str:
+        return self._masker.text(text, _TEXT_LENGTH).replace("\0", "\N{SYMBOL FOR NULL}")
 
 
 def _string(fields: Fields, key: str) -> str:

@@ -1,8 +1,126 @@
 """`mcpyard audit`."""
 
+import asyncio
+import re
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import Any, get_args
+
 import click
+
+from mcpyard.audit.export import csv_heading, csv_line, inert, json_line
+from mcpyard.audit.records import AuditFilter, Kind, Record, Records
+from mcpyard.cli.terminal import say
+from mcpyard.config.home import Home
+from mcpyard.core.faults import converted
+from mcpyard.store.database import Database, StoreError
+from mcpyard.transport import loop
+from mcpyard.wire.fields import encode, present
+
+_SHOWN = 50
+_SHOWN_LENGTH = 200
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def _moment(context: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    try:
+        if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text):
+            return datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: float(ago[1])})
+        return datetime.fromisoformat(text).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise click.BadParameter("write it like 15m, 2h, 7d or 2026-03-01T09:30.") from None
 
 
 @click.command()
-def audit() -> None:
-    raise click.ClickException("This command is not built yet.")
+@click.option("--kind", type=click.Choice(get_args(Kind)), help="Only this kind of record.")
+@click.option("--principal", metavar="NAME", help="Only what this caller did.")
+@click.option("--server", metavar="KEY", help="Only what went to this server.")
+@click.option("--name", metavar="PATTERN", help="A tool, prompt or URI, as in 'db__*'.")
+@click.option("--outcome", metavar="WORD", help="Such as ok, error, failed or refused.")
+@click.option("--id", metavar="ID", help="The rounds of one call, and its approval.")
+@click.option("--text", help="Only records with this in their name, reason, arguments or details.")
+@click.option("--since", metavar="WHEN", callback=_moment, help="As in 15m, 7d or 2026-03-01.")
+@click.option("--until", metavar="WHEN", callback=_moment, help="Only records before this.")
+@click.option("--after", metavar="SEQ", type=click.IntRange(0), help="Go on from that record.")
+@click.option("-n", "--limit", type=click.IntRange(0), help="Only the newest so many.")
+@click.option("-f", "--follow", is_flag=True, help="Then print records as they are written.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+def audit(
+    after: int | None, limit: int | None, follow: bool, as_json: bool, as_csv: bool, **keys: Any
+) -> None:
+    """Show who did what, the oldest first. It needs no running hub.
+
+    You see the newest 50 records that match. With --json, --csv, --since or --after, all of them.
+    """
+    if as_json and as_csv:
+        raise click.UsageError("Choose one of --json and --csv.")
+    wanted = converted(present(**keys), AuditFilter)
+    is_glance = limit is None and not (as_json or as_csv or wanted.since or after is not None)
+    form = json_line if as_json else csv_line if as_csv else _line
+
+    async def main() -> None:
+        database = Database(Home.find().database_file)
+        try:
+            records = Records(database, wanted)
+            extent = await records.extent()
+            places = range(max(extent.start, (after or 0) + 1), extent.stop)
+            newest = await records.newest(places, _SHOWN if is_glance else limit)
+            _write(csv_heading() if as_csv else "")
+            is_empty = True
+            async for record in records.within(newest):
+                _write(form(record))
+                is_empty = False
+            sys.stdout.flush()
+            if follow:
+                await _follow(records, max(after or 0, extent.stop - 1), form)
+            elif is_empty:
+                say("No record matches." if extent else "The audit log is empty.")
+            elif is_glance and newest != places:
+                say(f"Those are the newest {_SHOWN}. For more, use --limit or --since.")
+        finally:
+            await database.close()
+
+    if follow:
+        with suppress(KeyboardInterrupt):
+            loop.run(main())
+    else:
+        loop.run(main())
+
+
+async def _follow(records: Records, after: int, form: Callable[[Record], str]) -> None:
+    complaint = None
+    while True:
+        try:
+            async for record in records.following(after):
+                _write(form(record))
+                sys.stdout.flush()
+                after, complaint = record.seq, None
+        except StoreError as error:
+            if complaint is None:
+                say(complaint := f"{error.message} Waiting for it.")
+            await asyncio.sleep(1)
+
+
+def _write(text: str) -> None:
+    """An export is UTF-8 whatever the locale."""
+    sys.stdout.buffer.write(text.encode())
+
+
+def _line(record: Record) -> str:
+    details = record.arguments or record.details
+    remarks = [encode(details).decode() if details else "", record.reason or ""]
+    parts = [
+        f"{record.time.astimezone():%Y-%m-%d %H:%M:%S}",
+        f"{record.principal or '-':8}",
+        f"{record.kind:8}",
+        f"{record.outcome:8}",
+        f"{record.duration_ms:6.0f} ms",
+        record.name,
+        *(text[:_SHOWN_LENGTH] + "…" * bool(text[_SHOWN_LENGTH:]) for text in remarks if text),
+    ]
+    return inert("  ".join(parts)) + "\n"

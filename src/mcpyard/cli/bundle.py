@@ -34,7 +34,7 @@ def _line(found: Bundle) -> str:
 @json_option
 def list_(as_json: bool) -> None:
     """List the bundles of the configuration and of the database."""
-    found = at_desk(lambda desk: desk.bundles.all())
+    found = at_desk(lambda desk: desk.bundles.all(), only_reads=True)
     report(found, as_json, list(map(_line, found)))
     if not found:
         say("There are no bundles. See `mcpyard bundle set -h`.")
@@ -51,7 +51,7 @@ def show(name: str, as_json: bool) -> None:
         async with Hub(desk.source.read(), desk.home, on_note=lambda note: say(str(note))) as hub:
             return found, await hub.bundle_contents(name)
 
-    found, contents = at_desk(work)
+    found, contents = at_desk(work, only_reads=True)
     lines = [_line(found)]
     for kind, items in contents.items():
         lines += [f"{kind}:", *(f"  {one_line(item)}" for item in items)] if items else []

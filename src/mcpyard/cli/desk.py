@@ -1,15 +1,20 @@
-"""What the `registry` and `bundle` commands work with, whether or not a hub is running."""
+"""What commands that use the database work with, whether or not a hub is running."""
 
+import json
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import click
 import msgspec
 from msgspec import Struct
 
+from mcpyard.audit.admin import Change, recording
 from mcpyard.cli.terminal import log_to_stderr, show, show_json
 from mcpyard.cli.visiting import errand
 from mcpyard.config.home import Home
+from mcpyard.core.call import OWNER
 from mcpyard.hub.reloading import Source
 from mcpyard.hub.status import ServerStatus
 from mcpyard.registry.bundles import Bundles
@@ -17,6 +22,7 @@ from mcpyard.registry.enabling import Enabling
 from mcpyard.registry.entries import Entries
 from mcpyard.store.database import Database
 from mcpyard.transport import loop
+from mcpyard.wire.errors import ConfigError, MCPError
 
 T = TypeVar("T")
 
@@ -40,8 +46,11 @@ class Desk(Struct):
         return Bundles(self.database, self.source.read_file())
 
 
-def at_desk(work: Callable[[Desk], Awaitable[T]]) -> T:
-    """When it returns, a running hub has taken up whatever the work changed."""
+def at_desk(work: Callable[[Desk], Awaitable[T]], *, only_reads: bool = False) -> T:
+    """When it returns, a running hub has taken up whatever the work changed.
+
+    Work that writes gets an audit record. So does work that fails, unless it `only_reads`.
+    """
     log_to_stderr()
     home = Home.find()
 
@@ -50,13 +59,33 @@ def at_desk(work: Callable[[Desk], Awaitable[T]]) -> T:
         file = Path(status["config"]) if status.get("config") else None
         health = msgspec.convert(status.get("servers", []), list[ServerStatus])
         database = Database(home.database_file)
+        if status.get("database", "").startswith("postgresql:") and not database.is_shared:
+            raise MCPError(f"The hub uses {status['database']}. Set MCPYARD_DATABASE_URL here too.")
+        desk = Desk(home, database, Source(file, home, hosts_registry=True), health)
         try:
-            return await work(Desk(home, database, Source(file, home, hosts_registry=True), health))
+            async with nullcontext() if only_reads else _audited(desk):
+                return await work(desk)
         finally:
             await database.close()
             await errand(home, "refresh")
 
     return loop.run(main())
+
+
+def _audited(desk: Desk) -> AbstractAsyncContextManager[None]:
+    with suppress(ConfigError):  # Then the defaults apply.
+        desk.source.read_file()
+    context = click.get_current_context()
+    words = context.command_path.removeprefix(context.find_root().command_path)
+    given = {
+        name: json.loads(
+            json.dumps(value, default=str, ensure_ascii=False).encode(errors="replace")
+        )
+        for name, value in context.params.items()
+        if value and name != "as_json"
+    }
+    change = Change(OWNER.principal, "cli", f"mcpyard{words}", given, {})
+    return recording(change, desk.database, desk.source.file, desk.home)
 
 
 def report(value: Any, as_json: bool, lines: list[str]) -> None:

@@ -38,7 +38,7 @@ def enable(
     """Add a server, or a bundle with its servers, to the hub. You first see what would run."""
     name, _, version = entry.partition("@")
     choice = Choice(name, version or "latest", key, via, _values(settings), replace)
-    plan = at_desk(lambda desk: desk.enabling.plan(choice))
+    plan = at_desk(lambda desk: desk.enabling.plan(choice), only_reads=dry_run)
     if dry_run:
         report(plan, as_json, _describe(plan))
         return
@@ -117,7 +117,7 @@ def disable(key: str, as_json: bool) -> None:
 @json_option
 def enabled(as_json: bool) -> None:
     """List the enabled servers, with their state in the running hub."""
-    found = at_desk(lambda desk: desk.enabling.enabled(desk.health))
+    found = at_desk(lambda desk: desk.enabling.enabled(desk.health), only_reads=True)
     lines = []
     for server in found:
         lines += [f"{server.key}: {server.name}@{server.version}", f"  Runs: {server.runs}"]

@@ -63,7 +63,7 @@ def list_(
                 break
         return found
 
-    found = at_desk(work)
+    found = at_desk(work, only_reads=True)
     report(Page(found, PageMeta(len(found))), as_json, list(map(_line, found)))
     if query.cursor:
         say("There are more. Narrow the search, or raise --limit.")
@@ -81,7 +81,9 @@ def list_(
 def show(entry: str, as_json: bool) -> None:
     """Show one version's server.json. The default is the latest."""
     name, _, version = entry.partition("@")
-    found = at_desk(lambda desk: desk.entries.get(name, version or "latest", with_deleted=True))
+    found = at_desk(
+        lambda desk: desk.entries.get(name, version or "latest", with_deleted=True), only_reads=True
+    )
     document = json.dumps(json.loads(bytes(found.server)), indent=2, ensure_ascii=False)
     report(found, as_json, [_line(found), document])
 

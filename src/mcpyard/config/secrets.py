@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from urllib.parse import unquote, urlsplit
 
 from mcpyard.config.home import Home
 from mcpyard.config.launch import Launch
@@ -12,8 +13,11 @@ from mcpyard.wire.fields import plain
 
 
 def known_secrets(config: Config, home: Home, project: str) -> set[str]:
-    """The owner's token, and what the configuration gives to servers and models."""
+    """The owner's token, the database's password, and what servers and models are given."""
     found = {os.environ.get("MCPYARD_TOKEN", "").strip()}
+    with suppress(ValueError):
+        password = urlsplit(os.environ.get("MCPYARD_DATABASE_URL", "")).password or ""
+        found |= {password, unquote(password)}
     with suppress(OSError, ValueError):
         found.add(home.token_file.read_text().strip())
     launches = [Launch(config.path, key, entry, project) for key, entry in config.enabled.items()]

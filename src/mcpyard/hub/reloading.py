@@ -13,7 +13,7 @@ from mcpyard.config.reading import read_config
 from mcpyard.hub.hub import Hub
 from mcpyard.hub.joining import joined
 from mcpyard.store.additions import ADDITIONS, Additions, read_additions
-from mcpyard.store.database import Database, StoreError
+from mcpyard.store.database import Database, StoreError, database_exists
 from mcpyard.wire.errors import ConfigError
 
 log = logging.getLogger("mcpyard")
@@ -43,7 +43,7 @@ class Source:
 
     def read(self) -> Config:
         file = self.read_file()
-        if self._database and self._database.exists():
+        if self._database and database_exists(self._database):
             try:
                 self._additions = Database.once(self._database, read_additions)
             except StoreError as error:

@@ -14,6 +14,7 @@ MAX_STRANGERS = 10_000
 STRETCH = 5000  # The most rows that one transaction looks at, so that others soon get a turn.
 
 _ROW_BYTES = 110  # The short columns, and what the database adds.
+_AS_LIKE = str.maketrans({"*": "%", "?": "_", "%": "/%", "_": "/_", "/": "//"})
 _column = audit_records.c
 _ADVANCE = audit_head.update().values(
     seq=audit_head.c.seq + sa.bindparam("rows"),
@@ -70,7 +71,8 @@ def _holds(connection: sa.Connection, row: Row) -> bool:
 
 def remove(connection: sa.Connection, rows: Sequence[Row]) -> None:
     if rows:
-        connection.execute(audit_records.delete().where(_column.seq.in_([r.seq for r in rows])))
+        places, ids = _column.seq.in_([r.seq for r in rows]), _column.id.in_([r.id for r in rows])
+        connection.execute(audit_records.delete().where(places, ids))
 
 
 def extent(connection: sa.Connection) -> range:
@@ -98,7 +100,7 @@ def read(connection: sa.Connection, wanted: Filter, stretch: range, limit: int) 
 def _conditions(wanted: Filter) -> list[sa.ColumnElement[bool]]:
     found: list[sa.ColumnElement[bool]] = []
     if wanted.name:
-        like = wanted.name.translate(str.maketrans({"*": "%", "?": "_"} | _ESCAPES))
+        like = wanted.name.translate(_AS_LIKE)
         found.append(_column.name.ilike(like, escape="/"))
     if wanted.text:
         texts = (_column.name, _column.reason, _column.arguments, _column.details)
@@ -108,9 +110,6 @@ def _conditions(wanted: Filter) -> list[sa.ColumnElement[bool]]:
     if wanted.until is not None:
         found.append(_column.time < wanted.until)
     return found
-
-
-_ESCAPES = {special: f"/{special}" for special in "/%_"}
 
 
 def expired(connection: sa.Connection, before: int, size: int) -> sa.ColumnElement[bool] | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import sqlalchemy as sa
 from msgspec import Struct, structs
 
+from mcpyard.store.clock import begin_writing
 from mcpyard.store.database import Database
 from mcpyard.store.tables.hub import catalogues
 
@@ -42,6 +43,7 @@ class Catalogues:
 
     async def put(self, shelf: Shelf, listing: bytes) -> None:
         def write(connection: sa.Connection) -> None:
+            begin_writing(connection)
             key = structs.asdict(shelf)
             connection.execute(catalogues.delete().filter_by(**key))
             connection.execute(

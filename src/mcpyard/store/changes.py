@@ -1,15 +1,23 @@
 """Telling every hub on a database that something in it has changed."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import sqlalchemy as sa
 
 from mcpyard.config.following import edits
+from mcpyard.core.background import within
 from mcpyard.store.database import Database, StoreError
-from mcpyard.store.tables.base import topics
+from mcpyard.store.tables.base import CHANNEL, topics
+
+log = logging.getLogger("mcpyard")
+
+_RETRY_SECONDS = 1
 
 Follower = Callable[[], Awaitable[None]]
 
@@ -19,6 +27,8 @@ def announce(connection: sa.Connection, topic: str) -> None:
     bump = topics.update().filter_by(name=topic).values(revision=topics.c.revision + 1)
     if not connection.execute(bump).rowcount:
         connection.execute(topics.insert().values(name=topic, revision=1))
+    if connection.dialect.name == "postgresql":
+        connection.execute(sa.select(sa.func.pg_notify(CHANNEL, "")))
 
 
 def _revisions(connection: sa.Connection) -> dict[str, int]:
@@ -48,7 +58,34 @@ class Changes:
 
     async def follow(self) -> None:
         """For what a command, or another hub, has written."""
+        if self._database.is_shared:
+            await self._listen()
         file = self._database.file
         async for _ in edits([file, Path(f"{file}-wal")], [], settle=False):
-            with suppress(StoreError):  # Reported at the start, and by each use of the database.
-                await self.catch_up()
+            await self._try_to_catch_up()
+
+    async def _listen(self) -> NoReturn:
+        database, news, was_away = self._database, asyncio.Event(), False
+        database.on_news = partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
+        try:
+            is_current = False
+            while True:
+                if news.is_set() or not is_current:
+                    news.clear()
+                    is_current = await self._try_to_catch_up()
+                if was_away != bool(fault := database.fault):
+                    was_away = not was_away
+                    log.warning("%s", fault or f"The database {database.name} is back.")
+                with suppress(TimeoutError):
+                    await within(_RETRY_SECONDS, news.wait())
+        finally:
+            database.on_news = None
+
+    async def _try_to_catch_up(self) -> bool:
+        try:
+            await self.catch_up()
+        except StoreError:  # Reported at the start, and by each use of the database.
+            return False
+        except Exception:  # The next change must still be noticed.
+            log.exception("Unexpected error while taking up a change to the database.")
+        return True

@@ -2,28 +2,37 @@
 
 import asyncio
 import os
-import sqlite3
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import sqlalchemy as sa
-from filelock import FileLock
 from sqlalchemy.exc import SQLAlchemyError
 
+from mcpyard.store.sqlite import SQLite
 from mcpyard.store.tables import metadata
 from mcpyard.store.tables.base import clock
-from mcpyard.wire.errors import MCPError
+from mcpyard.wire.errors import ConfigError, MCPError
+
+if TYPE_CHECKING:
+    from mcpyard.store.postgres import Postgres
 
 T = TypeVar("T")
 
 MIGRATIONS = Path(__file__).with_name("migrations")
-_BUSY_SECONDS = 10
 
 
 class StoreError(MCPError):
     """The database cannot be used."""
+
+
+def chosen_url() -> str:
+    return os.environ.get("MCPYARD_DATABASE_URL", "").strip()
+
+
+def database_exists(file: Path) -> bool:
+    return bool(chosen_url()) or file.exists()
 
 
 def _known_revisions() -> list[str]:
@@ -34,19 +43,54 @@ def _known_revisions() -> list[str]:
 class Database:
     """One thread does all the work, so transactions run in the order that they were asked for."""
 
-    def __init__(self, file: Path) -> None:
+    def __init__(self, file: Path, url: str | None = None) -> None:
+        """The URL, by default MCPYARD_DATABASE_URL, selects PostgreSQL in place of the file."""
+        url = chosen_url() if url is None else url
         self.file = file
+        self.is_shared = bool(url)  # On PostgreSQL, where hubs on other machines may use it too.
+        self.on_news: Callable[[], object] | None = None
+        """Called in another thread, when PostgreSQL has announced a change or has come back."""
+        self.tried_to_write = False
+        self._backend = self._postgres(url) if url else SQLite(file)
+        self.name = self._backend.name  # Without the password.
         self._worker = ThreadPoolExecutor(1, "mcpyard-store")
         self._engine: sa.Engine | None = None
+        self._unopened: str | None = None
+
+    def _postgres(self, url: str) -> "Postgres":
+        try:
+            from mcpyard.store.postgres import Postgres
+        except ImportError:
+            raise ConfigError(
+                "MCPYARD_DATABASE_URL needs an extra: "
+                'run pip install ".[postgres]" in mcpyard\'s checkout.'
+            ) from None
+        return Postgres(url, self._pass_on_news)
+
+    def _pass_on_news(self) -> None:
+        if listener := self.on_news:
+            listener()
+
+    @property
+    def url(self) -> str:
+        """For SQLAlchemy, to open another connection. It has the password, so never show it."""
+        return self._backend.url.render_as_string(hide_password=False)
+
+    @property
+    def fault(self) -> str | None:
+        """Why PostgreSQL cannot be used just now. It is kept current from the first use on."""
+        reason = self._backend.fault
+        return self._unusable(reason) if reason else self._unopened
 
     async def run(self, work: Callable[[sa.Connection], T]) -> T:
         """Do the work in one transaction. The first use opens and migrates the database."""
+        self._refuse_if_away()
         return await asyncio.wrap_future(self._worker.submit(self._transact, work))
 
     @classmethod
-    def once(cls, file: Path, work: Callable[[sa.Connection], T]) -> T:
-        """Open, do the work and close, for a program whose event loop is not running yet."""
-        database = cls(file)
+    def once(cls, file: Path, work: Callable[[sa.Connection], T], url: str | None = None) -> T:
+        """Open, do the work and close, for a program whose event loop is not running."""
+        database = cls(file, url)
         try:
             return database._transact(work)
         finally:
@@ -59,33 +103,49 @@ class Database:
     def _dispose(self) -> None:
         if self._engine:
             self._engine.dispose()
+        self._backend.close()
+
+    def _unusable(self, reason: str) -> str:
+        return f"The database {self.name} cannot be used: {reason.rstrip('.')}."
+
+    def _refuse_if_away(self) -> None:
+        if reason := self._backend.fault:
+            raise StoreError(self._unusable(reason))
 
     def _transact(self, work: Callable[[sa.Connection], T]) -> T:
+        self._refuse_if_away()
+        engine = self._engine or self._backend.engine()
         try:
-            self._engine = self._engine or self._open()
-            with self._engine.begin() as connection:
+            if self._engine is None:
+                self._open(engine)
+            with engine.begin() as connection:
                 return work(connection)
-        except (SQLAlchemyError, OSError, sqlite3.Error) as error:
-            cause = getattr(error, "orig", None) or error
-            raise StoreError(f"The database {self.file} cannot be used: {cause}.") from None
+        except (StoreError, SQLAlchemyError, OSError, engine.dialect.loaded_dbapi.Error) as error:
+            reason = self._backend.explain(getattr(error, "orig", None) or error)
+            message = error.message if isinstance(error, StoreError) else self._unusable(reason)
+            if self._engine is None and self.is_shared:
+                self._unopened = message
+            raise StoreError(message) from None
 
-    def _open(self) -> sa.Engine:
-        self.file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        url = sa.URL.create("sqlite", database=str(self.file))
-        engine = sa.create_engine(url, connect_args={"timeout": _BUSY_SECONDS})
-        sa.event.listen(engine, "connect", _configure)
-        sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    def _open(self, engine: sa.Engine) -> None:
         try:
-            # Hubs that share a home may start together.
-            with FileLock(f"{self.file}.lock", timeout=6 * _BUSY_SECONDS):
-                if not self.file.exists():
-                    os.close(os.open(self.file, os.O_CREAT | os.O_WRONLY, 0o600))
-                with engine.begin() as connection:
-                    self._migrate(connection)
+            with self._backend.alone(engine) as connection:
+                self._migrate(connection)
         except BaseException:
             engine.dispose()
             raise
-        return engine
+        sa.event.listen(engine, "before_execute", self._note_statement)
+        self._engine, self._unopened = engine, None
+
+    def _note_statement(
+        self,
+        connection: sa.Connection,
+        statement: object,
+        many: object,
+        one: object,
+        options: object,
+    ) -> None:
+        self.tried_to_write |= getattr(statement, "is_dml", False)
 
     def _migrate(self, connection: sa.Connection) -> None:
         known, current = _known_revisions(), None
@@ -97,7 +157,7 @@ class Database:
             _create(connection, known[-1])
             return
         if current not in known:
-            raise StoreError(f"The database {self.file} is from a newer mcpyard. Upgrade this one.")
+            raise StoreError(f"The database {self.name} is from a newer mcpyard. Upgrade this one.")
         from alembic import command
         from alembic.config import Config
 
@@ -114,9 +174,3 @@ def _create(connection: sa.Connection, revision: str) -> None:
     metadata.create_all(connection)
     connection.execute(version.insert().values(version_num=revision))
     connection.execute(clock.insert().values(id=1, written_at=0))
-
-
-def _configure(connection: Any, record: object) -> None:
-    # The driver would leave changes to tables outside the transaction, and a crash half done.
-    connection.isolation_level = None
-    connection.execute("PRAGMA journal_mode=WAL")

@@ -5,6 +5,7 @@ import inspect
 import re
 import typing
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route as StarletteRoute
 
+from mcpyard.audit.admin import Change
 from mcpyard.core.faults import Conflict, Invalid, NotFound, SourceFailed, converted, parsed
 from mcpyard.store.database import StoreError
 from mcpyard.version import VERSION
@@ -24,10 +26,27 @@ from mcpyard.wire.errors import MCPError
 
 MAX_BODY_BYTES = 1024 * 1024
 
-_STATUSES = {Invalid: 400, NotFound: 404, Conflict: 409, SourceFailed: 502, StoreError: 503}
 _HEADERS = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
 _JSON_LINES = "application/x-ndjson"
 _PARAMETER = re.compile(r"\{(\w+)(?::path)?\}")
+
+
+class _TooLarge(MCPError):
+    pass
+
+
+class _NotJson(MCPError):
+    pass
+
+
+_STATUSES = {
+    NotFound: 404,
+    Conflict: 409,
+    _TooLarge: 413,
+    _NotJson: 415,
+    SourceFailed: 502,
+    StoreError: 503,
+}
 
 
 class Problem(Struct, omit_defaults=True):
@@ -56,24 +75,52 @@ class Route:
             self.hints["return"] = typing.get_args(self.hints["return"])[0]
 
     async def respond(self, station: Station, request: Request) -> Response:
-        arguments = dict(request.path_params)
+        arguments, unfit = dict(request.path_params), None
         try:
-            if "caller" in self.hints:
-                arguments["caller"] = request.scope["identity"]
-            if "query" in self.hints:
-                given = {key: value for key, value in request.query_params.items() if value}
-                arguments["query"] = converted(given, self.hints["query"], strict=False)
-            if "body" in self.hints:
-                arguments["body"] = converted(parsed(await _body(request)), self.hints["body"])
-            if self.streams:
-                lines = _lines(self.function(**arguments), station.stopping)
-                return StreamingResponse(lines, 200, _HEADERS, _JSON_LINES)
-            return _json(await self.function(**arguments))
+            await self._read(request, arguments)
+        except MCPError as error:
+            unfit = error
+        try:
+            async with self._audited(station, request, arguments):
+                if unfit:
+                    raise unfit
+                if self.streams:
+                    lines = _lines(self.function(**arguments), station.stopping)
+                    return StreamingResponse(lines, 200, _HEADERS, _JSON_LINES)
+                return _json(await self.function(**arguments))
         except MCPError as error:
             status = next(
                 (code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400
             )
             return _json(_problem(error), status)
+
+    async def _read(self, request: Request, arguments: dict[str, Any]) -> None:
+        if "\0" in request.scope["path"]:  # PostgreSQL could not even look for it.
+            raise NotFound("There is nothing with a NUL in its name.")
+        if "caller" in self.hints:
+            arguments["caller"] = request.scope["identity"]
+        if "query" in self.hints:
+            given = {key: value for key, value in request.query_params.items() if value}
+            for key in [key for key, value in given.items() if "\0" in value]:
+                raise Invalid(key[:100], "it must have no control characters.")
+            arguments["query"] = converted(given, self.hints["query"], strict=False)
+        if "body" in self.hints:
+            arguments["body"] = converted(parsed(await _body(request)), self.hints["body"])
+
+    def _audited(
+        self, station: Station, request: Request, arguments: dict[str, Any]
+    ) -> AbstractAsyncContextManager[None]:
+        """A body that does not fit its type is left out: nothing tells where its secrets are."""
+        if not self.is_change:
+            return nullcontext()
+        given: dict[str, Any] = {}
+        for part in ("query", "body"):
+            value = msgspec.to_builtins(arguments.get(part) or {}, builtin_types=[msgspec.Raw])
+            given |= value if isinstance(value, dict) else {part: value}
+        name, address = f"{self.verb} {request.scope['path']}", request.client
+        details = {"address": address.host} if address else {}
+        change = Change(request.scope["identity"].principal, "api", name, given, details)
+        return station.audit.changing(change)
 
 
 def _problem(error: MCPError) -> Problem:
@@ -100,12 +147,12 @@ async def _lines(items: AsyncGenerator[Any, None], stopping: asyncio.Event) -> A
 
 async def _body(request: Request) -> bytes:
     if not request.headers.get("content-type", "").lower().startswith("application/json"):
-        raise HTTPException(415, "Send the body with Content-Type: application/json.")
+        raise _NotJson("Send the body with Content-Type: application/json.")
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_BODY_BYTES:
-            raise HTTPException(413, "The body is over the limit of 1 MiB.")
+            raise _TooLarge("The body is over the limit of 1 MiB.")
     return bytes(body)
 
 

@@ -2,14 +2,14 @@
 
 from sqlalchemy import BigInteger, Boolean, Column, Index, LargeBinary, String, Table
 
-from mcpyard.store.tables.base import metadata
+from mcpyard.store.tables.base import metadata, sorted_text
 
 # Times are microseconds since the epoch, which survive the trip through RFC 3339 exactly.
 registry_versions = Table(
     "registry_versions",
     metadata,
-    Column("name", String(200), primary_key=True),
-    Column("version", String(255), primary_key=True),
+    Column("name", sorted_text(200), primary_key=True),
+    Column("version", sorted_text(255), primary_key=True),
     Column("status", String(16), nullable=False),
     Column("status_message", String),
     Column("is_latest", Boolean, nullable=False),
@@ -35,6 +35,6 @@ additions = Table(
     "additions",
     metadata,
     Column("kind", String(16), primary_key=True),  # "servers" or "bundles".
-    Column("key", String(64), primary_key=True),
+    Column("key", sorted_text(64), primary_key=True),
     Column("body", LargeBinary, nullable=False),  # JSON.
 )

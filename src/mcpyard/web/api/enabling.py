@@ -48,7 +48,7 @@ def enabling_routes(station: Station) -> list[Route]:
         return report
 
     return [
-        Route("POST", "/api/registry/plan", plan),
+        Route("POST", "/api/registry/plan", plan, is_change=False),
         Route("POST", "/api/registry/enabled", enable),
         Route("GET", "/api/registry/enabled", list_enabled),
         Route("DELETE", "/api/registry/enabled/{key:path}", disable),

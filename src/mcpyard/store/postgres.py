@@ -1,0 +1,152 @@
+"""The database on a PostgreSQL server, which may go away and come back."""
+
+import selectors
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import Any
+
+import psycopg
+import sqlalchemy as sa
+from psycopg.pq.abc import PGconn
+
+from mcpyard.core.masking import MASK
+from mcpyard.store.tables.base import CHANNEL
+from mcpyard.wire.errors import ConfigError
+
+APPLICATION = "mcpyard"
+
+_MIGRATION_LOCK = int.from_bytes(b"mcpyard")
+_PULSE_SECONDS = 0.5
+_SILENCE_SECONDS = 1.5
+_DEFAULTS = {"connect_timeout": "3", "tcp_user_timeout": "10000", "keepalives_idle": "30"}
+# A hub that freezes in a transaction must not hold up the others for ever.
+_SESSION = "SET lock_timeout = '10s'; SET idle_in_transaction_session_timeout = '15s'"
+
+
+class Postgres:
+    """A thread keeps a second connection, on which it listens for news and takes the pulse."""
+
+    def __init__(self, text: str, on_news: Callable[[], None]) -> None:
+        self.url = _parsed(text)
+        self.name = self.url.set("postgresql", query={}).render_as_string(hide_password=True)
+        self.fault: str | None = None
+        self._on_news = on_news
+        self._closed = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="mcpyard-pulse", daemon=True)
+        self._sockets: dict[str, socket.socket] = {}
+        self._sockets_lock = threading.Lock()
+
+    def engine(self) -> sa.Engine:
+        if self._watcher.ident is None:
+            self._watcher.start()
+        engine = sa.create_engine("postgresql+psycopg://", creator=self._work, pool_pre_ping=True)
+        return engine.execution_options(isolation_level="READ COMMITTED")
+
+    @contextmanager
+    def alone(self, engine: sa.Engine) -> Iterator[sa.Connection]:
+        """A transaction for migrating. Replicas may start together."""
+        with engine.begin() as connection:
+            encoding = connection.scalar(sa.text("SHOW server_encoding"))
+            if encoding != "UTF8":
+                raise psycopg.DataError(f"its encoding is {encoding}. Create it with UTF8")
+            connection.execute(sa.text("SET LOCAL lock_timeout = '5min'"))
+            connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+            yield connection
+
+    def explain(self, error: BaseException) -> str:
+        """The first line. The rest is advice for another program, or quotes a row."""
+        text = " ".join(str(error).partition("\n")[0].split())
+        for password in (self.url.password, *self.url.normalized_query.get("password", ())):
+            text = text.replace(password, MASK) if password and len(password) > 8 else text
+        return text
+
+    def close(self) -> None:
+        self._closed.set()
+        self._cut("pulse")
+        if self._watcher.is_alive():
+            self._watcher.join(_SILENCE_SECONDS)
+        self._cut("work")
+
+    def _work(self) -> psycopg.Connection[Any]:
+        connection = self._connect("work")
+        try:
+            connection.execute(_SESSION)
+            connection.commit()
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _connect(self, role: str) -> psycopg.Connection[Any]:
+        _, given = self.url.get_dialect()().create_connect_args(self.url)
+        fixed = {"application_name": APPLICATION, "client_encoding": "utf8"}
+        options: dict[str, Any] = {**_DEFAULTS, **given, **fixed}
+        connection = psycopg.connect(**options)
+        self._cut(role)
+        with self._sockets_lock:
+            self._sockets[role] = socket.socket(fileno=socket.dup(connection.fileno()))
+        return connection
+
+    def _cut(self, role: str) -> None:
+        """Wakes the thread that waits on that connection, however silent the server is."""
+        with self._sockets_lock:
+            twin = self._sockets.pop(role, None)
+        if twin:
+            with twin, suppress(OSError):
+                twin.shutdown(socket.SHUT_RDWR)
+
+    def _watch(self) -> None:
+        while not self._closed.is_set():
+            was_heard = False
+            try:
+                with closing(self._connect("pulse")) as connection:
+                    self._exchange(connection.pgconn, f"LISTEN {CHANNEL}")
+                    self.fault = None
+                    self._on_news()  # Whatever was announced meanwhile has been missed.
+                    while not self._closed.is_set():
+                        self._hear(connection.pgconn, _PULSE_SECONDS)
+                        self._exchange(connection.pgconn, "SELECT")
+                        was_heard = True
+            except (psycopg.Error, OSError) as error:
+                # One closed connection is no outage, if the next can be made.
+                if not was_heard or isinstance(error, TimeoutError):
+                    self.fault = self.explain(error)
+            self._cut("pulse")
+            if not was_heard and not self._closed.is_set():
+                self._cut("work")
+                self._closed.wait(_PULSE_SECONDS)
+
+    def _exchange(self, link: PGconn, command: str) -> None:
+        link.send_query(command.encode())
+        while True:
+            if link.is_busy():
+                if not self._hear(link, _SILENCE_SECONDS):
+                    raise TimeoutError("it does not answer")
+            elif (result := link.get_result()) is None:
+                return
+            elif result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
+                raise psycopg.OperationalError(result.get_error_message())
+
+    def _hear(self, link: PGconn, seconds: float) -> bool:
+        with selectors.DefaultSelector() as selector:
+            selector.register(link.socket, selectors.EVENT_READ)
+            is_ready = bool(selector.select(seconds))
+        link.consume_input()
+        if list(iter(link.notifies, None)):
+            self._on_news()
+        return is_ready
+
+
+def _parsed(text: str) -> sa.URL:
+    """No message quotes it, since a malformed one may have its password in any part."""
+    with suppress(sa.exc.ArgumentError, ValueError):
+        url = sa.make_url(text)
+        is_whole = "@" not in f"{url.host}{url.database}"
+        if url.get_backend_name() in ("postgres", "postgresql") and is_whole:
+            return url.set("postgresql+psycopg")
+    raise ConfigError(
+        "MCPYARD_DATABASE_URL must be like postgresql://USER:PASSWORD@HOST:PORT/DATABASE. "
+        "In the password, write @ as %40. Without the variable, mcpyard uses SQLite."
+    )
