@@ -74,7 +74,9 @@ class Postgres:
         """Its connections stay open, and nothing comes back on them."""
         leader = int((self._folder / "data" / "postmaster.pid").read_text().split()[0])
         os.kill(leader, signal.SIGSTOP)
-        children = list(map(int, Path(f"/proc/{leader}/task/{leader}/children").read_text().split()))
+        children = list(
+            map(int, Path(f"/proc/{leader}/task/{leader}/children").read_text().split())
+        )
         try:
             _signal_all(children, signal.SIGSTOP)
             yield

@@ -70,6 +70,8 @@ class Postgres:
         self._cut("work")
 
     def _work(self) -> psycopg.Connection[Any]:
+        if self.fault:
+            raise psycopg.OperationalError(self.fault)
         connection = self._connect("work")
         try:
             connection.execute(_SESSION)
