@@ -9,6 +9,7 @@ import threading
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+from mcpyard import MCPError
 from tests.support.programs import AUTH, NEW, OLD, PATIENCE
 
 PREFIX = "io.modelcontextprotocol/"
@@ -192,3 +193,13 @@ def _mirrored(body):
         "Mcp-Method": body["method"],
         "Mcp-Name": params.get("name") or params.get("uri") or params.get("taskId"),
     }
+
+
+async def failure_of(calling):
+    """What a tool call failed with, whether as a result or as an error."""
+    try:
+        result = await calling
+    except MCPError as error:
+        return error.message
+    assert result.is_error, result
+    return result.text

@@ -64,9 +64,10 @@ def checked(value: Any, kind: inspect.Type, key: str) -> Any:
         case inspect.AnyType():
             return msgspec.json.decode(_exactly(value))
         case inspect.DictType() if isinstance(value, dict):
+            is_text = isinstance(kind.value_type, inspect.StrType)  # Then null means unset.
             return {
                 checked(n, kind.key_type, key): checked(v, kind.value_type, f"{key}.{n}")
-                for n, v in _given(value)
+                for n, v in (_given(value) if is_text else value.items())
             }
         case inspect.ListType() if isinstance(value, list):
             return [checked(v, kind.item_type, f"{key}[{n}]") for n, v in enumerate(value)]
