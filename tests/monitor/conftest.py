@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.programs import NEW, OLD, Hub, kitchen
+from tests.support.programs import NEW, OLD, TOKEN, Hub, kitchen
 
 SECRET = "correct-horse-battery"
 
@@ -14,7 +14,7 @@ def hub(tmp_path_factory):
         "old": kitchen(protocol=OLD),
     }
     top_level = {"bundles": {"sums": {"include": ["new__add"]}}}
-    env = {"MCPYARD_HOME": str(folder / "home")}
+    env = {"MCPYARD_HOME": str(folder / "home"), "MCPYARD_TOKEN": TOKEN}
     with Hub(folder, servers, top_level=top_level, env=env) as running:
         running.env = env
         yield running

@@ -125,13 +125,13 @@ def test_secrets_are_masked_everywhere(hub):
 
 def test_statistics_count_by_server_and_tool(hub):
     with Http(hub.url) as http:
-        for a in (1, 2, 3, "many"):
-            http.ask(stateless("tools/call", tool("old__add", a=a)))
+        for event in ("a", "b", "c", None):
+            http.ask(stateless("tools/call", tool("old__signal", event=event)))
     for seconds in (300, 86400):
-        figures = get(hub, "/api/traffic/statistics", server="old", name="add", seconds=seconds)
-        [server], [added], total = figures["servers"], figures["tools"], figures["total"]
+        figures = get(hub, "/api/traffic/statistics", server="old", name="signal", seconds=seconds)
+        [server], [signal], total = figures["servers"], figures["tools"], figures["total"]
         assert (total["calls"], total["errors"]) == (4, 1)
-        assert (added["name"], added["calls"], server["server"]) == ("add", 4, "old")
+        assert (signal["name"], signal["calls"], server["server"]) == ("signal", 4, "old")
         assert 0 < total["p50Ms"] <= total["p95Ms"] <= total["maxMs"]
         assert sum(point["calls"] for point in figures["points"]) == 4
         assert len(figures["points"]) * figures["step"] == seconds

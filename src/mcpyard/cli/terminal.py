@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import click
 from mcpyard.wire.text import printable as printable
 
 _LOG_BYTES = 5 * 1024 * 1024
+_RAW_IN_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 verbose_option = click.option(
@@ -28,8 +30,16 @@ def say(text: str) -> None:
 
 
 def show_json(value: Any) -> None:
-    text = json.dumps(value, indent=2, ensure_ascii=False)
-    click.echo(re.sub("[\x7f-\x9f]", lambda m: f"\\u{ord(m[0]):04x}", text))
+    click.echo(_json_text(value, indent=2))
+
+
+def show_json_line(value: Any) -> None:
+    click.echo(_json_text(value))
+
+
+def _json_text(value: Any, indent: int | None = None) -> str:
+    text = json.dumps(value, indent=indent, ensure_ascii=False)
+    return _RAW_IN_JSON.sub(lambda m: f"\\u{ord(m[0]):04x}", text)
 
 
 class _Diagnostics(logging.Handler):
@@ -45,8 +55,25 @@ class _Printable(logging.Formatter):
         return printable(super().format(record))
 
 
+class _JsonLine(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage().strip(),
+        }
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return _json_text(entry)
+
+
 def log_to_stderr(*, verbose: bool = False, as_json: bool = False) -> None:
-    _log_to(_Diagnostics(), verbose=verbose)
+    handler = _Diagnostics()
+    if as_json:
+        handler.setFormatter(_JsonLine())
+        logging.captureWarnings(True)
+    _log_to(handler, verbose=verbose)
 
 
 def log_to_file(path: Path) -> None:

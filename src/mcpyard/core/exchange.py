@@ -36,7 +36,7 @@ class Exchange(Struct):
 class Event(Struct):
     """Something for the audit log that is no request: an approval, or a changed definition."""
 
-    kind: Literal["approval", "definition"]
+    kind: Literal["approval", "definition", "admin"]
     principal: str
     subject: str  # SERVER__NAME
     outcome: str

@@ -117,7 +117,10 @@ class Capture(Tap):
         if call.transcript is None:
             if call.method == LISTEN or not self._budget:
                 return
-            extra = present(_meta=call.meta, requestState=call.state)
+            answers = {k: a for k, a in (call.answers or {}).items() if isinstance(a, dict)}
+            extra = present(
+                _meta=call.meta, inputResponses=answers or None, requestState=call.state
+            )
             request = encode_request(exchange.id, call.method, call.params | extra)
             client = client_label(call.caller.info)
             call.transcript = self.begin(call.caller.identity, client, None, request)

@@ -1,9 +1,13 @@
 """All that watches a running hub."""
 
-from typing import Self
+import asyncio
+import logging
+import os
+from typing import TYPE_CHECKING, Self
 
 from mcpyard.config.home import Home
 from mcpyard.config.secrets import known_secrets
+from mcpyard.core.background import Background
 from mcpyard.core.masking import Masker
 from mcpyard.core.transcript import Tap
 from mcpyard.core.wire_log import wire_log
@@ -11,7 +15,16 @@ from mcpyard.hub.hub import Hub
 from mcpyard.monitor.capture import Capture
 from mcpyard.monitor.statistics import Statistics
 
+if TYPE_CHECKING:
+    from mcpyard.monitor.spans import Spans
+
+log = logging.getLogger("mcpyard")
+
 _MEGABYTE = 1024 * 1024
+_OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+_NO_EXTRA = (
+    'No spans are sent, as that needs an extra: run pip install ".[otel]" in mcpyard\'s checkout.'
+)
 
 
 class Monitor:
@@ -24,6 +37,9 @@ class Monitor:
         self._secrets: set[str] = set()  # Earlier ones too, as the capture may still hold them.
         self._projects: set[str] = set()  # Those whose secrets are known under this configuration.
         self._masker = Masker()
+        self._spans: Spans | None = None
+        self._collector: str | None = None
+        self._closing = Background()
 
     async def __aenter__(self) -> Self:
         hub, capture = self._hub, self.capture
@@ -36,6 +52,8 @@ class Monitor:
 
     async def __aexit__(self, *exc_info: object) -> None:
         self.capture.resize(0)
+        self._stop_spans()
+        await self._closing.join()
 
     def masker(self) -> Masker:
         """Each project may have secrets of its own, in a file that an entry names."""
@@ -56,3 +74,39 @@ class Monitor:
         capture.resize(settings.capture_megabytes * _MEGABYTE if settings.capture else 0)
         echo_only = Tap(capture.echo) if capture.echo else None
         hub.service.tap = capture if settings.capture else echo_only
+        collector = settings.otlp_endpoint or _collector_in_environment()
+        if collector != self._collector:
+            self._collector = collector
+            self._stop_spans()
+            if collector:
+                self._start_spans(settings.otlp_endpoint)
+
+    def _start_spans(self, endpoint: str | None) -> None:
+        """A hub that cannot report is still of use, so it goes on."""
+        try:
+            from mcpyard.monitor.spans import Spans
+
+            self._spans = Spans(endpoint, self.masker)
+        except ImportError:
+            log.warning("%s", _NO_EXTRA)
+        except ValueError as error:
+            log.warning("No spans are sent. See the OTEL_ variables: %s", error)
+        else:
+            self._hub.recorder.before_forwarding.append(self._spans.forwarding)
+            self._hub.recorder.on_end.append(self._spans.ended)
+
+    def _stop_spans(self) -> None:
+        spans, self._spans, recorder = self._spans, None, self._hub.recorder
+        if spans:
+            # New lists, since a call may be part of the way through the old ones.
+            recorder.before_forwarding = [
+                check for check in recorder.before_forwarding if check != spans.forwarding
+            ]
+            recorder.on_end = [listener for listener in recorder.on_end if listener != spans.ended]
+            self._closing.spawn(asyncio.to_thread(spans.close))
+
+
+def _collector_in_environment() -> str | None:
+    if os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() == "none":
+        return None
+    return next(filter(None, map(os.environ.get, _OTLP_VARIABLES)), None)

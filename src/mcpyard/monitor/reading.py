@@ -11,7 +11,13 @@ from mcpyard.core.masking import Masker
 from mcpyard.core.transcript import Transcript
 from mcpyard.monitor.capture import Capture, Follower
 from mcpyard.monitor.describing import Describer
-from mcpyard.monitor.traffic import TrafficDetail, TrafficFilter, TrafficPage, TrafficSummary
+from mcpyard.monitor.traffic import (
+    NOT_CAPTURING,
+    TrafficDetail,
+    TrafficFilter,
+    TrafficPage,
+    TrafficSummary,
+)
 
 _AT_ONCE = 100  # Summaries that are made before other work gets a turn.
 _SMALL_BYTES = 32 * 1024
@@ -32,6 +38,10 @@ class Reader:
             self._latest = Describer(masker)
         return self._latest
 
+    def require_capture(self) -> None:
+        if not self._capture.is_on:
+            raise Conflict(NOT_CAPTURING)
+
     async def page(self, wanted: TrafficFilter) -> TrafficPage:
         found, _ = await self._find(self._capture.numbers(), wanted, wanted.limit)
         return TrafficPage([summary for _, summary in found], self._capture.is_on)
@@ -48,8 +58,7 @@ class Reader:
         self, wanted: TrafficFilter, *, follow: bool
     ) -> AsyncGenerator[Transcript | int, None]:
         """Each transcript once it is whole. A number says that so many were missed."""
-        if not self._capture.is_on:
-            raise Conflict('The hub keeps no traffic, since "capture" is false under "monitor".')
+        self.require_capture()
         async with aclosing(self._follow(wanted)) as batches:
             async for found, missed in batches:
                 if missed:

@@ -22,7 +22,7 @@ OTHER = "(other)"
 DAY = 24 * 3600
 
 _NAMED = frozenset({methods.CALL_TOOL, methods.GET_PROMPT})
-_KNOWN = methods.WITHOUT_EFFECTS | methods.TASK_METHODS | _NAMED
+KNOWN_METHODS = methods.WITHOUT_EFFECTS | methods.TASK_METHODS | _NAMED
 _MAX_TALLIES = 10_000  # In each history.
 _POINTS = 60
 
@@ -144,7 +144,7 @@ class Statistics:
         method, server, name = series
         if method == methods.LISTEN:
             return None
-        if method not in _KNOWN:
+        if method not in KNOWN_METHODS:
             series = OTHER, server, ""
         elif name and series not in self._known:
             if len(self._known) < MAX_SERIES:

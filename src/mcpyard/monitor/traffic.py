@@ -10,6 +10,7 @@ from mcpyard.core.transcript import Way
 
 MAX_KEPT = 10_000
 FAULTS = ("error", "failed", "refused")
+NOT_CAPTURING = 'The hub keeps no traffic, since "capture" is false under "monitor".'
 
 
 class TrafficSummary(Struct, rename="camel", omit_defaults=True, kw_only=True):
@@ -75,6 +76,7 @@ class TrafficFilter(Struct, rename="camel", omit_defaults=True, forbid_unknown_f
     method: str | None = None
     client: str | None = None
     principal: str | None = None
+    bundle: str | None = None
     verdict: Verdict | None = None
     errors: bool = False  # Only those that went wrong.
     limit: Annotated[int, Meta(ge=0, le=MAX_KEPT)] = MAX_KEPT  # The latest of those that are kept.
@@ -87,6 +89,7 @@ class TrafficFilter(Struct, rename="camel", omit_defaults=True, forbid_unknown_f
             and _matches(summary.server, self.server)
             and _matches(summary.name, self.name)
             and _matches(summary.method, self.method)
+            and _matches(summary.bundle, self.bundle)
             and _matches(summary.principal, self.principal)
             and _matches(summary.client, self.client and self.client + "*")
         )

@@ -1,9 +1,44 @@
 """`/metrics`."""
 
+import asyncio
+
+from mcpyard.config.model import Config
 from mcpyard.core.call import Identity
+from mcpyard.hub.bundles import Selection
+from mcpyard.hub.guards.policy import Policy
+from mcpyard.hub.patterns import Spellings
+from mcpyard.hub.status import statuses
+from mcpyard.monitor.statistics import OTHER, Tallies
 from mcpyard.transport.http.asgi import Refused, Request
 from mcpyard.web.station import Station
 
 
 async def serve_metrics(station: Station, request: Request, identity: Identity) -> None:
-    raise Refused(404, "There are no metrics.")
+    from mcpyard.monitor.metrics import Metrics
+
+    if request.scope["method"] not in ("GET", "HEAD"):
+        raise Refused(405, "Metrics are read with GET.", headers=[(b"allow", b"GET, HEAD")])
+    tallies = station.monitor.statistics.totals()
+    if not identity.admin:
+        tallies = _seen_by(identity, station.hub.config, tallies)
+    metrics = Metrics(tallies, statuses(station.hub) if identity.granted is None else None)
+    body, kind = await asyncio.to_thread(metrics.render, request.headers.get("accept", ""))
+    headers = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
+    await request.send({"type": "http.response.start", "status": 200, "headers": headers})
+    await request.send({"type": "http.response.body", "body": body})
+
+
+def _seen_by(identity: Identity, config: Config, tallies: Tallies) -> Tallies:
+    """Those of the tools and prompts that it would be offered."""
+    selection = None if identity.granted is None else Selection(identity.granted, config)
+    policy = Policy(config, identity.principal)
+
+    def is_offered(server: str, name: str) -> bool:
+        if name in ("", OTHER):
+            return selection is None
+        spellings = Spellings.of_name(name)
+        ruling = policy.ruling(server, spellings)
+        is_denied = ruling is not None and ruling.always_denies
+        return not is_denied and (selection is None or selection.has(server, spellings))
+
+    return {series: tally for series, tally in tallies.items() if is_offered(*series[1:])}

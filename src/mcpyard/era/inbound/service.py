@@ -1,7 +1,6 @@
 """What a transport is given to serve, and what it gives in return for sending."""
 
 import logging
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from msgspec import Raw, Struct
@@ -30,18 +29,9 @@ _MAX_UNREAD_CHANGES = 1024
 
 class Service:
     def __init__(
-        self,
-        handler: Handler,
-        info: dict[str, Any],
-        *,
-        wants_roots: bool = False,
-        find_bundle: Callable[[str], object] | None = None,
+        self, handler: Handler, info: dict[str, Any], *, wants_roots: bool = False
     ) -> None:
-        """With `wants_roots`, a local client with a session is asked for `Caller.roots`.
-
-        `find_bundle` raises for a name that is no bundle. Only a hub has any.
-        """
-        self.find_bundle = find_bundle
+        """With `wants_roots`, a local client with a session is asked for `Caller.roots`."""
         self.draining = False
         self.handler = handler
         self.info = info

@@ -306,11 +306,17 @@ class Session:
         with suppress(MCPError):
             answer = await self._ask(outlet, Question(methods.LIST_ROOTS))
             roots = tuple((r.uri, r.name) for r in field(answer, "roots", list[Root], []))
-        if roots == self.caller.roots:
-            return
-        self.caller = replace(self.caller, roots=roots)
+        if roots != self.caller.roots:
+            self._become(replace(self.caller, roots=roots))
+
+    def widen(self, identity: Identity) -> None:
+        """The same caller goes on with a token that allows more."""
+        self._become(replace(self.caller, identity=identity))
+
+    def _become(self, caller: Caller) -> None:
+        self.caller = caller
         for uri in list(self._listens):
             self._start_listening(uri)
-        if self._has_forwarded:  # What it has listed so far came from servers without these roots.
+        if self._has_forwarded:  # What it has listed so far was listed for the caller that it was.
             for method, params in ALL_CHANGES.everything():
                 self._announce(jsonrpc.encode_notification(method, params))

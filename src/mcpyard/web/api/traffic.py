@@ -6,6 +6,8 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from mcpyard.monitor.reading import Reader
+from mcpyard.monitor.replay.saving import trace_lines
+from mcpyard.monitor.replay.trace_file import TraceLine
 from mcpyard.monitor.statistics import DAY, TrafficStatistics
 from mcpyard.monitor.traffic import TrafficDetail, TrafficFilter, TrafficPage
 from mcpyard.web.routes import Route
@@ -40,6 +42,12 @@ def traffic_routes(station: Station) -> list[Route]:
         async for detail in reader.details(query, follow=query.follow):
             yield detail
 
+    async def record_traffic(query: TrafficExport) -> AsyncIterator[TraceLine]:
+        """The lines of a trace for `mcpyard replay`."""
+        lines = trace_lines(station.hub, reader, monitor.masker, query, follow=query.follow)
+        async for line in lines:
+            yield line
+
     async def get_traffic(id: str) -> TrafficDetail:
         """One exchange, with the messages of both legs."""
         return await reader.detail(id)
@@ -58,6 +66,7 @@ def traffic_routes(station: Station) -> list[Route]:
         Route("DELETE", "/api/traffic", clear_traffic),
         Route("GET", "/api/traffic/live", follow_traffic),
         Route("GET", "/api/traffic/export", export_traffic),
+        Route("GET", "/api/traffic/recording", record_traffic),
         Route("GET", "/api/traffic/statistics", traffic_statistics),
         Route("GET", "/api/traffic/{id}", get_traffic),
     ]

@@ -1,0 +1,175 @@
+"""Making the lines of a trace from what a hub has captured."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Any
+
+from msgspec.structs import replace
+
+from mcpyard.core.call import OWNER
+from mcpyard.core.faults import NotFound
+from mcpyard.core.masking import Masker
+from mcpyard.core.transcript import Frame, Transcript
+from mcpyard.era.transcripts import Conversation, Step, is_later_round, is_replayable, own_params
+from mcpyard.hub.hub import Hub
+from mcpyard.monitor.describing import is_cut, message_in
+from mcpyard.monitor.reading import Reader
+from mcpyard.monitor.replay.trace_file import (
+    FORMAT_VERSION,
+    TracedCall,
+    TracedServer,
+    TraceLine,
+    Untraced,
+)
+from mcpyard.monitor.traffic import TrafficFilter
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import Fields, encode_sorted, field, plain
+from mcpyard.wire.methods import LISTS
+from mcpyard.wire.ranges import RANGE_KEY
+
+_MAX_UNFINISHED = 256
+
+
+async def trace_lines(
+    hub: Hub, reader: Reader, masker: Callable[[], Masker], wanted: TrafficFilter, *, follow: bool
+) -> AsyncIterator[TraceLine]:
+    """With a `server` in the filter they tell of its leg, and otherwise of the clients'."""
+    reader.require_capture()
+    offered = await _offered(hub, wanted.server, wanted.bundle)
+    yield await asyncio.to_thread(_without_secrets, offered, masker())
+    joiner = _Joiner(of_server=wanted.server is not None)
+    async with aclosing(reader.ended(wanted, follow=follow)) as transcripts:
+        async for transcript in transcripts:
+            if isinstance(transcript, int):
+                yield Untraced(f"{transcript} exchanges came too fast to be saved.")
+            elif line := await asyncio.to_thread(joiner.take, transcript, masker()):
+                yield line
+
+
+async def _offered(hub: Hub, key: str | None, bundle: str | None) -> TracedServer:
+    """As the owner's latest project has it, since the shared hub has no project of its own."""
+    if key is not None and key not in hub.config.enabled:
+        known = ", ".join(hub.config.enabled)
+        raise NotFound(f"The hub has no server {key!r}. Its servers are: {known}.")
+    if bundle is not None:
+        hub.bundle(bundle)
+    scopes = [scope for scope in hub.workspaces if scope.principal == OWNER.principal]
+    workspace = await hub.open(scopes[-1] if scopes else hub.own_scope)
+    if key is None:
+        window = workspace.window(None if bundle is None else frozenset([bundle]))
+        await window.settle()
+        lists = {kind.key: plain(page) for kind, page in window.view.pages.items()}
+        discovery = plain(window.view.discovery)
+        return TracedServer(FORMAT_VERSION, None, bundle, lists=lists, **discovery)
+    upstream = workspace.upstreams[key]
+    if upstream.listing is None:
+        await upstream.ready()
+    if (listing := upstream.listing) is None:
+        raise MCPError(f"{key} has not said what it offers. See `mcpyard status`.")
+    lists = {kind.key: plain(listing.items(kind)) for kind in LISTS.values()}
+    return TracedServer(
+        FORMAT_VERSION,
+        key,
+        revision=upstream.revision,
+        capabilities=listing.capabilities,
+        instructions=listing.instructions,
+        lists={
+            name: [item for item in items if isinstance(item, dict)]
+            for name, items in lists.items()
+        },
+    )
+
+
+def _without_secrets(server: TracedServer, masker: Masker) -> TracedServer:
+    parts = ("capabilities", "instructions", "lists")
+    return replace(server, **{part: _masked_texts(getattr(server, part), masker) for part in parts})
+
+
+def _masked_texts(value: Any, masker: Masker) -> Any:
+    """For schemas, in which `password` names a property and must keep its shape."""
+    if isinstance(value, dict):
+        return {key: _masked_texts(member, masker) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_masked_texts(member, masker) for member in value]
+    return masker.text(value) if isinstance(value, str) else value
+
+
+class _Joiner:
+    """Puts the rounds of a call together, which a stateless client sends as separate requests."""
+
+    def __init__(self, *, of_server: bool) -> None:
+        self._of_server = of_server
+        self._ways = ("toServer", "fromServer") if of_server else ("fromClient", "toClient")
+        self._unfinished: dict[bytes, Conversation] = {}
+
+    def take(self, transcript: Transcript, masker: Masker) -> TracedCall | Untraced | None:
+        frames, label = list(transcript.frames), f"Exchange {transcript.number}"
+        if any(is_cut(frame) for frame in frames if frame is frames[0] or frame[1] in self._ways):
+            return Untraced(f'{label} was too large to keep. Raise "captureMegabytes".')
+        request = message_in(frames[0])
+        if not (request and request.method and request.request_id is not None):
+            return None
+        if not is_replayable(request.method) or transcript.ending == "cancelled":
+            return None
+        try:
+            params = plain(own_params(request)) | {"_meta": None}
+            call = transcript.identity.principal, request.method, params
+            conversation = Conversation()
+            if is_later_round(request):
+                key = encode_sorted([call, field(request.params or {}, "requestState", str)])
+                if key not in self._unfinished:
+                    return Untraced(f"{label} continues a call whose start is not in the trace.")
+                conversation = self._unfinished.pop(key)
+            self._read(conversation, frames)
+            if transcript.verdict == "asked" and transcript.ending == "answered":
+                if len(self._unfinished) >= _MAX_UNFINISHED:
+                    del self._unfinished[next(iter(self._unfinished))]
+                self._unfinished[encode_sorted([call, _state_given(frames)])] = conversation
+                return None
+        except MCPError as error:
+            return Untraced(masker.text(f"{label} does not follow the protocol. {error.message}"))
+        if conversation.method is None:
+            return None  # It never reached the server.
+        if conversation.result is None and conversation.error is None:
+            return Untraced(f"{label} has no result: it failed on its way, or became a task.")
+        revision = transcript.server_revision if self._of_server else transcript.revision
+        return _traced(conversation, revision, masker)
+
+    def _read(self, conversation: Conversation, frames: list[Frame]) -> None:
+        for frame in frames:
+            if frame[1] in self._ways and (message := message_in(frame)):
+                if frame[1] == self._ways[0]:
+                    conversation.from_caller(message)
+                else:
+                    conversation.from_callee(message)
+
+
+def _state_given(frames: list[Frame]) -> str | None:
+    response = message_in(next(frame for frame in reversed(frames) if frame[1] == "toClient"))
+    return field((response and response.result) or {}, "requestState", str)
+
+
+def _traced(conversation: Conversation, revision: str | None, masker: Masker) -> TracedCall:
+    assert conversation.method
+    params: Fields = dict(conversation.params)
+    # The rest of `_meta` says who called and when, and differs each time.
+    if RANGE_KEY in (meta := params.pop("_meta", {})):
+        params["_meta"] = {RANGE_KEY: meta[RANGE_KEY]}
+    error = conversation.error
+    result = None if error else conversation.result
+    whole = TracedCall(conversation.method, params, conversation.steps, result, error, revision)
+    if error:
+        error = replace(error, message=masker.text(error.message), data=masker.value(error.data))
+    steps = [
+        Step(
+            step.method,
+            _masked_texts(step.params, masker) if step.is_question else masker.value(step.params),
+            masker.value(step.answer),
+        )
+        for step in whole.steps
+    ]
+    safe = replace(
+        whole, params=masker.value(params), steps=steps, result=masker.value(result), error=error
+    )
+    return replace(safe, masked=safe != whole)

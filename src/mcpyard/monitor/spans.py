@@ -1,0 +1,129 @@
+"""OpenTelemetry: a span for each request, and one inside it for the server's part.
+
+Names follow the semantic conventions for MCP. No argument or result goes into a span.
+"""
+
+from collections.abc import Callable
+from time import time_ns
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from mcpyard.core.call import Call
+from mcpyard.core.exchange import Exchange
+from mcpyard.core.masking import Masker
+from mcpyard.monitor.statistics import KNOWN_METHODS, OTHER
+from mcpyard.monitor.traffic import FAULTS
+from mcpyard.version import VERSION
+from mcpyard.wire import methods
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import field, present
+
+_TRACES_PATH = "/v1/traces"
+_EXPORT_SECONDS = 5  # A collector that is away delays the hub's exit by about this much.
+_LONGEST_TEXT = 300
+_NAME_KEYS = {methods.CALL_TOOL: "gen_ai.tool.name", methods.GET_PROMPT: "gen_ai.prompt.name"}
+
+
+class Spans:
+    def __init__(self, endpoint: str | None, masker: Callable[[], Masker]) -> None:
+        """Without an endpoint, the standard variables name it."""
+        if endpoint:
+            endpoint = endpoint.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH
+        own = Resource.create({"service.name": "mcpyard", "service.version": VERSION})
+        resource = own.merge(OTELResourceDetector().detect())
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        exporter = OTLPSpanExporter(endpoint, timeout=_EXPORT_SECONDS)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._tracer = self._provider.get_tracer("mcpyard", VERSION)
+        self._propagator = TraceContextTextMapPropagator()
+        self._masker = masker
+        self._open: dict[int, tuple[Span, Span]] = {}  # By the identity of their exchange.
+
+    def close(self) -> None:
+        """Blocks while the last spans are sent."""
+        self._provider.shutdown()
+
+    async def forwarding(self, exchange: Exchange) -> None:
+        forwarded = exchange.forwarded
+        assert forwarded
+        if earlier := self._open.get(id(exchange)):  # A resource is tried at another server.
+            outer = earlier[0]
+            earlier[1].end()
+        else:
+            outer = self._start_outer(exchange)
+        inner = self._start(forwarded, SpanKind.CLIENT, set_span_in_context(outer), time_ns(), True)
+        inner.set_attribute("mcpyard.server", exchange.server or "")
+        self._open[id(exchange)] = outer, inner
+        carrier: dict[str, str] = {}
+        self._propagator.inject(carrier, set_span_in_context(inner))
+        if carrier:
+            forwarded.meta = (forwarded.meta or {}) | carrier
+
+    def ended(self, exchange: Exchange) -> None:
+        if exchange.call.method == methods.LISTEN:
+            return
+        outer, inner = self._open.pop(id(exchange), None) or (self._start_outer(exchange), None)
+        if outer.is_recording():
+            transcript = exchange.call.transcript
+            attributes = {
+                "mcpyard.server": exchange.server,
+                "mcpyard.outcome": exchange.verdict,
+                "mcpyard.exchange.id": exchange.id,
+                "mcpyard.bundle": exchange.call.caller.identity.bundle,
+                "mcp.protocol.version": transcript.revision if transcript else None,
+            }
+            outer.set_attributes(present(**attributes))
+            if exchange.verdict in FAULTS:
+                for span in filter(None, (inner, outer)):
+                    self._mark_failed(span, exchange)
+        if inner:
+            inner.end()
+        outer.end()
+
+    def _start_outer(self, exchange: Exchange) -> Span:
+        meta = exchange.call.meta or {}
+        carrier = {key: value for key, value in meta.items() if isinstance(value, str)}
+        parent = self._propagator.extract(carrier, Context())
+        began, resolved = int(exchange.began * 1e9), exchange.server is not None
+        return self._start(exchange.call, SpanKind.SERVER, parent, began, resolved)
+
+    def _start(
+        self, call: Call, kind: SpanKind, parent: Context, began: int, resolved: bool
+    ) -> Span:
+        """Only a name that was resolved goes into the span's, as a client can send any."""
+        title = call.method if call.method in KNOWN_METHODS else OTHER
+        attributes: dict[str, Any] = {"mcp.method.name": self._masked(call.method)}
+        if call.method == methods.CALL_TOOL:
+            attributes["gen_ai.operation.name"] = "execute_tool"
+        if call.method in _NAME_KEYS and (name := self._param(call, "name")):
+            attributes[_NAME_KEYS[call.method]] = name
+            title += f" {name}" * resolved
+        elif call.method == methods.READ_RESOURCE:
+            attributes["mcp.resource.uri"] = self._param(call, "uri")
+        return self._tracer.start_span(title, parent, kind, attributes, start_time=began)
+
+    def _mark_failed(self, span: Span, exchange: Exchange) -> None:
+        error = exchange.outcome
+        if isinstance(error, MCPError):
+            code = str(error.code)
+            span.set_attributes({"error.type": code, "rpc.response.status_code": code})
+            span.set_status(StatusCode.ERROR, self._masked(error.message))
+        else:
+            span.set_attribute("error.type", "tool_error")
+            span.set_status(StatusCode.ERROR)
+
+    def _param(self, call: Call, key: str) -> str:
+        try:
+            return self._masked(field(call.params, key, str, ""))
+        except MCPError:
+            return ""
+
+    def _masked(self, text: str) -> str:
+        return self._masker().text(text, _LONGEST_TEXT)
