@@ -47,6 +47,10 @@ class Caller(Struct, frozen=True):
     def principal(self) -> str:
         return self.identity.principal
 
+    @property
+    def scopes(self) -> frozenset[str]:
+        return self.identity.scopes
+
     def has_extension(self, name: str) -> bool:
         extensions = self.capabilities.get("extensions")
         return isinstance(extensions, dict) and name in extensions

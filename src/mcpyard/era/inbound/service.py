@@ -33,6 +33,7 @@ class Service:
     ) -> None:
         """With `wants_roots`, a local client with a session is asked for `Caller.roots`."""
         self.draining = False
+        self.stamp = ""  # Marks what only this replica can continue, such as its sessions.
         self.handler = handler
         self.info = info
         self.wants_roots = wants_roots
