@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from mcpyard.version import VERSION as __version__  # noqa: N811
 
 if TYPE_CHECKING:
+    from mcpyard.auth.oauth.options import OAuth
     from mcpyard.client.client import Client
     from mcpyard.client.group import ClientGroup
     from mcpyard.client.tasks import Task
@@ -40,6 +41,7 @@ __all__ = [
     "InputRequired",
     "MCPError",
     "Middleware",
+    "OAuth",
     "ResourceNotFound",
     "Server",
     "Task",
@@ -49,6 +51,7 @@ __all__ = [
 
 # Loaded on first use, so that a server does not pay for the client, nor a command for either.
 _MODULES = {
+    "auth.oauth.options": ["OAuth"],
     "client.client": ["Client"],
     "client.group": ["ClientGroup"],
     "client.tasks": ["Task"],

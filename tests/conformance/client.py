@@ -7,10 +7,12 @@ import asyncio
 import json
 import os
 import sys
+import urllib.request
 
-from mcpyard import Client, MCPError
+from mcpyard import Client, MCPError, OAuth
 
 METHOD_NOT_FOUND = -32601
+CLIENT_METADATA = "https://conformance-test.local/client-metadata.json"
 EXAMPLES = {"number": 2, "integer": 2, "boolean": True, "string": "example"}
 
 
@@ -22,10 +24,30 @@ def example_arguments(schema):
     }
 
 
+def browse(link):
+    """The suite's issuers agree at once, and redirect."""
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(link).close()
+
+
+def sign_in(context):
+    """What a user would take from the issuer's page for developers."""
+    is_unattended = "client-credentials" in context.get("name", "")
+    return OAuth(
+        client_id=context.get("client_id"),
+        client_secret=context.get("client_secret"),
+        private_key=context.get("private_key_pem"),
+        issuer=context.get("issuer"),
+        client_metadata_url=CLIENT_METADATA,
+        grant="client_credentials" if is_unattended else "authorization_code",
+        on_login=lambda link: asyncio.to_thread(browse, link),
+    )
+
+
 async def main(url):
-    given_calls = json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}")).get("toolCalls")
+    context = json.loads(os.environ.get("MCP_CONFORMANCE_CONTEXT", "{}"))
+    given_calls = context.get("toolCalls")
     answers = {"on_elicit": lambda request: True, "on_sample": lambda request: "A reply."}
-    async with Client(url, roots=["."], **answers) as client:
+    async with Client(url, auth=sign_in(context), roots=["."], **answers) as client:
         tools = await client.list_tools()
         calls = [{"name": t.name, "arguments": example_arguments(t.input_schema)} for t in tools]
         for call in given_calls or calls:

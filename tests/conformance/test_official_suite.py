@@ -18,18 +18,12 @@ HERE = Path(__file__).parent
 REQUIREMENTS = peers.PEERS / "npm/node_modules/@modelcontextprotocol/conformance/requirements"
 REQUIRED_OF_SERVERS = {OLD: 30, NEW: 37}
 TASK_SCENARIOS = 9
-CLIENT_SCENARIOS = [
-    (OLD, "initialize"),
-    (OLD, "tools_call"),
-    (OLD, "elicitation-sep1034-client-defaults"),
-    (OLD, "sse-retry"),
-    (NEW, "tools_call"),
-    (NEW, "request-metadata"),
-    (NEW, "sep-2322-client-request-state"),
-    (NEW, "http-standard-headers"),
-    (NEW, "http-custom-headers"),
-    (NEW, "http-invalid-tool-headers"),
-    (NEW, "json-schema-ref-no-deref"),
+REQUIRED_OF_CLIENTS = {OLD: 18, NEW: 32}
+OPTIONAL_OF_CLIENTS = [
+    ("2025-03-26", "auth/2025-03-26-oauth-metadata-backcompat"),
+    ("2025-03-26", "auth/2025-03-26-oauth-endpoint-fallback"),
+    (None, "auth/client-credentials-basic"),
+    (None, "auth/client-credentials-jwt"),
 ]
 
 
@@ -97,22 +91,29 @@ def loopback_only():
     return wrapper
 
 
-@pytest.mark.parametrize(("revision", "scenario"), CLIENT_SCENARIOS)
-def test_client_scenarios(revision, scenario, loopback_only, tmp_path):
+def run_client_scenario(revision, scenario, wrapper, folder):
     command = shlex.join([sys.executable, str(HERE / "client.py")])
-    words = ["client", "--command", command, "--scenario", scenario, "--spec-version", revision]
+    words = ["client", "--command", command, "--scenario", scenario]
+    words += ["--spec-version", revision] if revision else []
+    (checks,) = run_suite(folder, *words, wrapper=wrapper).values()
+    return checks
 
-    (checks,) = run_suite(tmp_path / "out", *words, wrapper=loopback_only).values()
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("revision", [OLD, NEW])
+def test_required_client_scenarios(revision, loopback_only, tmp_path):
+    found = {
+        name: run_client_scenario(revision, name, loopback_only, tmp_path / str(number))
+        for number, name in enumerate(required_scenarios(revision, "client"))
+    }
+
+    assert {name: faults(checks) for name, checks in found.items() if faults(checks)} == {}
+    assert sum(map(passed, found.values())) == REQUIRED_OF_CLIENTS[revision]
+
+
+@pytest.mark.parametrize(("revision", "scenario"), OPTIONAL_OF_CLIENTS)
+def test_optional_client_scenarios(revision, scenario, loopback_only, tmp_path):
+    checks = run_client_scenario(revision, scenario, loopback_only, tmp_path / "out")
 
     assert faults(checks) == []
     assert passed(checks)
-
-
-def test_every_required_client_scenario_outside_authorization_is_run():
-    required = [
-        (revision, scenario)
-        for revision in (OLD, NEW)
-        for scenario in required_scenarios(revision, "client")
-        if not scenario.startswith("auth/")
-    ]
-    assert required == CLIENT_SCENARIOS

@@ -68,6 +68,37 @@ def preview(run):
             A | {"tools": {"t": {"approval_mode": "prompt"}, "u": {"approval_mode": "approve"}}},
             A | {"tools": {"t": OFF}},
         ),
+        (
+            "claude-code",
+            {"url": URL, "oauth": {"clientId": "c", "callbackPort": 8080, "scopes": "a b"}},
+            {
+                "url": URL,
+                "oauth": {
+                    "clientId": "c",
+                    "scopes": ["a", "b"],
+                    "redirectUri": "http://localhost:8080/callback",
+                },
+            },
+        ),
+        (
+            "cursor",
+            {"url": URL, "auth": {"CLIENT_ID": "c", "CLIENT_SECRET": "${env:S}"}},
+            {"url": URL, "oauth": {"clientId": "c", "clientSecret": "${env:S}"}},
+        ),
+        (
+            "zed",
+            {"url": URL, "oauth": {"client_id": "c"}},
+            {"url": URL, "oauth": {"clientId": "c"}},
+        ),
+        ("codex", {"url": URL, "scopes": ["a"]}, {"url": URL, "oauth": {"scopes": ["a"]}}),
+        (
+            "gemini",
+            {"url": URL, "oauth": {"enabled": True, "clientId": "$C", "tokenUrl": URL}},
+            {"url": URL, "oauth": {"clientId": "${C}"}},
+        ),
+        ("gemini", {"url": URL, "oauth": {"enabled": False, "clientId": "c"}}, {"url": URL}),
+        ("cursor", A | {"sandbox": {}}, A | {"sandbox": {}}),
+        ("vscode", A | {"sandbox": False, "sandboxEnabled": False}, A),
         ("codex", A | {"default_tools_approval_mode": "prompt"}, A | OFF),
         (
             "gemini",
@@ -107,6 +138,20 @@ def test_a_timeout_of_unknown_unit_is_never_guessed_silently(preview, tmp_path):
     assert '"timeout": 60 is not used' in report
     assert "is read as seconds" in report
     assert preview(path, "--from", "gemini")[0]["a"]["callTimeout"] == 0.06
+
+
+def test_sign_in_settings_that_cannot_be_used_get_a_note_and_no_error(preview, user):
+    servers = {
+        "a": {"url": URL, "oauth": {"tokenUrl": URL, "callbackPort": "any", "clientId": ["c"]}},
+        "b": {"url": f"{URL}/b", "oauth": {"redirectUri": "editor://back"}, "auth": "other"},
+        "c": A | {"oauth": {"clientId": "c"}},
+    }
+    client_file(user, "gemini", servers)
+    taken, report = preview()
+    assert [entry.get("oauth") for entry in taken.values()] == [{}, {}, None]
+    for words in ("tokenUrl", "callbackPort", "clientId", "redirectUri", "mcpyard login"):
+        assert words in report
+    assert "sign-in settings are not carried over" in report
 
 
 def test_switches_outside_the_entry(preview, user):
@@ -232,7 +277,8 @@ def test_a_broken_file_of_our_own_is_left_alone(run, user, home):
 KEYS = st.sampled_from(
     """command args env url type transport tools timeout disabled enabled includeTools excludeTools
     headers cwd envFile prefix builtin env_vars http_headers path approval_mode name roots
-    mcpServers servers projects mcp allowed""".split()  # noqa: SIM905
+    mcpServers servers projects mcp allowed oauth auth scopes clientId callbackPort sandbox
+    """.split()  # noqa: SIM905
 )
 WORDS = st.sampled_from(["", "a", "*", "http", URL, "${", "${V}", "$V", "${file:}", "\0", "~x"])
 ANYTHING = st.recursive(

@@ -1,8 +1,123 @@
 """`mcpyard login`."""
 
+import asyncio
+import os
+import threading
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
 import click
+
+from mcpyard.auth.oauth.browser import open_browser
+from mcpyard.cli.desk import Desk, at_desk, one_line, report
+from mcpyard.cli.terminal import json_option, say
+from mcpyard.config.reading import read_config
+from mcpyard.core.call import OWNER
+from mcpyard.hub.joining import joined
+from mcpyard.hub.signing_in import Account, Standing, standings
+from mcpyard.store.additions import read_additions
+
+_LONGEST_ADDRESS = 64 * 1024
 
 
 @click.command()
-def login() -> None:
-    raise click.ClickException("This command is not built yet.")
+@click.argument("server", required=False)
+@click.option("--for", "principal", metavar="NAME", help="For this named token, and not for you.")
+@click.option("--scope", "scopes", multiple=True, help="Ask for this scope too. May be repeated.")
+@click.option("--no-browser", is_flag=True, help="Only print the link.")
+@click.option("--logout", is_flag=True, help="Revoke the login and forget it.")
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    help="The file that has SERVER. The default is the running hub's, or else your own.",
+)
+@json_option
+def login(
+    server: str | None,
+    principal: str | None,
+    scopes: tuple[str, ...],
+    no_browser: bool,
+    logout: bool,
+    config: Path | None,
+    as_json: bool,
+) -> None:
+    """Log in to a remote server, or show who is logged in where.
+
+    SERVER is a key of the configuration, or a URL that you give to --server. A running hub takes up
+    the login at once.
+    """
+    if server is None:
+        if logout or scopes or no_browser:
+            raise click.UsageError("Name the SERVER.")
+        _list(principal, as_json)
+        return
+    who = OWNER.principal if principal is None else principal
+
+    async def work(desk: Desk) -> tuple[dict[str, object], str]:
+        file = read_config(config) if config else desk.source.read_file()
+        settings = joined(file, await desk.database.run(read_additions))
+        account = Account(desk.database, desk.home, settings, server, who)
+        outcome: dict[str, object] = {"server": account.name, "principal": who}
+        whose = f"{account.name}{f' for {who}' * (who != OWNER.principal)}"
+        if logout:
+            is_revoked = await account.log_out()
+            caveat = " The issuer did not confirm that it revoked the tokens." * (not is_revoked)
+            return outcome | {"revoked": is_revoked}, f"Logged out of {whose}.{caveat}"
+        tools = await account.log_in(scopes, partial(_guide, not no_browser))
+        offer = f"{tools} tool{'s' * (tools != 1)}"
+        return outcome | {"tools": tools}, f"Logged in to {whose}. It offers {offer}."
+
+    outcome, line = at_desk(work)
+    report(outcome, as_json, [line])
+
+
+def _list(principal: str | None, as_json: bool) -> None:
+    everyone = at_desk(lambda desk: standings(desk.database, desk.home))
+    found = [standing for standing in everyone if principal in (None, standing.principal)]
+    report(found, as_json, [_line(standing) for standing in found])
+    if not found:
+        say("Nobody is logged in. `mcpyard login SERVER` logs you in to a remote server.")
+
+
+def _line(standing: Standing) -> str:
+    if standing.state == "unreadable":
+        facts = ["encrypted with another key; put that back, or log in again"]
+    else:
+        state = "logged in" if standing.state == "active" else "the login has ended"
+        facts = [f"{state} at {standing.issuer}"]
+        facts += [f"scopes {' '.join(standing.scopes)}"] * bool(standing.scopes)
+        if standing.expires_at:
+            facts.append(f"until {standing.expires_at:%Y-%m-%d %H:%M} UTC")
+    return one_line(f"{standing.server}, for {standing.principal}: {'; '.join(facts)}")
+
+
+async def _guide(with_browser: bool, link: str) -> str | None:
+    say(
+        f"To log in, open this link:\n\n  {link}\n\n"
+        "A browser on another machine ends at a page that does not load. Paste its address here."
+    )
+    if with_browser:
+        open_browser(link)
+    loop = asyncio.get_running_loop()
+    pasted: asyncio.Queue[str | None] = asyncio.Queue(1)
+
+    def wait_for_paste() -> None:
+        line = _first_line()
+        with suppress(RuntimeError):  # The browser was quicker, and the loop has closed.
+            loop.call_soon_threadsafe(pasted.put_nowait, line)
+
+    # Not the loop's own threads, which it would wait for when it closes.
+    threading.Thread(target=wait_for_paste, daemon=True).start()
+    return await pasted.get()
+
+
+def _first_line() -> str | None:
+    """Unbuffered, since a thread that holds the buffer's lock aborts the interpreter's exit."""
+    text = b""
+    with suppress(OSError):
+        while len(text) < _LONGEST_ADDRESS and b"\n" not in text:
+            if not (chunk := os.read(0, _LONGEST_ADDRESS)):
+                break
+            text = (text + chunk).lstrip()
+    return text.partition(b"\n")[0].decode(errors="replace") or None

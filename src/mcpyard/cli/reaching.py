@@ -3,19 +3,24 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 from msgspec import Struct
 
+from mcpyard.auth.oauth.encryption import KEY_VARIABLE, Cipher
 from mcpyard.auth.owner import TOKEN_VARIABLE, owner_token
 from mcpyard.cli.terminal import json_option, verbose_option
 from mcpyard.client.client import Client
+from mcpyard.client.targets import resolve
 from mcpyard.config.home import Home
 from mcpyard.config.reading import read_config
 from mcpyard.config.running import running_hub
+from mcpyard.core.call import OWNER
 from mcpyard.era.revisions import REVISIONS
+from mcpyard.transport.dialing import Target
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.headers import TOKEN
 
@@ -69,25 +74,42 @@ class Reach(Struct):
         target: str | list[str] = self.server or f"{_hub_origin(home)}/mcp"
         headers = dict(map(_header, self.headers))
         # The person typed this command themselves, so it gets their whole environment.
-        env = {name: value for name, value in os.environ.items() if name != TOKEN_VARIABLE}
+        ours = (TOKEN_VARIABLE, KEY_VARIABLE)
+        env = {name: value for name, value in os.environ.items() if name not in ours}
         if self.server and _names_config(self.server):
             read_config(Path(self.server))  # Its mistakes read better from here than from a child.
             target = [sys.executable, "-P", "-m", "mcpyard", "serve", "--stdio", self.server]
+            env[KEY_VARIABLE] = os.environ.get(KEY_VARIABLE, "")
         is_address = isinstance(target, str) and "://" in target.partition(" ")[0]
         if is_address and _is_own_hub(str(target), home):
             headers.setdefault("authorization", f"Bearer {owner_token(home)}")
         try:
+            place = resolve(target, headers, {} if is_address else env, None, None, self.protocol)
             return Client(
-                target,
-                headers=headers,
-                env=None if is_address else env,
-                protocol=self.protocol,
+                _with_login(place, str(target), home) if is_address else place,
                 roots=self.roots,
                 timeout=self.timeout,
                 **callbacks,
             )
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--server") from None
+
+
+def _with_login(target: Target, url: str, home: Home) -> Target:
+    """The one that `mcpyard login URL` has stored, if any."""
+    from mcpyard.auth.oauth.attaching import attached, login_advice, stored_name, wants_login
+    from mcpyard.auth.oauth.options import OAuth
+
+    if not wants_login(target, None):
+        return target
+    options, cipher = OAuth(), Cipher(home)
+    if cipher.has_key:  # Without one there is no login, and no need to load the database.
+        from mcpyard.store.credentials import Credentials
+        from mcpyard.store.database import Database
+
+        database = Database(home.database_file)
+        options = OAuth(storage=Credentials(database, cipher, OWNER.principal, stored_name(url)))
+    return attached(target, options, partial(login_advice, url, OWNER.principal, None))
 
 
 def _names_config(target: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 
 from msgspec import UNSET, Raw, UnsetType
 
@@ -17,7 +17,7 @@ from mcpyard.client.targets import AnyTarget, resolve
 from mcpyard.client.tasks import Task
 from mcpyard.client.watching import Changes
 from mcpyard.config.home import Home
-from mcpyard.core.background import Background
+from mcpyard.core.background import Background, within
 from mcpyard.core.call import LOG_RANKS, Call, Caller, Emit, Question
 from mcpyard.core.paging import read_list
 from mcpyard.core.questions import converse
@@ -39,6 +39,9 @@ from mcpyard.wire.fields import Fields, encode, field, plain, present, required
 from mcpyard.wire.methods import ListKind
 from mcpyard.wire.ranges import RANGE_KEY
 
+if TYPE_CHECKING:
+    from mcpyard.auth.oauth.options import OAuth
+
 T = TypeVar("T")
 
 OnProgress = Callable[[types.Progress], object]
@@ -53,6 +56,7 @@ class Client:
     Args:
         target: A URL, a command (as one string or a list), a Python file, or a `Server`.
         headers: Sent with every request to a URL.
+        auth: How to sign in to a URL, if it asks.
         env: For a command, beside a few harmless variables such as `PATH`.
         transport: For a URL. By default it is detected.
         protocol: A revision to insist on. By default the newest that the server has is detected.
@@ -69,6 +73,7 @@ class Client:
         target: AnyTarget | Target,
         *,
         headers: Mapping[str, str] | None = None,
+        auth: "OAuth | None" = None,
         env: Mapping[str, str] | None = None,
         cwd: str | Path | None = None,
         transport: Literal["http", "sse"] | None = None,
@@ -91,7 +96,7 @@ class Client:
         info = {"name": name, "version": version}
         introduction = Introduction(info, answer.capabilities, answer.roots or None)
         cache = None if callable(target.place) else Home.find().era_cache
-        self._server = Redialing(target, introduction, cache)
+        self._server = Redialing(target, introduction, cache, auth)
         self._caller = Caller(capabilities=answer.capabilities, info=info)
         self._timeout = timeout
         self._on_log = on_log
@@ -251,7 +256,7 @@ class Client:
         listen.task.add_done_callback(lambda _: changes._end(listen.error))
         try:
             try:
-                accepted = await asyncio.wait_for(listen.accepted(), self._timeout)
+                accepted = await within(self._timeout, listen.accepted())
             except TimeoutError:
                 raise CallTimeout(f"{self._name} did not confirm the subscription.") from None
             if refused := [uri for uri in uris if uri not in accepted.uris]:
@@ -328,7 +333,7 @@ class Client:
                 ALL_CHANGES, partial(self._receive, None), self._log_level
             )
             with suppress(MCPError, TimeoutError):
-                await asyncio.wait_for(self._standing.accepted(), _ACKNOWLEDGE_SECONDS)
+                await within(_ACKNOWLEDGE_SECONDS, self._standing.accepted())
 
     def _listen(self, wanted: Interests, emit: Emit, log_level: str | None = None) -> Subscription:
         def receive(method: str, params: Fields) -> None:

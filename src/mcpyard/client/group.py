@@ -5,12 +5,17 @@ import logging
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from mcpyard.client.client import Client
 from mcpyard.config.launch import Launch
+from mcpyard.config.model import ServerEntry
 from mcpyard.config.reading import read_config
+from mcpyard.transport.dialing import Target
 from mcpyard.wire.errors import MCPError
+
+if TYPE_CHECKING:
+    from mcpyard.auth.oauth.options import OAuth
 
 log = logging.getLogger("mcpyard")
 
@@ -30,6 +35,9 @@ class ClientGroup(Mapping[str, Client]):
         self._config = read_config(Path(config).expanduser())
         for warning in self._config.warnings:
             log.warning("%s", warning)
+        auth = options.get("auth")
+        if auth and (auth.client_id or auth.private_key):  # It would go to every server's issuer.
+            raise TypeError('Set a client id or key under "oauth", in the entry of its own server.')
         self._options = options
         self._clients: dict[str, Client] = {}
 
@@ -54,7 +62,9 @@ class ClientGroup(Mapping[str, Client]):
         try:
             roots = [root["uri"] for root in launch.roots()]
             options = {"roots": roots, "timeout": entry.call_timeout, **self._options}
-            self._clients[key] = await Client(launch.target(), **options).__aenter__()
+            target = launch.target()
+            options["auth"] = _auth(target, launch, entry, options.get("auth"))
+            self._clients[key] = await Client(target, **options).__aenter__()
         except MCPError as error:
             log.warning("%s is left out. %s", key, error.message)
             self.failures[key] = error
@@ -76,3 +86,16 @@ class ClientGroup(Mapping[str, Client]):
 
     def __len__(self) -> int:
         return len(self._clients)
+
+
+def _auth(
+    target: Target, launch: Launch, entry: ServerEntry, common: "OAuth | None"
+) -> "OAuth | None":
+    if not (entry.url and (common or entry.oauth)):
+        return None
+    from mcpyard.auth.oauth.attaching import wants_login
+    from mcpyard.auth.oauth.options import OAuth, configured
+
+    if not wants_login(target, entry.oauth):
+        return None
+    return configured(common or OAuth(), entry.oauth, launch)

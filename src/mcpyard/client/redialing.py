@@ -1,18 +1,39 @@
 """A connection that comes back by itself, and never repeats a call that may have had effects."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from msgspec.structs import replace
 
 from mcpyard.core.call import Call, Outcome
+from mcpyard.era.outbound.channel import HttpRefusal
 from mcpyard.era.outbound.connection import Connection, Introduction
 from mcpyard.era.questions import asking_for_urls
+from mcpyard.transport.authorizing import LoginRequired
 from mcpyard.transport.dialing import Target, dial
 from mcpyard.wire.errors import ConnectionFailed
-from mcpyard.wire.methods import WITHOUT_EFFECTS
+from mcpyard.wire.methods import LISTEN, WITHOUT_EFFECTS
+
+if TYPE_CHECKING:
+    from mcpyard.auth.oauth.keeper import Keeper
+    from mcpyard.auth.oauth.options import OAuth
+
+T = TypeVar("T")
 
 
 class Redialing:
-    def __init__(self, target: Target, introduction: Introduction, cache: Path | None) -> None:
+    def __init__(
+        self, target: Target, introduction: Introduction, cache: Path | None, auth: "OAuth | None"
+    ) -> None:
+        self._keeper: Keeper | None = None
+        if auth:
+            from mcpyard.auth.oauth.attaching import keeper_of
+
+            self._keeper = keeper_of(target, auth)
+            target = replace(target, authorizer=self._keeper)
         self.is_open = False
         self.current: Connection | None = None
         self._target = target
@@ -23,13 +44,15 @@ class Redialing:
     async def open(self) -> None:
         self.is_open = True
         try:
-            await self.connection()
+            await self._logging_in(self.connection)
         except BaseException:
             await self.close()
             raise
 
     async def close(self) -> None:
         self.is_open = False
+        if self._keeper:
+            await self._keeper.abandon()
         if dialing := self._dialing:
             dialing.cancel()
             await asyncio.wait([dialing])
@@ -37,12 +60,30 @@ class Redialing:
             await self.current.close()
 
     async def __call__(self, call: Call) -> Outcome:
+        if self._keeper and call.method != LISTEN:  # No browser opens for background work.
+            return await self._logging_in(partial(self._send, call))
+        return await self._send(call)
+
+    async def _logging_in(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """A person logs in between attempts, so that no timeout runs meanwhile."""
+        answered: set[int] = set()  # Once for a token, and once for its scopes.
+        while True:
+            try:
+                return await attempt()
+            except LoginRequired as demand:
+                if not self._keeper or demand.status in answered or not self.is_open:
+                    raise
+                answered.add(demand.status)
+                await self._keeper.answer(demand)
+
+    async def _send(self, call: Call) -> Outcome:
         connection = await self.connection()
         try:
             return await asking_for_urls(connection, call)
         except ConnectionFailed as error:
             harmless = not error.sent or (call.method in WITHOUT_EFFECTS and call.state is None)
-            if not (harmless and self.is_open):
+            is_denied = isinstance(error, HttpRefusal) and error.status in (401, 403)
+            if is_denied or not (harmless and self.is_open):
                 raise
         return await asking_for_urls(await self.connection(), call)
 

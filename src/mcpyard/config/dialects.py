@@ -24,6 +24,7 @@ from mcpyard.config.checking import (
 from mcpyard.config.clients import ClientApp
 from mcpyard.config.jsonc import Repeated
 from mcpyard.config.model import ServerEntry
+from mcpyard.config.oauth import OAuthSettings
 from mcpyard.wire.errors import ConfigError
 
 _TEXT = inspect.StrType()
@@ -36,6 +37,7 @@ _TYPES = {"streamablehttp": "http", "local": "stdio"}
 _LABELS = "name description id source gallery version icon logoUrl provider providerUrl tags"
 _APPROVED = ("autoApprove", "alwaysAllow", "trust")
 _SILENT_MODES = ("auto", "approve")  # Codex's modes that add no question to its default.
+_EXPANDED = ("command", "args", "env", "envFile", "cwd", "url", "headers", "oauth", "sandbox")
 _BARE_VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
 
 
@@ -61,6 +63,8 @@ class Translation:
         self._transport()
         self._switches()
         self._timeouts()
+        self._sign_in()
+        self._sandbox()
         self._take_own_keys()
         self._variables()
         self._credentials()
@@ -182,6 +186,43 @@ class Translation:
                 f'of {client.title}. If that is wrong, write "callTimeout", in seconds.'
             )
 
+    def _sign_in(self) -> None:
+        """Cursor's key is "auth", and Codex has "scopes" beside the URL."""
+        given, scopes = self._take("oauth", "auth"), self._take("scopes")
+        if given is True or given == "oauth" or (given is None and scopes):
+            given = {}
+        if given is None or given is False:
+            return
+        if not (isinstance(given, dict) and self._fields["url"]):
+            self._lose(
+                'Its sign-in settings are not carried over. "oauth" is an object, for a "url".'
+            )
+            return
+        ours, strays = _oauth_settings(
+            given | ({"scopes": scopes} if scopes else {}), not self._is_inferred
+        )
+        if ours is not None:
+            self._fields["oauth"] = ours
+        for note in strays:
+            self._lose(f'In "oauth", {note}')
+        if self._client and not self._is_inferred and ours is not None:
+            self._lose(f"A login stays with {self._client.title}. The hub needs `mcpyard login`.")
+
+    def _sandbox(self) -> None:
+        """One of another shape is refused: ignoring it would leave open what the user closed."""
+        spellings = [key for key in self._left if plain_spelling(key) == "sandbox"]
+        for key in spellings:
+            given = self._left.pop(key)
+            if given is None or given is False:
+                continue
+            try:
+                if "sandbox" in self._fields:
+                    raise ConfigError(f', key "{key}": it is given twice. Keep one.')
+                self._fields["sandbox"] = checked(given, keys_of(ServerEntry)["sandbox"], key)
+            except ConfigError as error:
+                remedy = 'The hub cannot enforce "sandbox" in any shape but its own.'
+                raise ConfigError(f"{error.message} {remedy}") from None
+
     def _take_own_keys(self) -> None:
         for key, kind in keys_of(ServerEntry).items():
             if key == "prefix" and self._left.get(key) == "":
@@ -191,14 +232,9 @@ class Translation:
 
     def _rewrite(self, change: Callable[[str], str]) -> None:
         """Every text in which variables are expanded."""
-        for key in ("command", "args", "env", "envFile", "cwd", "url", "headers"):
-            match self._fields.get(key):
-                case str(text):
-                    self._fields[key] = change(text)
-                case list(items):
-                    self._fields[key] = [change(item) for item in items]
-                case dict(pairs):
-                    self._fields[key] = {name: change(item) for name, item in pairs.items()}
+        for key in _EXPANDED:
+            if key in self._fields:
+                self._fields[key] = _rewritten(self._fields[key], change)
 
     def _variables(self) -> None:
         if self._client is clients.CODEX:  # It expands nothing.
@@ -236,9 +272,8 @@ class Translation:
                 ': the hub does not run a "headersHelper". Put its output under "headers", '
                 "as a variable or as ${file:PATH}."
             )
-        for key in ("auth", "authProviderType"):
-            if self._take(key):
-                self._lose(f'"{key}" is not carried over. The hub needs a token under "headers".')
+        if self._take("authProviderType") not in (None, "dynamic_discovery"):
+            self._lose('"authProviderType" is not carried over. Give a token under "headers".')
 
     def _pin_to(self, project: Path) -> None:
         """Otherwise "./server" would be looked for, and run, in whichever project is open."""
@@ -260,7 +295,7 @@ class Translation:
         self.notes.append(note)
 
     def _finished(self) -> ServerEntry:
-        self._take(*_LABELS.split(), "sandbox", "sandboxEnabled", "policy")
+        self._take(*_LABELS.split(), "sandboxEnabled", "policy")
         strays = [
             unused(key, keys_of(ServerEntry))
             for key, value in self._left.items()
@@ -285,6 +320,49 @@ def _flattened(given: dict[str, Any]) -> dict[str, Any]:
         if isinstance(value, Repeated):
             checked(value, _TEXT, key)
     return flat
+
+
+def _rewritten(value: Any, change: Callable[[str], str]) -> Any:
+    match value:
+        case str():
+            return change(value)
+        case list():
+            return [_rewritten(item, change) for item in value]
+        case dict():
+            return {name: _rewritten(item, change) for name, item in value.items()}
+    return value
+
+
+def _oauth_settings(
+    given: dict[str, Any], is_foreign: bool
+) -> tuple[dict[str, Any] | None, list[str]]:
+    """Ours, or None if it is switched off, and a note on each key that we have no use for."""
+    known = keys_of(OAuthSettings)
+    spellings = {plain_spelling(key): key for key in known} | {"scope": "scopes"}
+    ours: dict[str, Any] = {}
+    strays = []
+    for key, value in given.items():
+        plain = plain_spelling(key)
+        if plain == "enabled" and value is False:
+            return None, []
+        if plain == "enabled" or value in (None, "", []):
+            continue
+        try:
+            if plain == "callbackport":
+                port = checked(value, inspect.IntType(ge=1, le=65535), key)
+                ours.setdefault("redirectUri", f"http://localhost:{port}/callback")
+            elif plain == "redirecturi" and not str(value).startswith(("http", "$")):
+                strays.append(f'"{key}" leads back to its own client, and is not used.')
+            elif own := spellings.get(plain):
+                value = value.split() if own == "scopes" and isinstance(value, str) else value
+                ours[own] = checked(value, known[own], key)
+            else:
+                strays.append(unused(key, known))
+        except ConfigError as error:
+            if not is_foreign:
+                raise ConfigError(error.message.replace('key "', 'key "oauth.', 1)) from None
+            strays.append(f"{error.message.removeprefix(', ')} It is not used.")
+    return ours, strays
 
 
 def _without_approval(tools: Any) -> tuple[Any, list[str]]:

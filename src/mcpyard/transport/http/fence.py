@@ -126,7 +126,7 @@ class Fence:
         try:
             async with asyncio.timeout(FETCH_SECONDS):
                 for _ in range(_MAX_REDIRECTS):
-                    if proxy := proxy_for(url):
+                    if (proxy := proxy_for(url)) and not same_origin(url, self._url):
                         await self._check_by_name(url)
                     async with (
                         aiohttp.ClientSession(connector=self.connector(url), proxy=proxy) as http,
@@ -153,7 +153,7 @@ class Fence:
         with suppress(socket.gaierror):
             addresses = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port)
         for *_, (host, *_) in addresses:
-            self._check(same_origin(url, self._url), host)
+            self._check(False, host)
 
     def _refusal(self, what: str, why: str) -> OutOfBounds:
         return OutOfBounds(

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import aiohttp
 
-from mcpyard.core.background import backoff
+from mcpyard.core.background import backoff, within
 from mcpyard.era.outbound.channel import Receiver, SessionExpired
 from mcpyard.era.vocabulary import SESSION_HEADER, VERSION_HEADER
 from mcpyard.transport.authorizing import LoginRequired
@@ -74,7 +74,7 @@ class StreamableChannel(HttpChannel):
         opened = asyncio.Event()
         self._standing = self._background.spawn(self._listen(self._session, opened))
         with suppress(TimeoutError):  # Some servers hold their headers back until the first event.
-            await asyncio.wait_for(opened.wait(), _BRIEF_SECONDS / 4)
+            await within(_BRIEF_SECONDS / 4, opened.wait())
 
     async def close(self) -> None:
         for post in [*self._posts.values(), self._standing]:

@@ -1,0 +1,1 @@
+"""The OAuth client: getting, keeping and renewing tokens for remote servers."""

@@ -1,0 +1,169 @@
+"""Requests to an authorization server: registering, getting tokens, and giving them up."""
+
+import base64
+import re
+import time
+from collections.abc import Iterable
+from typing import Annotated, Any, TypeVar
+from urllib.parse import quote_plus, urlencode
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+from yarl import URL
+
+from mcpyard.auth.oauth.options import OAuth, is_local_redirect
+from mcpyard.auth.oauth.records import Authority, Login, Registration
+from mcpyard.transport.http.fence import Fence, Fetched, shown
+from mcpyard.version import VERSION
+from mcpyard.wire.errors import MCPError
+
+T = TypeVar("T")
+
+_EARLY_SECONDS = 60  # A token is renewed this long before it expires, or else halfway.
+_SECRET_METHODS = ("client_secret_basic", "client_secret_post")
+_SECRET_FIELDS = ("code", "code_verifier", "refresh_token", "token", "client_assertion")
+_REGISTER_BY_HAND = (
+    "Register a client there, and give its client id in the server's OAuth settings."
+)
+
+
+class Declined(MCPError):
+    """The issuer gave an OAuth error, such as `invalid_grant`."""
+
+    def __init__(self, message: str, error: str) -> None:
+        super().__init__(message)
+        self.error = error
+
+
+class _Tokens(Struct):
+    access_token: Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]  # It goes into a header.
+    refresh_token: str | None = None
+    expires_in: Annotated[float, Meta(le=1e12)] | None = None
+
+
+def known_client(options: OAuth, authority: Authority) -> Registration | None:
+    if options.client_id:
+        return Registration(options.client_id)
+    if options.client_metadata_url and authority.metadata.client_id_metadata_document_supported:
+        return Registration(options.client_metadata_url)
+    return None
+
+
+async def register(authority: Authority, redirect_uri: str, scopes: list[str]) -> Registration:
+    metadata = authority.metadata
+    if not metadata.registration_endpoint:
+        raise MCPError(f"{_name(authority)} lets no client register itself. {_REGISTER_BY_HAND}")
+    offered = metadata.token_endpoint_auth_methods_supported or ["none"]
+    method = next((m for m in ("none", *_SECRET_METHODS) if m in offered), "none")
+    about: dict[str, Any] = {
+        "client_name": "mcpyard",
+        "software_version": VERSION,
+        "application_type": "native" if is_local_redirect(redirect_uri) else "web",
+        "redirect_uris": [redirect_uri],
+        "grant_types": ["authorization_code", "refresh_token"],
+        "response_types": ["code"],
+        "token_endpoint_auth_method": method,
+    }
+    if scopes:
+        about["scope"] = " ".join(scopes)
+    answer = await fence_of(authority).post(
+        metadata.registration_endpoint,
+        {"content-type": "application/json"},
+        msgspec.json.encode(about),
+    )
+    try:
+        return _read(authority, answer, Registration, "register a client", ())
+    except MCPError as error:
+        if authority.is_guessed:
+            raise MCPError(
+                f"{_name(authority)} shows no sign of offering OAuth. If it takes an API key, send "
+                "that in a header."
+            ) from None
+        raise MCPError(f"{error.message} {_REGISTER_BY_HAND}") from None
+
+
+async def with_tokens(login: Login, options: OAuth, grant: str, **fields: str) -> Login:
+    """The login, with the tokens that this grant gives."""
+    authority, asked_at = login.authority, time.time()
+    form = {"grant_type": grant, "resource": authority.resource, **fields}
+    answer = await _post(login, options, authority.metadata.token_endpoint, form)
+    secrets = [login.client.client_secret, options.client_secret, *map(form.get, _SECRET_FIELDS)]
+    tokens = _read(authority, answer, _Tokens, "give a token", secrets)
+    life = max(tokens.expires_in or 0, 0)
+    return replace(
+        login,
+        access_token=tokens.access_token,
+        refresh_token=tokens.refresh_token or login.refresh_token,
+        expires_at=asked_at + life if life else None,
+        renew_at=asked_at + max(life - _EARLY_SECONDS, life / 2) if life else None,
+    )
+
+
+async def revoke(login: Login, options: OAuth) -> bool:
+    """Whether the issuer has confirmed that the tokens are void (RFC 7009)."""
+    endpoint = login.authority.metadata.revocation_endpoint
+    held = {"refresh_token": login.refresh_token, "access_token": login.access_token}
+    statuses = [
+        (await _post(login, options, endpoint, {"token": token, "token_type_hint": kind})).status
+        for kind, token in held.items()
+        if endpoint and token
+    ]
+    return statuses[:1] == [200]  # Many cannot revoke an access token, which soon expires anyway.
+
+
+async def _post(login: Login, options: OAuth, endpoint: str, form: dict[str, str]) -> Fetched:
+    client, metadata = login.client, login.authority.metadata
+    headers = {"content-type": "application/x-www-form-urlencoded"}
+    is_configured = client.client_id in (options.client_id, options.client_metadata_url)
+    secret = options.client_secret if is_configured else client.client_secret
+    offered = metadata.token_endpoint_auth_methods_supported or _SECRET_METHODS
+    method = client.token_endpoint_auth_method or next(
+        (method for method in _SECRET_METHODS if method in offered), "none"
+    )
+    if is_configured and options.private_key:
+        from mcpyard.auth.oauth.assertion import assertion
+
+        form |= assertion(client.client_id, metadata.issuer, options.private_key, options.key_id)
+    elif secret and method == "client_secret_basic":
+        pair = f"{quote_plus(client.client_id)}:{quote_plus(secret)}"
+        headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+    elif secret and method == "client_secret_post":
+        form["client_secret"] = secret
+    if "authorization" not in headers:
+        form["client_id"] = client.client_id
+    return await fence_of(login.authority).post(endpoint, headers, urlencode(form).encode())
+
+
+def _read(
+    authority: Authority, answer: Fetched, kind: type[T], aim: str, secrets: Iterable[str | None]
+) -> T:
+    try:
+        fields = msgspec.json.decode(answer.body, type=dict[str, Any])
+    except (ValueError, RecursionError):
+        fields = {}
+    failure = f"{_name(authority)} did not {aim}"
+    if fields.get("error") and answer.status < 500:  # Some issuers send one with status 200.
+        said = f"{fields['error']} {fields.get('error_description') or ''}"
+        for secret in filter(None, secrets):
+            said = said.replace(secret, "***").replace(quote_plus(secret), "***")
+        raise Declined(f"{failure}: {one_line(said)}.", str(fields["error"]))
+    if answer.status // 100 != 2:
+        raise MCPError(f"{failure}: it answered HTTP {answer.status}.")
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise MCPError(f"{failure}: its answer cannot be used ({error}).") from None
+
+
+def fence_of(authority: Authority) -> Fence:
+    return Fence(authority.fenced_by, authority.zone)
+
+
+def one_line(text: str) -> str:
+    """An issuer's words, in the characters that OAuth allows them."""
+    return re.sub(r"[^!-~]+", " ", text[:300]).strip().rstrip(".")
+
+
+def _name(authority: Authority) -> str:
+    return shown(URL(authority.metadata.issuer)).rstrip("/")

@@ -1,0 +1,135 @@
+"""Each principal's logins to remote servers, encrypted, and the lock that guards a renewal."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+import sqlalchemy as sa
+from msgspec import Struct
+
+from mcpyard.auth.oauth.encryption import Cipher
+from mcpyard.auth.oauth.storage import LOCK_SECONDS
+from mcpyard.store.changes import announce
+from mcpyard.store.clock import begin_writing
+from mcpyard.store.database import Database
+from mcpyard.store.tables.credentials import credentials
+from mcpyard.wire.errors import MCPError
+
+LOGINS = "logins"  # Announced when someone logs in or out, and not when a token is renewed.
+
+_POLL_SECONDS = 0.1
+
+
+class Row(Struct):
+    """In the order of the table's columns."""
+
+    principal: str
+    server: str
+    address: str
+    encrypted: bytes
+    logged_in_at: int | None
+    locked_at: int | None
+
+    def decrypted(self, cipher: Cipher) -> str | None:
+        return cipher.decrypt(self.encrypted, _place(self.principal, self.server, self.address))
+
+
+def _place(principal: str, server: str, address: str) -> bytes:
+    return ascii((principal, server, address)).encode()
+
+
+def read_rows(connection: sa.Connection, **wanted: str) -> list[Row]:
+    rows = credentials.select().filter_by(**wanted).order_by(*credentials.primary_key)
+    return [Row(*row) for row in connection.execute(rows)]
+
+
+def login_times(connection: sa.Connection) -> set[tuple[str, str, int | None]]:
+    column = credentials.c
+    rows = connection.execute(sa.select(column.principal, column.server, column.logged_in_at))
+    return {(principal, server, at) for principal, server, at in rows}
+
+
+def forget_principal(connection: sa.Connection, principal: str, **wanted: str) -> int:
+    """How many logins there were. The transaction must have called `begin_writing`."""
+    count = connection.execute(
+        credentials.delete().filter_by(principal=principal, **wanted)
+    ).rowcount
+    if count:
+        announce(connection, LOGINS)
+    return count
+
+
+class Credentials:
+    """The OAuth client's `Storage`, for one principal and server.
+
+    What is saved `by_hand` is a new login, which hubs are told of.
+    """
+
+    def __init__(
+        self,
+        database: Database,
+        cipher: Cipher,
+        principal: str,
+        server: str,
+        *,
+        by_hand: bool = False,
+    ) -> None:
+        self._database = database
+        self._cipher = cipher
+        self._whose = {"principal": principal, "server": server}
+        self._by_hand = by_hand
+        self._held: int | None = None
+
+    async def load(self, key: str) -> str | None:
+        rows = await self._database.run(lambda c: read_rows(c, address=key, **self._whose))
+        text = rows[0].decrypted(self._cipher) if rows else None
+        if rows and text is None:
+            raise MCPError(
+                f"Its login was not encrypted with the key in {self._cipher.source}. Put back the "
+                "key that it was, or log in again with `mcpyard login`."
+            )
+        return text
+
+    async def save(self, key: str, text: str) -> None:
+        encrypted = self._cipher.encrypt(text, _place(address=key, **self._whose))
+
+        def write(connection: sa.Connection) -> None:
+            now = begin_writing(connection)
+            values = {"encrypted": encrypted} | ({"logged_in_at": now} if self._by_hand else {})
+            if self._held and not self._by_hand:
+                # A login that was ended or replaced meanwhile must not come back.
+                connection.execute(self._update(key).filter_by(locked_at=self._held).values(values))
+            elif not connection.execute(self._update(key).values(values)).rowcount:
+                connection.execute(
+                    credentials.insert().values(address=key, **self._whose, **values)
+                )
+            if self._by_hand:
+                announce(connection, LOGINS)
+
+        await self._database.run(write)
+
+    @asynccontextmanager
+    async def lock(self, key: str) -> AsyncIterator[None]:
+        """A lease, so that a hub which dies in a renewal holds up the others only for a while."""
+        while not await self._database.run(partial(self._try_lock, key)):  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            held, self._held = self._held, None
+            if held:
+                release = self._update(key).filter_by(locked_at=held).values(locked_at=None)
+                await self._database.run(lambda connection: connection.execute(release).rowcount)
+
+    def _try_lock(self, key: str, connection: sa.Connection) -> bool:
+        now = begin_writing(connection)
+        for row in read_rows(connection, address=key, **self._whose):
+            if row.locked_at and now < row.locked_at + LOCK_SECONDS * 1_000_000:
+                return False
+            connection.execute(self._update(key).values(locked_at=now))
+            self._held = now
+        return True
+
+    def _update(self, key: str) -> sa.Update:
+        return credentials.update().filter_by(address=key, **self._whose)
