@@ -44,5 +44,7 @@ async def test_a_database_that_cannot_be_used_is_reported_and_left_alone(start_h
 
     hub.stop()
     assert "Enabled servers and stored bundles are missing" in hub.output
-    assert hub.output.count(fault) == 2, "once for those, and once for the catalogues"
+    assert hub.output.count("every server starts with the hub") == 1
+    assert "1 audit records are lost" in hub.output
+    assert fault in hub.output
     assert file.read_bytes() == before

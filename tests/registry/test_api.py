@@ -170,9 +170,9 @@ def test_the_description_fits_the_answers_and_the_manual_has_every_route(api, re
         for verb, operation in operations.items():
             spelled = re.sub(r"\{(\w+)\}", lambda m: m[1].upper(), path).replace("NAMESPACE/", "")
             assert f"`{verb.upper()} {spelled}`" in manual
-            if verb == "get" and "{" not in path:
-                schema = operation["responses"]["200"]["content"]["application/json"]["schema"]
-                jsonschema_rs.validate(described | schema, api.ok("GET", path))
+            answer = operation["responses"]["200"]["content"].get("application/json")
+            if verb == "get" and "{" not in path and answer:  # The others are streams.
+                jsonschema_rs.validate(described | answer["schema"], api.ok("GET", path))
 
 
 def test_the_registry_is_whole_after_a_kill_in_mid_write(start_hub, home):
@@ -203,7 +203,7 @@ def test_the_registry_is_whole_after_a_kill_in_mid_write(start_hub, home):
 
 
 def test_order_and_cursors_go_by_code_point_and_nul_finds_nothing(api):
-    names = ["order-B", "order-a", "order.Z", "order_c", "orderA"]
+    names = ["order-B", "order-a", "order.Z", "orderA", "order_c"]
     api.publish(*(server_json(name) for name in reversed(names)))
 
     found, cursor = [], ""

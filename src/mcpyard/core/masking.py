@@ -59,11 +59,17 @@ _VALUE = re.compile(
 )
 _REST_OF_HEADER = re.compile(r"[^\r\n\"']++")
 
-# Lower-cased text with none of these has nothing that the patterns above could find.
-_HINTS = re.compile(
-    r"pass|pwd|secret|credential|auth|cookie|bearer|jwt|dsn|otp|cvv|sig|connection|token|key"
-    r"|identified by|://|-u |--user|eyj|mcpy_|sk-|k_live|k_test|gh[pousr]_|github_pat|glpat-|xox"
-    r"|xapp-|aiza|ya29|pypi-|whsec_|hf_|npm_|a[ks]ia|hooks\.slack"
+# Lower-cased text with none of these has nothing that the patterns above could find. Looking for
+# each in turn is several times quicker than one regular expression.
+_HINTS = (
+    *("pass", "pwd", "secret", "credential", "auth", "cookie", "bearer", "jwt", "dsn", "otp"),
+    *("cvv", "sig", "connection", "token", "key", "identified", "://", "eyj", "aiza", "ya29."),
+    *("akia", "asia", "hooks.slack"),
+)
+_HINTS_WITH_HYPHEN = ("-u", "sk-", "glpat-", "xox", "xapp-", "pypi-")
+_HINTS_WITH_UNDERSCORE = (
+    *("mcpy_", "k_live_", "k_test_", "github_pat_", "whsec_", "hf_", "npm_"),
+    *(f"gh{kind}_" for kind in "pousr"),
 )
 
 _decode = msgspec.json.Decoder().decode
@@ -120,9 +126,13 @@ class Masker:
         return encode(self._walk(value, limit, _DEEPEST)[0]).decode()
 
     def _is_suspect(self, text: str) -> bool:
-        if _HINTS.search(text.lower()):
-            return True
-        return bool(self._literals) and any(map(text.__contains__, self._literals))
+        lowered = text.lower()
+        return (
+            _has_any(lowered, _HINTS)
+            or ("-" in text and _has_any(lowered, _HINTS_WITH_HYPHEN))
+            or ("_" in text and _has_any(lowered, _HINTS_WITH_UNDERSCORE))
+            or _has_any(text, self._literals)
+        )
 
     def _walk(self, value: Any, room: int, depth: int) -> tuple[Any, int]:
         """Also gives the room used. Members share it, so a long one cannot crowd out the rest."""
@@ -148,6 +158,13 @@ class Masker:
             members.append((name, member))
             used += size + len(name) + 3 * is_object
         return dict(members) if is_object else [member for _, member in members], used
+
+
+def _has_any(text: str, parts: Iterable[str]) -> bool:
+    for part in parts:  # noqa: SIM110  A generator would double the time.
+        if part in text:
+            return True
+    return False
 
 
 def _members(value: dict[str, Any] | list[Any]) -> Iterable[tuple[str, Any, bool]]:
