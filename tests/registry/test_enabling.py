@@ -198,7 +198,9 @@ def test_what_is_enabled_with_no_hub_running_joins_the_next_but_not_a_private_on
     assert "far__" not in mcpyard("list", "--server", hub.config).stdout
 
 
-async def test_a_stored_bundle_reaches_its_clients_and_other_hubs_on_the_home(api, folder, store_env):
+async def test_a_stored_bundle_reaches_its_clients_and_other_hubs_on_the_home(
+    api, folder, store_env
+):
     api.ok("PUT", "/api/bundles/kept", {"include": ["own__pid"]})
     with Hub(folder, {"own": scripted()}, env=store_env) as second:
         async with second.client("/mcp/kept") as client, client.watch() as changes:

@@ -23,8 +23,8 @@ from mcpyard.wire.errors import MCPError
 
 log = logging.getLogger("mcpyard")
 
-_GATHER_SECONDS = 0.05  # With the time to write, it bounds what a killed hub loses.
-_MOST_GATHERED = 500  # Until they are worded, exchanges keep their results in memory.
+_GATHER_SECONDS = 0.06  # With the time to write, it bounds what a killed hub loses.
+_MOST_GATHERED = 1000  # Until they are worded, exchanges keep their results in memory.
 _PRUNE_SECONDS = 3600
 _ALWAYS = frozenset({*KINDS, methods.UPDATE_TASK, methods.CANCEL_TASK})
 

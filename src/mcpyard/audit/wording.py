@@ -7,13 +7,15 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from mcpyard.core.call import InputRequired
+import msgspec
+
+from mcpyard.core.call import Identity, InputRequired
 from mcpyard.core.exchange import Event, Exchange
 from mcpyard.core.masking import Masker
 from mcpyard.store.audit import Row
 from mcpyard.wire import methods
 from mcpyard.wire.errors import MCPError
-from mcpyard.wire.fields import Fields, field
+from mcpyard.wire.fields import as_raw, field
 
 KINDS = {methods.CALL_TOOL: "tool", methods.READ_RESOURCE: "resource", methods.GET_PROMPT: "prompt"}
 
@@ -25,49 +27,60 @@ class Wording:
     def __init__(self, secrets: Iterable[str], argument_bytes: int) -> None:
         self._masker = Masker(secrets)
         self._argument_bytes = argument_bytes
-        self._familiar = lru_cache(maxsize=1024)(self.text)
+        self._familiar = lru_cache(maxsize=1024)(self._describe)
 
     def of_exchange(self, exchange: Exchange, outcome: str) -> Row:
         """The name and arguments are those that the server got, if it got any."""
-        call, server, target = exchange.call, exchange.server or "", exchange.target
-        sent = exchange.forwarded or call
-        kind = KINDS.get(sent.method, "request")
-        details: dict[str, Any] = {}
-        arguments: Any
-        if kind == "request":
-            name, arguments = call.method, sent.params
-        else:
-            name = asked = _string(call.params, "uri" if "uri" in call.params else "name")
-            arguments = sent.params.get("arguments")
-            if target:
-                name = target if kind == "resource" else f"{server}__{target}"
-                if name != asked:
-                    details["calledAs"] = asked
-        caller = call.caller
-        if caller.identity.bundle:
-            details["bundle"] = caller.identity.bundle
-        if exchange.notes:
-            details["notes"] = exchange.notes
-        return Row(
-            time=int(exchange.began * 1e6),
-            id=exchange.id,
-            round=exchange.round,
-            kind=kind,
-            principal=self._label(caller.identity.principal),
-            client=self._label(str(caller.info.get("name", ""))) if caller.info else "",
-            server=self._label(server),
-            name=self._label(name),
-            outcome=outcome,
-            duration=int(exchange.seconds * 1e6),
-            reason="" if outcome == "ok" else self.text(_reason(exchange)),
-            arguments=self._arguments(arguments),
-            details=self._masker.json(details, _DETAILS_LENGTH) if details else "",
+        call = exchange.call
+        sent, params, caller = exchange.forwarded or call, call.params, call.caller
+        kind = KINDS.get(sent.method)
+        asked = bytes(as_raw(params.get("name", params.get("uri")) if kind else call.method))
+        client = str(caller.info.get("name", "")) if caller.info else ""
+        describe = self._familiar if len(asked) + len(client) < _TEXT_LENGTH else self._describe
+        principal, client, server, name, details = describe(
+            kind, caller.identity, client, asked, exchange.server, exchange.target, exchange.notes
         )
+        return Row(
+            int(exchange.began * 1e6),
+            exchange.id,
+            kind or "request",
+            principal,
+            name,
+            outcome,
+            exchange.round,
+            client,
+            server,
+            int(exchange.seconds * 1e6),
+            "" if outcome == "ok" else self.text(_reason(exchange)),
+            self._arguments(sent.params.get("arguments") if kind else sent.params),
+            details,
+        )
+
+    def _describe(
+        self,
+        kind: str | None,
+        identity: Identity,
+        client: str,
+        asked: bytes,
+        server: str | None,
+        target: str | None,
+        notes: tuple[str, ...],
+    ) -> tuple[str, ...]:
+        """The part of a record that is the same for many calls."""
+        name = called = ""
+        with suppress(ValueError):
+            name = called = msgspec.json.decode(asked, type=str)
+        if kind and target:
+            name = target if kind == "resource" else f"{server}{methods.SEPARATOR}{target}"
+        given = {"calledAs": called != name and called, "bundle": identity.bundle, "notes": notes}
+        details = self._details({key: value for key, value in given.items() if value})
+        return *map(self.text, (identity.principal, client, server or "", name)), details
 
     def of_event(self, event: Event) -> Row:
         details = dict(event.details)
-        arguments = details.pop("arguments", None)
-        row = self.row(event.kind, event.principal, event.subject, event.outcome, details=details)
+        arguments, reason = details.pop("arguments", None), str(details.pop("reason", None) or "")
+        who, what = event.principal, event.subject
+        row = self.row(event.kind, who, what, event.outcome, reason, details=details)
         row.id, row.arguments = event.exchange_id or row.id, self._arguments(arguments)
         server, separator, _ = row.name.partition(methods.SEPARATOR)
         row.server = server if separator else ""
@@ -93,7 +106,7 @@ class Wording:
             outcome=self.text(outcome),
             reason=self.text(reason),
             arguments=self._arguments(arguments),
-            details=self._masker.json(details, _DETAILS_LENGTH) if details else "",
+            details=self._details(details),
         )
 
     def _arguments(self, arguments: Any) -> str:
@@ -101,18 +114,11 @@ class Wording:
             return ""
         return self._masker.json(arguments, self._argument_bytes)
 
-    def _label(self, text: str) -> str:
-        return self._familiar(text) if len(text) < 200 else self.text(text)
+    def _details(self, details: dict[str, Any] | None) -> str:
+        return self._masker.json(details, _DETAILS_LENGTH) if details else ""
 
     def text(self, text: str) -> str:
         return self._masker.text(text, _TEXT_LENGTH).replace("\0", "\N{SYMBOL FOR NULL}")
-
-
-def _string(fields: Fields, key: str) -> str:
-    try:
-        return field(fields, key, str, "")
-    except (MCPError, ValueError):
-        return ""
 
 
 def _reason(exchange: Exchange) -> str:

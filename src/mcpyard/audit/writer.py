@@ -102,8 +102,8 @@ class Writer:
             batch.is_closed = True
             try:
                 await self._database.run(batch.write)
-            except StoreError as error:
-                self._fail(error.message)
+            except Exception as error:  # Whatever it is, the fault must show.
+                self._fail(error.message if isinstance(error, StoreError) else repr(error))
                 failures += 1
                 await asyncio.sleep(backoff(failures, longest=1.0))
                 continue
@@ -138,9 +138,7 @@ class Writer:
 
     def _recover(self) -> None:
         outcome, details = "lost" if self._lost else "delayed", {"lost": self._lost}
-        gap = Wording((), 0).row(
-            "gap", "mcpyard", "audit", outcome, self.fault or "", details=details
-        )
+        gap = Wording((), 0).row("gap", "hub", "audit", outcome, self.fault or "", details=details)
         gap.duration = max(gap.time - int(self._failed_at * 1e6), 0)
         gap.time -= gap.duration
         log.warning("The audit log is being written again. %d records were lost.", self._lost)

@@ -23,7 +23,7 @@ def known_secrets(config: Config, home: Home, project: str) -> set[str]:
     launches = [Launch(config.path, key, entry, project) for key, entry in config.enabled.items()]
     for launch in launches:
         with suppress(ConfigError):  # It is reported when the server is to start.
-            found.update(launch.target().secrets)
+            found.update(launch.unconfined_target().secrets)
     expander = Launch(config.path, "", ServerEntry(), project)
     sections = [*config.settings.models.values(), config.settings.search, config.settings.auth]
     for section in filter(None, [*sections, *(entry.oauth for entry in config.enabled.values())]):

@@ -23,28 +23,28 @@ _ADVANCE = audit_head.update().values(
 _HEAD = sa.select(audit_head.c.seq, audit_head.c.position)
 
 
-class Row(Struct, kw_only=True, gc=False):
+class Row(Struct, gc=False):
     """In the order of the table's columns. Text holds no NUL, which PostgreSQL would refuse."""
 
-    seq: int = 0
-    position: int = 0
     time: int
     id: str
-    round: int = 1
     kind: str
     principal: str
-    client: str = ""
-    server: str = ""
     name: str
     outcome: str
+    round: int = 1
+    client: str = ""
+    server: str = ""
     duration: int = 0
     reason: str = ""
     arguments: str = ""
     details: str = ""
+    position: int = 0
+    seq: int = 0
 
 
 def size_of(rows: Sequence[Row]) -> int:
-    texts = "".join([row.name + row.reason + row.arguments + row.details for row in rows])
+    texts = "".join([f"{r.name}{r.client}{r.reason}{r.arguments}{r.details}" for r in rows])
     return _ROW_BYTES * len(rows) + len(texts.encode())
 
 
@@ -94,7 +94,7 @@ def read(connection: sa.Connection, wanted: Filter, stretch: range, limit: int) 
     order = _column.seq if stretch.step > 0 else _column.seq.desc()
     within = _column.seq.between(min(stretch[0], stretch[-1]), max(stretch[0], stretch[-1]))
     rows = audit_records.select().filter_by(**wanted.equal).where(within, *_conditions(wanted))
-    return [Row(**row) for row in connection.execute(rows.order_by(order).limit(limit)).mappings()]
+    return [Row(*row) for row in connection.execute(rows.order_by(order).limit(limit))]
 
 
 def _conditions(wanted: Filter) -> list[sa.ColumnElement[bool]]:
