@@ -1,6 +1,7 @@
 """Reading a request's bearer token, and refusing one in the words of RFC 6750."""
 
 from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.wire.jsonrpc import RequestId
 
 
 def bearer_token(request: Request) -> str | None:
@@ -11,11 +12,13 @@ def bearer_token(request: Request) -> str | None:
 class Denied(Refused):
     """A refusal of the caller, and not of what was sent. `hints` are a challenge's parameters."""
 
-    def __init__(self, status: int, reason: str, **hints: str | None) -> None:
+    def __init__(
+        self, status: int, reason: str, request_id: RequestId | None = None, /, **hints: str | None
+    ) -> None:
         self.hints = hints
         pairs = [f'{name}="{_quoted(value)}"' for name, value in hints.items() if value]
         challenge = "Bearer " + ", ".join(['realm="mcpyard"', *pairs])
-        super().__init__(status, reason, headers=[(b"www-authenticate", challenge.encode())])
+        super().__init__(status, reason, request_id, [(b"www-authenticate", challenge.encode())])
 
 
 def _quoted(text: str) -> str:

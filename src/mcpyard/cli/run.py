@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from mcpyard.cli.listening import allow_host_option, host_option, tls_cert_option, tls_key_option
 from mcpyard.server.server import Server
 from mcpyard.server.serving import importing
 from mcpyard.transport.stdio import claim_stdio
@@ -16,17 +17,31 @@ from mcpyard.wire.errors import MCPError
 
 @click.command()
 @click.argument("file", metavar="FILE[:NAME]")
-@click.option("--port", type=click.IntRange(0, 65535), help="Serve HTTP on this port of 127.0.0.1.")
-def run(file: str, port: int | None) -> None:
+@click.option("--port", type=click.IntRange(0, 65535), help="Serve HTTP on this port.")
+@host_option
+@allow_host_option
+@tls_cert_option
+@tls_key_option
+def run(
+    file: str,
+    port: int | None,
+    host: str,
+    allowed_hosts: tuple[str, ...],
+    tls_cert: Path | None,
+    tls_key: Path | None,
+) -> None:
     """Run one Python server, on stdio unless given a port.
 
     NAME is the variable that holds the Server. It is needed only if the file has several.
     """
     if port is None:
+        if tls_cert or tls_key or allowed_hosts or host != "127.0.0.1":
+            raise click.UsageError("Those options are for HTTP, so give a --port too.")
         claim_stdio()  # Before the import, which may print.
     named = re.fullmatch(r"(.+):(\w+)", file)
     path, name = (named[1], named[2]) if named else (file, None)
-    _find_server(Path(path), name).run(port)
+    server = _find_server(Path(path), name)
+    server.run(port, host=host, allowed_hosts=allowed_hosts, tls_cert=tls_cert, tls_key=tls_key)
 
 
 def _find_server(path: Path, name: str | None) -> Server:

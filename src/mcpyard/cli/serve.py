@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from mcpyard.auth.owner import owner_token
+from mcpyard.cli.listening import allow_host_option, host_option, tls_cert_option, tls_key_option
 from mcpyard.cli.terminal import log_to_file, log_to_stderr, verbose_option
 from mcpyard.config.home import Home
 from mcpyard.config.model import Config
@@ -32,7 +33,7 @@ log = logging.getLogger("mcpyard")
 
 @click.command()
 @click.argument("config", required=False, type=click.Path(path_type=Path))
-@click.option("--host", default="127.0.0.1", show_default=True, help="Address to listen on.")
+@host_option
 @click.option(
     "--port",
     type=click.IntRange(0, 65535),
@@ -43,13 +44,9 @@ log = logging.getLogger("mcpyard")
 @click.option(
     "--no-auth", is_flag=True, help="Open MCP without a token. Only on a loopback address."
 )
-@click.option(
-    "--allow-host",
-    "allowed_hosts",
-    multiple=True,
-    metavar="NAME",
-    help="A name by which clients or web pages reach the hub. May be repeated.",
-)
+@allow_host_option
+@tls_cert_option
+@tls_key_option
 @click.option("--stdio", is_flag=True, help="Serve one client on standard input and output.")
 @click.option("--bundle", metavar="NAME", help="With --stdio, offer only this bundle.")
 @click.option("--background", is_flag=True, hidden=True)  # How `connect` starts it.
@@ -61,6 +58,8 @@ def serve(
     port: int,
     no_auth: bool,
     allowed_hosts: tuple[str, ...],
+    tls_cert: Path | None,
+    tls_key: Path | None,
     stdio: bool,
     bundle: str | None,
     background: bool,
@@ -73,6 +72,8 @@ def serve(
     """
     if bundle is not None and not stdio:
         raise click.UsageError(f"Over HTTP every bundle has its own path, here /mcp/{bundle}.")
+    if stdio and (tls_cert or tls_key):
+        raise click.UsageError("TLS is for HTTP. Leave out --stdio.")
     if stdio:
         claim_stdio()
     home = Home.find()
@@ -86,7 +87,16 @@ def serve(
         loop.run(run_on_stdio(station, bundle))
         return
     greet = partial(_greet, station, not no_auth, background)
-    serve_http(station, greet, host, port, allowed_hosts, no_auth=no_auth, background=background)
+    serve_http(
+        station,
+        greet,
+        host,
+        port,
+        allowed_hosts,
+        no_auth=no_auth,
+        background=background,
+        tls=(tls_cert, tls_key),
+    )
 
 
 def assemble(source: Source, home: Home) -> Station:
@@ -106,17 +116,22 @@ def serve_http(
     no_auth: bool = False,
     background: bool = False,
     private: bool = False,
+    tls: tuple[Path | None, Path | None] = (None, None),
 ) -> None:
     """Until a signal comes. A `private` hub is never the one that the user's commands find."""
-    home = station.home
+    from mcpyard.transport.http.listener import certificate_in
+
+    home, certificate = station.home, certificate_in(*tls)
     with _listen(host, port, home, any_port=background) as listening:
-        if no_auth and not is_loopback(listening.getsockname()[0]):
+        is_exposed = not is_loopback(listening.getsockname()[0])
+        if no_auth and is_exposed:
             raise click.UsageError(f"--no-auth would let anyone on the network in through {host}.")
-        guard = SiteGuard(
-            [host, *allowed_hosts], "If it is yours, start the hub with --allow-host."
-        )
+        if is_exposed and not certificate:
+            log.warning("Tokens cross the network in clear, unless you use --tls-cert or a proxy.")
+        names = [host, *allowed_hosts, *(certificate.names if certificate else ())]
+        guard = SiteGuard(names, "If it is yours, start the hub with --allow-host.")
         log_file = home.log_file if background else None
-        site = Site(listening, guard, owner_token(home), no_auth, log_file, private)
+        site = Site(listening, guard, owner_token(home), no_auth, log_file, private, certificate)
         loop.run(run_on_http(station, site, greet))
 
 
@@ -143,11 +158,13 @@ def _greet(
     station: Station, needs_token: bool, background: bool, origin: str, is_the_one: bool
 ) -> None:
     headers = ', "headers": {"Authorization": "Bearer TOKEN"}' if needs_token else ""
+    auth = station.hub.config.settings.auth
     lines = [
         f"mcpyard is serving at {origin}/mcp\n",
         "To connect a client, add this to its mcpServers:",
         f'  "mcpyard": {{"type": "http", "url": "{origin}/mcp"{headers}}}',
         *(["`mcpyard token` prints the TOKEN."] if needs_token else []),
+        *([f"Users of {auth.issuer} sign in, and need no TOKEN."] if auth else []),
         f"A client that has only HTTP+SSE uses {origin}/sse.",
         station.page.greeting(origin, with_code=not background),
         f"To try it from here: mcpyard list{'' if is_the_one else f' --server {origin}/mcp'}\n",

@@ -13,7 +13,7 @@ DEFAULT_PORT = 7337
 
 
 class RunningHub(Struct):
-    origin: str
+    origin: str  # Plain HTTP, even if the hub serves TLS elsewhere.
     pid: int
     door: int  # The port of the local door.
     secret: str  # What opens it.

@@ -8,44 +8,25 @@ from contextlib import asynccontextmanager, contextmanager
 from types import FrameType
 from typing import Any
 
-from mcpyard.core.call import Identity
 from mcpyard.era.inbound.service import Service
+from mcpyard.server.admission import guarded_app
 from mcpyard.server.lifespan import Lifespan
-from mcpyard.transport.http.app import McpApp
-from mcpyard.transport.http.asgi import Receive, Request, Scope, Send
+from mcpyard.server.users import Auth
+from mcpyard.transport.http.asgi import Receive, Scope, Send
 from mcpyard.transport.http.endpoint import Endpoint
-from mcpyard.transport.http.guard import SiteGuard
 from mcpyard.transport.pipes import DRAIN_SECONDS
 
-_ANONYMOUS = Identity("anonymous")
 _STOP_ACCEPTING_SECONDS = 0.3  # Streams that ended any sooner would just be opened again.
-
-
-async def _identify(request: Request) -> Identity:
-    """The caller is whoever the surrounding application's authentication found."""
-    user = request.scope.get("user")
-    if user and isinstance(user, str):
-        return Identity(user)
-    if user is None or not getattr(user, "is_authenticated", False):
-        return _ANONYMOUS
-    try:
-        return Identity(str(user.identity))
-    except (AttributeError, NotImplementedError):
-        return Identity(str(user.display_name))
-
-
-def open_app(endpoint: Endpoint, allowed_hosts: Iterable[str]) -> McpApp:
-    hosts = [allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts
-    guard = SiteGuard(hosts, "If it is yours, add it to the server's allowed hosts.")
-    return McpApp(endpoint, guard, _identify)
 
 
 class ServerApp:
     """A mounted application gets no lifespan events, so the first request starts the server."""
 
-    def __init__(self, service: Service, lifespan: Lifespan, allowed_hosts: Iterable[str]) -> None:
+    def __init__(
+        self, service: Service, lifespan: Lifespan, allowed_hosts: Iterable[str], auth: Auth | None
+    ) -> None:
         self._endpoint = Endpoint(service)
-        self._app = open_app(self._endpoint, allowed_hosts)
+        self._app = guarded_app(self._endpoint, allowed_hosts, auth)
         self._lifespan = lifespan
         self._watcher: asyncio.Task[None] | None = None
 

@@ -7,13 +7,14 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Handler, Outcome, Result
+from mcpyard.core.call import Call, Caller, Handler, Outcome, Result
 from mcpyard.core.paging import read_list
 from mcpyard.server.lifespan import Lifespan
 from mcpyard.server.prompts import PromptHandler, complete_from_schema
 from mcpyard.server.resources import ResourceHandler
 from mcpyard.server.runs import Runner
 from mcpyard.server.tools import ToolHandler, with_prefix
+from mcpyard.server.visibility import Visible, shows
 from mcpyard.wire import methods
 from mcpyard.wire.errors import ResourceNotFound, unknown_cursor, unknown_name
 from mcpyard.wire.fields import field, required
@@ -27,16 +28,22 @@ class Mount(Struct):
     prefix: str  # With its separator.
     handler: Handler  # The mounted server, behind its own middleware.
     components: "Components"
+    visible: Visible | None
 
     def prefix_of(self, kind: ListKind) -> str:
         return self.prefix if kind.identifier == "name" else ""
 
-    def names(self, kind: ListKind) -> list[str]:
-        return [self.prefix_of(kind) + name for name in self.components.names(kind)]
+    def names(self, kind: ListKind, caller: Caller | None = None) -> list[str]:
+        names = self.components.names(kind, caller) if shows(self.visible, caller) else []
+        return [self.prefix_of(kind) + name for name in names]
 
-    def has(self, kind: ListKind, name: str) -> bool:
+    def has(self, kind: ListKind, name: str, caller: Caller | None = None) -> bool:
         prefix = self.prefix_of(kind)
-        return name.startswith(prefix) and self.components.has(kind, name.removeprefix(prefix))
+        return (
+            name.startswith(prefix)
+            and self.components.has(kind, name.removeprefix(prefix), caller)
+            and shows(self.visible, caller)
+        )
 
     def listed(self, kind: ListKind, item: Raw) -> Any:
         """Typed, so that middleware sees mounted definitions just as it sees its server's own."""
@@ -69,25 +76,48 @@ class Components:
         }
         return tables[kind]
 
-    def names(self, kind: ListKind) -> list[str]:
-        return [*self.table(kind), *(name for mount in self.mounts for name in mount.names(kind))]
+    def _shown(self, kind: ListKind, caller: Caller | None) -> dict[str, Any]:
+        components = list(self.table(kind).items())
+        return {name: found for name, found in components if shows(found.visible, caller)}
 
-    def has(self, kind: ListKind, name: str) -> bool:
-        return name in self.table(kind) or any(mount.has(kind, name) for mount in self.mounts)
+    def names(self, kind: ListKind, caller: Caller | None = None) -> list[str]:
+        """With a caller, here and in `has`, only what they may see counts."""
+        mounted = (name for mount in self.mounts for name in mount.names(kind, caller))
+        return [*self._shown(kind, caller), *mounted]
 
-    def _mounted(self, kind: ListKind, name: str) -> tuple[Mount, str]:
+    def has(self, kind: ListKind, name: str, caller: Caller | None = None) -> bool:
+        if component := self.table(kind).get(name):
+            return shows(component.visible, caller)
+        return any(mount.has(kind, name, caller) for mount in self.mounts)
+
+    def _mounted(self, kind: ListKind, name: str, caller: Caller | None) -> tuple[Mount, str]:
         for mount in self.mounts:
-            if mount.has(kind, name):
+            if mount.has(kind, name, caller):
                 return mount, name.removeprefix(mount.prefix_of(kind))
-        raise unknown_name(kind.key.removesuffix("s"), name, self.names(kind))
+        raise unknown_name(kind.key.removesuffix("s"), name, self.names(kind, caller))
 
     def _resource(self, uri: str) -> ResourceHandler | Mount | None:
         """A resource comes before any template, wherever it is mounted."""
         if self.has(RESOURCES, uri):
-            return self.resources.get(uri) or self._mounted(RESOURCES, uri)[0]
+            return self.resources.get(uri) or self._mounted(RESOURCES, uri, None)[0]
         own = (h for h in list(self.templates.values()) if h.template.match(uri) is not None)
         mounted = (mount for mount in self.mounts if mount.components._resource(uri))
         return next(own, None) or next(mounted, None)
+
+    def _may_read(self, found: ResourceHandler | Mount, uri: str, caller: Caller) -> bool:
+        """A URI leads to the same place for everyone, so no template opens a hidden resource."""
+        if isinstance(found, ResourceHandler):
+            return shows(found.visible, caller)
+        inner = found.components._resource(uri)
+        if inner is None or not shows(found.visible, caller):
+            return False
+        return found.components._may_read(inner, uri, caller)
+
+    def may_hear_of(self, uri: str, caller: Caller) -> bool:
+        """A URI that leads nowhere may have been that of a hidden resource a moment ago."""
+        if found := self._resource(uri):
+            return self._may_read(found, uri, caller)
+        return all(self.names(kind, caller) == self.names(kind) for kind in (RESOURCES, TEMPLATES))
 
     def _has_task(self, task_id: str) -> bool:
         mounted = (mount.components._has_task(task_id) for mount in self.mounts)
@@ -96,23 +126,23 @@ class Components:
     async def call_tool(self, call: Call) -> Outcome:
         name = required(call.params, "name", str)
         tool = self.tools.get(name)
-        if tool is None:
-            mount, inner = self._mounted(TOOLS, name)
+        if tool is None or not shows(tool.visible, call.caller):
+            mount, inner = self._mounted(TOOLS, name, call.caller)
             return await mount.handler(call.with_params(name=inner))
         tool.check_headers(call)
         return await self._run(tool, call, as_task=tool.task is not None)
 
     async def get_prompt(self, call: Call) -> Outcome:
         name = required(call.params, "name", str)
-        if prompt := self.prompts.get(name):
+        if (prompt := self.prompts.get(name)) and shows(prompt.visible, call.caller):
             return await self._run(prompt, call)
-        mount, inner = self._mounted(PROMPTS, name)
+        mount, inner = self._mounted(PROMPTS, name, call.caller)
         return await mount.handler(call.with_params(name=inner))
 
     async def read_resource(self, call: Call) -> Outcome:
         uri = required(call.params, "uri", str)
         found = self._resource(uri)
-        if found is None:
+        if found is None or not self._may_read(found, uri, call.caller):
             raise ResourceNotFound(uri)
         return await (found.handler(call) if isinstance(found, Mount) else self._run(found, call))
 
@@ -139,21 +169,22 @@ class Components:
         is_prompt = reference.get("type") == "ref/prompt"
         owner = required(reference, "name" if is_prompt else "uri", str)
         component = self.prompts.get(owner) if is_prompt else self.templates.get(owner)
-        if component := component or (None if is_prompt else self.resources.get(owner)):
+        component = component or (None if is_prompt else self.resources.get(owner))
+        if component and shows(component.visible, call.caller):
             argument = required(required(call.params, "argument", dict), "name", str)
             if completer := component.completers.get(argument):
                 return await completer.complete(call)
             return complete_from_schema(component.function, call)
         if is_prompt:
-            mount, inner = self._mounted(PROMPTS, owner)
+            mount, inner = self._mounted(PROMPTS, owner, call.caller)
             return await mount.handler(call.with_params(ref=reference | {"name": inner}))
-        kind = RESOURCES if self.has(RESOURCES, owner) else TEMPLATES
-        return await self._mounted(kind, owner)[0].handler(call)
+        kind = RESOURCES if self.has(RESOURCES, owner, call.caller) else TEMPLATES
+        return await self._mounted(kind, owner, call.caller)[0].handler(call)
 
     async def list_page(self, call: Call) -> Result:
         kind = methods.LISTS[call.method]
-        items: list[Any] = [component.definition for component in list(self.table(kind).values())]
-        for mount in self.mounts:
+        items: list[Any] = [found.definition for found in self._shown(kind, call.caller).values()]
+        for mount in [mount for mount in self.mounts if shows(mount.visible, call.caller)]:
             whole = await read_list(mount.handler, replace(call, params={}), "A mounted server")
             items += [mount.listed(kind, item) for item in whole.items]
         cursor = field(call.params, "cursor", str) or "0"

@@ -12,6 +12,7 @@ from mcpyard.server.context import Context
 from mcpyard.server.function import Function, InvalidArguments
 from mcpyard.server.threads import in_thread
 from mcpyard.server.tools import Described, as_block, labels
+from mcpyard.server.visibility import checked_rule
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError
 from mcpyard.wire.fields import RawFields, field, present, required
 from mcpyard.wire.types import Prompt, PromptArgument, PromptMessage, PromptResult
@@ -23,6 +24,7 @@ class PromptHandler:
     def __init__(self, implementation: Callable[..., Any], options: Described) -> None:
         self.function = function = Function(implementation)
         self.timeout = options.get("timeout")
+        self.visible = checked_rule(options.get("visible"))
         self.completers: dict[str, Completer] = {}
         arguments = [
             PromptArgument(

@@ -17,6 +17,7 @@ from mcpyard.server.function import Function, InvalidArguments
 from mcpyard.server.prompts import Completer
 from mcpyard.server.threads import in_thread
 from mcpyard.server.tools import Described, labels
+from mcpyard.server.visibility import checked_rule
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError, ResourceNotFound
 from mcpyard.wire.fields import as_raw, field, present, required
 from mcpyard.wire.ranges import RANGE_KEY, Range, RangeCutter, as_contents
@@ -42,6 +43,7 @@ class ResourceHandler:
     ) -> None:
         self.function = function = Function(implementation)
         self.timeout = options.get("timeout")
+        self.visible = checked_rule(options.get("visible"))
         self.template = UriTemplate(uri)
         self.completers: dict[str, Completer] = {}
         self._mime_type = options.get("mime_type")

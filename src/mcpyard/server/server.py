@@ -4,7 +4,10 @@ import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
+
+from msgspec.structs import replace
 
 from mcpyard.core.call import Call, Handler, Middleware, Outcome, Result, tool_error
 from mcpyard.core.parking import QUESTION_TIMEOUT
@@ -18,6 +21,8 @@ from mcpyard.server.resources import ResourceHandler, ResourceOptions
 from mcpyard.server.runs import Runner
 from mcpyard.server.threads import on_loop
 from mcpyard.server.tools import Described, ToolHandler, ToolOptions
+from mcpyard.server.users import Auth, checked_auth
+from mcpyard.server.visibility import Visible, checked_rule
 from mcpyard.wire import methods
 from mcpyard.wire.errors import ToolError, unknown_method
 from mcpyard.wire.fields import Fields, plain, present
@@ -39,6 +44,8 @@ class Server:
     """An MCP server for clients of every revision.
 
     Args:
+        auth: Who may call over HTTP: an `Issuer`, a dict from tokens to names or `User`s, or a
+            function that takes a token and gives a name, a `User` or None.
         lifespan: Called with the server; an async context manager around its life, whose value
             becomes `Context.state`.
         timeout: Seconds that a function may work, unless it has a `timeout` of its own.
@@ -57,6 +64,7 @@ class Server:
         title: str | None = None,
         instructions: str | None = None,
         icons: Sequence[Icon] = (),
+        auth: Auth | None = None,
         lifespan: Callable[["Server"], AbstractAsyncContextManager[Any]] | None = None,
         timeout: float | None = None,
         page_size: int | None = None,
@@ -76,6 +84,7 @@ class Server:
         self.name = name
         self.instructions = instructions
         self._info = plain(present(name=name, version=version, title=title, icons=icons or None))
+        self._auth = checked_auth(auth)
         self._author_lifespan = lifespan
         self._ttl_ms = int(cache_seconds * 1000)
         self._runner = Runner(Sealer(secret) if stateless else None, question_timeout)
@@ -179,14 +188,19 @@ class Server:
         chain.insert(-1, handler)
         return middleware
 
-    def mount(self, server: "Server", prefix: str = "") -> None:
+    def mount(self, server: "Server", prefix: str = "", *, visible: Visible | None = None) -> None:
         """Offer all that another server has. Its tools and prompts appear as `PREFIX__NAME`."""
         inside = server._family()
         if self in inside:
             raise ValueError(f"{server.name} cannot be mounted inside itself.")
+        if server._auth is not None and server._auth != self._auth:
+            raise ValueError(
+                f"Mounting would bypass the auth of {server.name}. Give it to {self.name}."
+            )
         if self._lifespan.ready and any(member._author_lifespan for member in inside):
             raise RuntimeError(f"{server.name} has a lifespan, so mount it before serving starts.")
-        mount = Mount(prefix + methods.SEPARATOR if prefix else "", server, server._components)
+        prefix = prefix + methods.SEPARATOR if prefix else ""
+        mount = Mount(prefix, server, server._components, checked_rule(visible))
         for kind in methods.LISTS.values():
             for name in mount.names(kind):
                 self._check_free(kind, name)
@@ -197,20 +211,27 @@ class Server:
             self._publish(change, {})
 
     def run(
-        self, port: int | None = None, *, host: str = "127.0.0.1", allowed_hosts: Iterable[str] = ()
+        self,
+        port: int | None = None,
+        *,
+        host: str = "127.0.0.1",
+        allowed_hosts: Iterable[str] = (),
+        tls_cert: str | Path | None = None,
+        tls_key: str | Path | None = None,
     ) -> None:
         """Serve on stdio, or over HTTP if given a port, until stopped."""
-        from mcpyard.server.serving import run
+        from mcpyard.server.serving import OnHttp, run
 
         if port is not None and not isinstance(port, int):
             raise TypeError(f"Write run() for stdio or run(port=8000) for HTTP, not run({port!r}).")
-        run(self.name, self._serving, port, host, allowed_hosts)
+        http = OnHttp(host, port or 0, _listed(allowed_hosts), self._auth, tls_cert, tls_key)
+        run(self.name, self._serving, None if port is None else http)
 
     def asgi(self, *, allowed_hosts: Iterable[str] = ()) -> "ServerApp":
         """An application with `/mcp` and `/sse`. Name the hosts that it is reached by, or `"*"`."""
         from mcpyard.server.asgi import ServerApp
 
-        return ServerApp(self._service(), self._lifespan, allowed_hosts)
+        return ServerApp(self._service(), self._lifespan, _listed(allowed_hosts), self._auth)
 
     async def __call__(self, call: Call) -> Outcome:
         try:
@@ -293,7 +314,18 @@ class Server:
 
     async def _listen(self, call: Call) -> Result:
         self._loop = asyncio.get_running_loop()
-        return await self._broadcast.serve(call, Interests.of(call.params))
+
+        def emit(method: str, params: Fields) -> None:
+            is_update = method == methods.RESOURCE_UPDATED
+            if not is_update or self._components.may_hear_of(params["uri"], call.caller):
+                call.emit(method, params)
+
+        # A hidden resource is accepted as one that does not exist would be, and stays as silent.
+        return await self._broadcast.serve(replace(call, emit=emit), Interests.of(call.params))
+
+
+def _listed(hosts: Iterable[str]) -> list[str]:
+    return [hosts] if isinstance(hosts, str) else list(hosts)
 
 
 def _checked(function: Any, kind: str) -> Callable[..., Any]:

@@ -4,7 +4,11 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
+from pathlib import Path
 
+from msgspec import Struct
+
+from mcpyard.server.users import Auth
 from mcpyard.transport import loop
 from mcpyard.transport.memory import Serving
 from mcpyard.transport.stdio import claim_stdio, serve_stdio
@@ -13,15 +17,24 @@ importing = ContextVar("importing", default=False)
 """True while a file is imported to find its server, which is then run in the way asked for."""
 
 
-def run(name: str, serving: Serving, port: int | None, host: str, allowed: Iterable[str]) -> None:
+class OnHttp(Struct):
+    host: str
+    port: int
+    allowed_hosts: Iterable[str]
+    auth: Auth | None
+    tls_cert: str | Path | None
+    tls_key: str | Path | None
+
+
+def run(name: str, serving: Serving, http: OnHttp | None) -> None:
     if importing.get():
         return
     with suppress(KeyboardInterrupt):
-        if port is None:
+        if http is None:
             claim_stdio()
             loop.run(_on_stdio(serving))
         else:
-            loop.run(_on_http(name, serving, port, host, allowed))
+            loop.run(_on_http(name, serving, http))
 
 
 async def _on_stdio(serving: Serving) -> None:
@@ -29,15 +42,21 @@ async def _on_stdio(serving: Serving) -> None:
         await serve_stdio(service)
 
 
-async def _on_http(
-    name: str, serving: Serving, port: int, host: str, allowed: Iterable[str]
-) -> None:
-    from mcpyard.server.asgi import open_app
+async def _on_http(name: str, serving: Serving, http: OnHttp) -> None:
+    from mcpyard.server.admission import guarded_app
     from mcpyard.transport.http.endpoint import Endpoint
-    from mcpyard.transport.http.listener import bind, origin_of, serve_http
+    from mcpyard.transport.http.guard import is_loopback
+    from mcpyard.transport.http.listener import HttpServer, bind, certificate_in, origin_of
 
-    with bind(host, port) as listening:
+    certificate = certificate_in(http.tls_cert, http.tls_key)
+    hosts = [*http.allowed_hosts, *(certificate.names if certificate else ())]
+    with bind(http.host, http.port) as listening:
+        origin = origin_of(listening, certificate)
+        news = f"{name} is serving at {origin}/mcp"
+        if http.auth is None and not is_loopback(listening.getsockname()[0]):
+            news += f"\nAnyone who can reach {http.host} may use it, since it has no `auth`."
         async with serving() as service:
             endpoint = Endpoint(service)
-            print(f"{name} is serving at {origin_of(listening)}/mcp", file=sys.stderr, flush=True)
-            await serve_http(open_app(endpoint, allowed), listening, endpoint.drain)
+            app = guarded_app(endpoint, hosts, http.auth, origin)
+            server = HttpServer(app, endpoint.drain, certificate)
+            await server.serve_on(listening, lambda: print(news, file=sys.stderr, flush=True))

@@ -14,6 +14,7 @@ from mcpyard.core.validation import SchemaCheck
 from mcpyard.server.codecs import Codec, Schema, codec_for, dump, object_schema
 from mcpyard.server.context import Context
 from mcpyard.server.function import Function, InvalidArguments
+from mcpyard.server.visibility import Visible, checked_rule
 from mcpyard.wire import headers
 from mcpyard.wire.errors import MCPError, ToolError
 from mcpyard.wire.fields import Fields, RawFields, field, plain, present
@@ -36,6 +37,7 @@ class Described(TypedDict, total=False):
     icons: Sequence[Icon]
     meta: dict[str, Any]
     timeout: float
+    visible: Visible
 
 
 class ToolOptions(Described, total=False):
@@ -98,6 +100,7 @@ class ToolHandler:
     def __init__(self, implementation: Callable[..., Any], options: ToolOptions) -> None:
         self.function = function = Function(implementation)
         self.timeout = options.get("timeout")
+        self.visible = checked_rule(options.get("visible"))
         if function.yields:
             raise TypeError(f"{function.name}: a tool returns once. Use ctx.progress, not yield.")
         self.task = options.get("task")

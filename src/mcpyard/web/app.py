@@ -3,20 +3,23 @@
 import socket
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from mcpyard.auth.bearer import insufficient
+from mcpyard.auth.resource import WELL_KNOWN
 from mcpyard.core.call import Identity
 from mcpyard.transport.http.app import McpApp
 from mcpyard.transport.http.asgi import App, Refused, Request
 from mcpyard.transport.http.endpoint import Endpoint
-from mcpyard.transport.http.guard import SiteGuard
+from mcpyard.transport.http.guard import SiteGuard, is_loopback
 from mcpyard.web.access import Access
 from mcpyard.web.metrics import serve_metrics
 from mcpyard.web.station import Station
-from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import encode
+
+if TYPE_CHECKING:
+    from mcpyard.transport.http.tls import Certificate
 
 _API = ("/api/", "/v0.1/")
 
@@ -28,11 +31,12 @@ class Site(Struct):
     is_open: bool = False  # MCP needs no token. The rest always does.
     log_file: Path | None = None  # Set for the background hub, which has no project of its own.
     is_private: bool = False  # The user's commands do not find it.
+    certificate: "Certificate | None" = None
 
 
 class HubApp(McpApp):
-    def __init__(self, endpoint: Endpoint, site: Site, station: Station) -> None:
-        access = self._access = Access(station.hub, site.owner_token)
+    def __init__(self, endpoint: Endpoint, site: Site, station: Station, origin: str) -> None:
+        access = self._access = Access(station.hub, site.owner_token, origin, site.guard)
         super().__init__(
             endpoint, site.guard, access.identify_if_able if site.is_open else access.identify
         )
@@ -52,9 +56,11 @@ class HubApp(McpApp):
         elif path in ("", "/inspector") or path.startswith("/inspector/"):
             await self._station.page.serve(request, path)
         elif path == "/metrics":
-            await serve_metrics(self._station, request, await self._identify(request))
+            await serve_metrics(self._station, request, await self._access.identify(request))
         elif path.startswith("/a2a/"):
-            await self._station.agents.a2a(request, await self._identify(request))
+            await self._station.agents.a2a(request, await self._access.identify(request))
+        elif path.startswith(WELL_KNOWN) and self._access.provider:
+            await self._access.provider.resource.describe(request)
         elif path == "/readyz" and self._hub.service.draining:
             await request.reply(503, b'{"status":"stopping"}')
         elif path in ("/healthz", "/readyz"):
@@ -62,41 +68,26 @@ class HubApp(McpApp):
         else:
             await super().route(request, path)
 
-    async def _identify(self, request: Request) -> Identity:
-        request.identity = await self._access.identify(request)
-        return request.identity
-
     async def _route_api(self, request: Request, path: str) -> None:
         is_read = request.scope["method"] in ("GET", "HEAD") and path.startswith("/v0.1/")
         if not (is_read and self._hub.config.settings.registry.public_reads):
             identity = self._station.page.signed_in(request)
             if identity is None:
-                identity = await self._identify(request)
+                identity = await self._access.identify(request)
                 if not is_read:
                     self._access.require_admin(identity)
             request.scope["identity"] = identity
         await self._api(request.scope, request.receive, request.send)
 
     def check_bundle(self, identity: Identity, bundle: str) -> None:
-        """A caller with a grant gets the same answer for another's bundle as for none at all."""
-        granted = identity.granted
-        if granted is not None and bundle not in granted:
-            own = ", ".join(sorted(granted)) or "none"
-            raise insufficient(f"This token is not for that bundle. Its bundles are: {own}.")
-        try:
-            self._hub.bundle(bundle)
-        except MCPError as error:
-            gone = f"The hub has no bundle {bundle!r} now. Tell its administrator."
-            raise Refused(404, error if granted is None else gone) from None
+        self._access.require_bundle(identity, bundle)
 
     async def refuse(self, request: Request, refusal: Refused) -> None:
         if refusal.status in (401, 403):
-            identity, client = request.identity, request.scope.get("client")
-            principal, address = (
-                identity.principal if identity else None,
-                client[0] if client else "",
-            )
-            self._station.audit.refused(principal, address, request.path, refusal.reason)
+            principal = request.identity.principal if request.identity else None
+            self._station.audit.refused(principal, _address(request), request.path, refusal.reason)
+        if provider := self._access.provider:
+            refusal = provider.resource.challenge(refusal, request.path)
         if request.path.startswith(_API):
             await request.reply(refusal.status, encode({"error": refusal.reason}), refusal.headers)
         else:
@@ -104,3 +95,10 @@ class HubApp(McpApp):
 
     async def aclose(self) -> None:
         await self._access.close()
+
+
+def _address(request: Request) -> str:
+    """A proxy on this machine is believed about its own client, whom it names last."""
+    peer: str = (request.scope.get("client") or ("",))[0]
+    forwarded = request.headers.get("x-forwarded-for") if is_loopback(peer) else None
+    return forwarded.rpartition(",")[2].strip() if forwarded else peer

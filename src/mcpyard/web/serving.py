@@ -28,10 +28,13 @@ async def run_on_stdio(station: Station, bundle: str | None) -> None:
 
 async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool], None]) -> None:
     """`greet` gets the origin, and whether this is the hub that the user's commands will find."""
-    from mcpyard.transport.http.listener import HttpServer, origin_of
+    from mcpyard.transport.http.listener import HttpServer, bind, origin_of
 
     hub, source = station.hub, station.source
-    origin = origin_of(site.listening)
+    origin = origin_of(site.listening, site.certificate)
+    # This machine's commands may neither reach the certificate's name nor trust its signer.
+    plain = bind("127.0.0.1", 0) if site.certificate else None
+    local_origin = origin_of(plain or site.listening)
     endpoint = Endpoint(hub.service, lambda: hub.config.settings.session_timeout)
 
     async def status() -> dict[str, object]:
@@ -54,20 +57,20 @@ async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool],
         server.stop()
 
     async def link() -> str:
-        return station.page.link(origin)
+        return station.page.link(local_origin)
 
     async def drain(seconds: float) -> None:
         station.stopping.set()
         await asyncio.gather(endpoint.drain(seconds), door.drain(seconds))
 
-    app = HubApp(endpoint, site, station)
-    server: HttpServer = HttpServer(app, drain)
+    app = HubApp(endpoint, site, station, origin)
+    server: HttpServer = HttpServer(app, drain, site.certificate)
     door: LocalDoor = LocalDoor(
         hub.service, {"status": status, "refresh": refresh, "stop": stop, "link": link}
     )
-    record = RunningHub(origin, os.getpid(), await door.open(), door.secret)
+    record = RunningHub(local_origin, os.getpid(), await door.open(), door.secret)
     with nullcontext(False) if site.is_private else announced(station.home, record) as is_the_one:
         if site.log_file and not is_the_one:
             return
         async with station.running(open_own=site.log_file is None), aclosing(app):
-            await server.serve_on(site.listening, lambda: greet(origin, is_the_one))
+            await server.serve_on(site.listening, lambda: greet(origin, is_the_one), plain)

@@ -32,8 +32,19 @@ class Refused(Exception):
         error = MCPError(reason, INVALID_REQUEST) if isinstance(reason, str) else reason
         self.status = status
         self.reason = error.message
-        self.body = encode_error(request_id, error)
+        self.request_id = request_id
         self.headers = headers
+        self._error = error
+
+    @property
+    def body(self) -> bytes:
+        return encode_error(self.request_id, self._error)
+
+    def answering(self, request_id: RequestId | None) -> "Refused":
+        """A copy, for one of the many requests that it may end."""
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self), request_id=request_id)
+        return twin
 
 
 class Disconnected(Exception):

@@ -40,10 +40,15 @@ class SiteGuard:
     """
 
     def __init__(self, allowed_hosts: Iterable[str], remedy: str) -> None:
-        self._allowed = {host if host == "*" else _host_of(f"//{host}") for host in allowed_hosts}
-        self._allowed.discard("")
+        self._given = {host if host == "*" else _host_of(f"//{host}") for host in allowed_hosts}
+        self._allowed = self._given - {""}
         self._remedy = remedy
         self._fault = lru_cache(maxsize=64)(self._find_fault)
+
+    def set_public_host(self, host: str | None) -> None:
+        """The one that OAuth knows the server by, which may change while it runs."""
+        self._allowed = (self._given | {_host_of(f"//{host or ''}")}) - {""}
+        self._fault.cache_clear()
 
     def check(self, request: Request) -> None:
         headers = request.headers

@@ -9,8 +9,7 @@ from typing import Any
 
 from mcpyard.transport.http.asgi import Refused, Request
 from mcpyard.wire import sse
-from mcpyard.wire.errors import INVALID_REQUEST, MCPError
-from mcpyard.wire.jsonrpc import RequestId, encode_error
+from mcpyard.wire.jsonrpc import RequestId
 
 _LONGEST_TIMER = 30.0  # Timers stand still while a machine sleeps, and an expiry does not.
 
@@ -21,7 +20,7 @@ class Lease:
         self.expires = expires
         self.holds: set[Hold] = set()
         self.sessions: set[Callable[[], None]] = set()  # Each ends one.
-        self._on_expiry = on_expiry
+        self.on_expiry = on_expiry
         self._timer: asyncio.TimerHandle | None = None
 
     def hold(self, request: Request) -> None:
@@ -43,7 +42,7 @@ class Lease:
     def _check_time(self) -> None:
         self._timer = None
         if time.time() >= self.expires:
-            self._on_expiry()
+            self.on_expiry()
         elif self.holds or self.sessions:
             self._set_timer()
 
@@ -92,11 +91,10 @@ class Hold:
         assert self.refusal is not None
         while self._task.uncancel():
             pass
-        refusal, sent = self.refusal, self._sent
-        error = MCPError(refusal.reason, INVALID_REQUEST)
+        refusal, sent = self.refusal.answering(self.awaited), self._sent
         if sent is None:
-            raise Refused(refusal.status, error, self.awaited, refusal.headers)
+            raise refusal
         if sent["type"] == "http.response.start" or sent.get("more_body"):
-            last = b"" if self.awaited is None else sse.frame(encode_error(self.awaited, error))
+            last = b"" if self.awaited is None else sse.frame(refusal.body)
             with suppress(OSError, RuntimeError):  # The cut may have come in the middle of a send.
                 await self._send({"type": "http.response.body", "body": last})

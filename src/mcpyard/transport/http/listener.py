@@ -8,12 +8,17 @@ import socket
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import uvicorn
 
 from mcpyard.transport.http.asgi import App
 from mcpyard.transport.pipes import DRAIN_SECONDS
-from mcpyard.wire.errors import MCPError
+from mcpyard.wire.errors import ConfigError, MCPError
+
+if TYPE_CHECKING:
+    from mcpyard.transport.http.tls import Certificate
 
 _BACKLOG = 2048
 _OPEN_FILES = 32_768
@@ -33,11 +38,26 @@ def bind(host: str, port: int) -> socket.socket:
         raise MCPError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
 
 
-def origin_of(listening: socket.socket) -> str:
-    """The address by which this machine reaches the socket."""
-    host, port = listening.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)  # noqa: S104
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def certificate_in(chain: str | Path | None, key: str | Path | None) -> "Certificate | None":
+    if chain is None:
+        if key is not None:
+            raise ConfigError("A TLS key needs its certificate too.")
+        return None
+    from mcpyard.transport.http.tls import Certificate
+
+    return Certificate(Path(chain), None if key is None else Path(key))
+
+
+def origin_of(listening: socket.socket, certificate: "Certificate | None" = None) -> str:
+    """The address by which this machine reaches the socket or, with TLS, one that will verify."""
+    bound, port = listening.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)  # noqa: S104
+    host = f"[{host}]" if ":" in host else host
+    if certificate is None:
+        return f"http://{host}:{port}"
+    if certificate.names and bound not in certificate.names:
+        host = certificate.names[0]
+    return f"https://{host}:{port}"
 
 
 def _allow_many_connections() -> None:
@@ -54,7 +74,12 @@ def _allow_many_connections() -> None:
 class HttpServer(uvicorn.Server):
     """uvicorn alone would wait for ever for open streams, and raise the signal again when done."""
 
-    def __init__(self, app: App, drain: Callable[[float], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        app: App,
+        drain: Callable[[float], Awaitable[None]],
+        certificate: "Certificate | None" = None,
+    ) -> None:
         config = uvicorn.Config(
             app,
             interface="asgi3",
@@ -73,9 +98,16 @@ class HttpServer(uvicorn.Server):
         )
         super().__init__(config)
         self._drain = drain
+        self._certificate = certificate
         self._hurried: asyncio.Future[None] | None = None
 
-    async def serve_on(self, listening: socket.socket, on_ready: Callable[[], None]) -> None:
+    async def serve_on(
+        self,
+        listening: socket.socket,
+        on_ready: Callable[[], None],
+        plain: socket.socket | None = None,
+    ) -> None:
+        """`plain` is served too, and never with TLS."""
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             with suppress(ValueError):  # Only the main thread gets signals.
@@ -87,7 +119,16 @@ class HttpServer(uvicorn.Server):
         gc.set_threshold(_YOUNG_OBJECTS)
         _allow_many_connections()
         on_ready()
-        await self.serve([listening])
+        await self.serve([listening, *filter(None, [plain])])
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """uvicorn has one TLS setting for all the sockets that it starts at once."""
+        servers, certificate = [], self._certificate
+        for number, listening in enumerate(sockets or ()):
+            self.config.ssl = certificate.context if certificate and number == 0 else None
+            await super().startup([listening])
+            servers += self.servers
+        self.servers = servers
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -102,12 +143,3 @@ class HttpServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._drain(DRAIN_SECONDS)
         await super().shutdown(sockets)
-
-
-async def serve_http(
-    app: App,
-    listening: socket.socket,
-    drain: Callable[[float], Awaitable[None]],
-    on_ready: Callable[[], None] = lambda: None,
-) -> None:
-    await HttpServer(app, drain).serve_on(listening, on_ready)

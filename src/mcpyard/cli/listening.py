@@ -1,0 +1,24 @@
+"""The options that `serve` and `run` share."""
+
+from pathlib import Path
+
+import click
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+host_option = click.option(
+    "--host", default="127.0.0.1", show_default=True, help="Address to listen on."
+)
+allow_host_option = click.option(
+    "--allow-host",
+    "allowed_hosts",
+    multiple=True,
+    metavar="NAME",
+    help="A name by which clients or web pages reach it. May be repeated.",
+)
+tls_cert_option = click.option(
+    "--tls-cert", type=_FILE, help="Serve HTTPS with this PEM certificate, and its chain."
+)
+tls_key_option = click.option(
+    "--tls-key", type=_FILE, help="The certificate's private key, if it is in a file of its own."
+)
