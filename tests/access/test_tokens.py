@@ -9,24 +9,10 @@ import pytest
 
 from mcpyard.auth.named import NamedTokens
 from mcpyard.auth.named import new_token as made_up_token
-from tests.access.conftest import hub_in
+from tests.access.conftest import ECHO, LISTEN, count_of, hub_in, status
 from tests.support.programs import AUTH, mcpyard
 from tests.support.tokens import bearer, new_token, revoke
-from tests.support.wire import Http, initialize, request, stateless, text_of, tool
-
-ECHO = stateless("tools/call", tool("k__echo", text="hi"))
-LISTEN = stateless("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
-
-
-def status(hub, token, path="/mcp", verb="POST", body=ECHO):
-    with Http(hub.origin + path, bearer(token) if token else {}) as http:
-        return http.send(verb, None if verb == "GET" else body).status
-
-
-def count_of(hub, event, times=0):
-    with Http(hub.url) as http:
-        asked = stateless("tools/call", tool("k__wait_for", event=event, times=times))
-        return int(text_of(http.ask(asked)))
+from tests.support.wire import Http, initialize, request, stateless, tool
 
 
 def test_a_token_from_the_command_works_at_once_and_is_never_shown_again(hub, folder, monkeypatch):
@@ -194,7 +180,7 @@ async def test_unknown_tokens_share_their_reads_of_the_database():
         reads.append(stamp)
         return 1, {}
 
-    named = NamedTokens(read, print)
+    named = NamedTokens(read, on_end=None)
     found = await asyncio.gather(*(named.check(made_up_token(), None) for _ in range(500)))
     assert (set(found), len(reads)) == ({None}, 1)
 

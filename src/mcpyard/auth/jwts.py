@@ -142,7 +142,7 @@ class Jwts:
         if len(self._known) >= _MAX_REMEMBERED:
             idle = [other for other, known in self._known.items() if not known.lease.holds]
             for other in idle[: _MAX_REMEMBERED // 4]:
-                del self._known[other]
+                self._known.pop(other).lease.forget_expiry()
         return self._known.setdefault(digest, jwt)
 
     def _forget_withdrawn(self) -> None:

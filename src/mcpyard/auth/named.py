@@ -6,8 +6,9 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
+from typing import Any
 
 from msgspec import Struct
 
@@ -47,7 +48,7 @@ Read = Callable[[object], Awaitable[tuple[object, dict[bytes, Grant] | None]]]
 
 
 class NamedTokens:
-    def __init__(self, read: Read, on_end: Callable[[str], None]) -> None:
+    def __init__(self, read: Read, on_end: Callable[[str], Coroutine[Any, Any, None]]) -> None:
         """`on_end` is told the principal of a token that was in use, and is good no longer."""
         self._read = read
         self._on_end = on_end
@@ -135,7 +136,7 @@ class NamedTokens:
         if lease := self._leases.pop(digest, None):
             grant = self._grants[digest]
             lease.end(invalid_token(_ended(grant, why)))
-            self._on_end(grant.identity.principal)
+            self._background.spawn(self._on_end(grant.identity.principal))
 
     async def close(self) -> None:
         await self._background.close()

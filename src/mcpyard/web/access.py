@@ -30,7 +30,7 @@ class Access:
         self._owner_token = owner_token.encode()
         self._origin = origin
         self._guard = guard
-        self._named = NamedTokens(Tokens(hub.database).grants, lambda principal: None)
+        self._named = NamedTokens(Tokens(hub.database).grants, hub.dismiss)
         self._follow_settings()
         hub.changes.on(TOKENS, self._named.refresh)
         hub.on_reconfigure.append(self._reconfigure)

@@ -48,10 +48,14 @@ class Endpoint:
         if verb == "POST":
             incoming = decode(await request.json_body())
             version = request.headers.get(VERSION_HEADER)
-            if isinstance(incoming, Message) and stateless.is_stateless(incoming, version):
-                await self._post_stateless(request, incoming, identity)
-            else:
-                await self._post_in_session(request, incoming, identity)
+            try:
+                if isinstance(incoming, Message) and stateless.is_stateless(incoming, version):
+                    await self._post_stateless(request, incoming, identity)
+                else:
+                    await self._post_in_session(request, incoming, identity)
+            except Refused as refusal:
+                self.service.turned_away(identity, incoming, refusal.body)
+                raise
         elif verb not in ("GET", "DELETE") or SESSION_HEADER not in request.headers:
             reason = (
                 "This is an MCP endpoint: POST JSON-RPC to it. GET and DELETE need a session. "
@@ -224,9 +228,10 @@ class Endpoint:
         if isinstance(incoming, Malformed):
             if incoming.is_response:
                 duplex.receive(incoming)
-            raise Refused(
-                400, incoming.error, None if incoming.is_response else incoming.request_id
-            )
+            request_id = None if incoming.is_response else incoming.request_id
+            refusal = Refused(400, incoming.error, request_id)
+            self.service.turned_away(identity, incoming, refusal.body)
+            raise refusal
         if stream.congested and not _is_reply(incoming):
             raise Refused(429, "The session's stream is not being read. Read it, then try again.")
         duplex.receive(incoming)

@@ -43,8 +43,13 @@ class Lease:
         self._timer = None
         if time.time() >= self.expires:
             self.on_expiry()
-        elif self.holds or self.sessions:
+        else:
             self._set_timer()
+
+    def forget_expiry(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
 
     def end_streams(self, refusal: Refused) -> None:
         """Calls finish and sessions stay, for a client that will come back with a good token."""
@@ -52,6 +57,7 @@ class Lease:
             hold.cut(refusal)
 
     def end(self, refusal: Refused) -> None:
+        self.forget_expiry()
         for hold in list(self.holds):
             hold.cut(refusal)
         for end_session in list(self.sessions):
