@@ -104,7 +104,7 @@ def test_a_token_that_is_unsound_in_any_way_is_refused_with_the_reason(hub, prov
 
     ours = provider.keys[0]
     head, claims, signature = sign().split(".")
-    public_as_secret = OctKey.import_key(ours.as_der(private=False), {"kid": ours.kid})
+    public_as_secret = OctKey.import_key(ours.as_dict()["x"], {"kid": ours.kid})
     table = [
         (sign(seconds=-1), "expired"),
         (sign(exp=None), "`exp`"),

@@ -71,6 +71,9 @@ class Jwts:
         self._groups_claim = groups_claim
         self._known: dict[bytes, Jwt] = {}
 
+    def knows(self, token: str) -> bool:
+        return digest_of(token) in self._known
+
     async def check(self, token: str) -> Jwt:
         digest = digest_of(token)
         if digest in self._known:

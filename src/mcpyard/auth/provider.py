@@ -34,6 +34,9 @@ class Provider:
         s = self.settings
         return Jwts(s.issuer, s.jwks_url, s.algorithms, s.subject_claim, s.groups_claim)
 
+    def knows(self, token: str) -> bool:
+        return self._jwts.knows(token)
+
     async def check(self, token: str, request: Request) -> Identity:
         jwt = await self._jwts.check(token)
         self.resource.check_audience(jwt.audiences, request.path)

@@ -16,6 +16,7 @@ from mcpyard.core.call import OWNER, Identity
 from mcpyard.core.faults import Conflict, Invalid, NotFound
 from mcpyard.store.changes import announce
 from mcpyard.store.clock import begin_writing
+from mcpyard.store.credentials import forget_principal
 from mcpyard.store.database import Database
 from mcpyard.store.tables.tokens import tokens
 
@@ -102,6 +103,7 @@ class Tokens:
             begin_writing(connection)
             found = _find(connection, name)
             connection.execute(tokens.delete().filter_by(name=name))
+            forget_principal(connection, name)  # Or the next token of this name would have them.
             announce(connection, TOKENS)
             return found
 

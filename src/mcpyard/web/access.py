@@ -23,6 +23,13 @@ _REMEDY = (
 )
 
 
+def admit_newcomer(hub: Hub) -> None:
+    """A hub that has lost a shared database may be out of date, and another may not be."""
+    if hub.database.is_shared and hub.database.fault:
+        reason = "The hub cannot reach its database, and lets nobody new in. See the hub's log."
+        raise Refused(503, reason, headers=[(b"retry-after", b"2")])
+
+
 class Access:
     def __init__(self, hub: Hub, owner_token: str, origin: str, guard: SiteGuard) -> None:
         self.provider: Provider | None = None
@@ -63,6 +70,8 @@ class Access:
         elif token.startswith(PREFIX):
             identity = await self._named.check(token, request)
         elif provider := self.provider:
+            if self._hub.database.fault and not provider.knows(token):
+                admit_newcomer(self._hub)
             identity = await provider.check(token, request)
             if provider is not self.provider:
                 raise Refused(503, "The hub's access rules have just changed. Try again.")

@@ -63,7 +63,7 @@ class HubApp(McpApp):
             await self._access.provider.resource.describe(request)
         elif path == "/readyz" and self._hub.service.draining:
             await request.reply(503, b'{"status":"stopping"}')
-        elif path == "/readyz" and self._station.audit.fault:
+        elif path == "/readyz" and (self._station.audit.fault or self._hub.database.fault):
             await request.reply(503, b'{"status":"failing"}')
         elif path in ("/healthz", "/readyz"):
             await request.reply(200, b'{"status":"ok"}')

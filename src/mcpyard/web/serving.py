@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable
 from contextlib import aclosing, nullcontext, suppress
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from mcpyard.config.running import RunningHub, announced
@@ -15,6 +17,7 @@ from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.local import LocalDoor
 from mcpyard.transport.stdio import serve_stdio
 from mcpyard.version import VERSION
+from mcpyard.web.access import admit_newcomer
 from mcpyard.web.app import HubApp, Site
 from mcpyard.web.station import Station
 
@@ -35,7 +38,7 @@ async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool],
     # This machine's commands may neither reach the certificate's name nor trust its signer.
     plain = bind("127.0.0.1", 0) if site.certificate else None
     local_origin = origin_of(plain or site.listening)
-    endpoint = Endpoint(hub.service, lambda: hub.config.settings.session_timeout)
+    endpoint = Endpoint(hub.service, lambda: hub.config.settings.session_timeout, partial(admit_newcomer, hub))
 
     async def status() -> dict[str, object]:
         return {
@@ -44,6 +47,8 @@ async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool],
             "version": VERSION,
             "config": hub.config.path and str(hub.config.path),
             "configError": source.fault and source.fault.message,
+            "database": hub.database.name,
+            "databaseError": hub.database.fault,
             "auditError": station.audit.fault,
             "log": site.log_file and str(site.log_file),
             "joined": door.joined,

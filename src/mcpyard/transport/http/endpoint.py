@@ -35,8 +35,10 @@ class Endpoint:
     """Its methods raise `Refused` and `Disconnected`; whoever routes to them handles those."""
 
     def __init__(
-        self, service: Service, session_timeout: Callable[[], float] = lambda: SESSION_TIMEOUT
+        self, service: Service, session_timeout: Callable[[], float] = lambda: SESSION_TIMEOUT, admit_session: Callable[[], None] = lambda: None
     ) -> None:
+        """`admit_session` raises `Refused` while no new one may start."""
+        self._admit_session = admit_session
         self.service = service
         self._sessions = Sessions(session_timeout)
         self._clock = Clock()
@@ -170,6 +172,7 @@ class Endpoint:
     async def _initialize(
         self, request: Request, request_id: RequestId, message: Message, identity: Identity
     ) -> None:
+        self._admit_session()
         session = HttpSession(self.service, identity)
         try:
             response = await session.respond(request_id, message, session.standing)
@@ -238,6 +241,7 @@ class Endpoint:
         await request.reply(202)
 
     async def _open_duplex(self, request: Request, identity: Identity) -> None:
+        self._admit_session()
         if len(self._duplexes) >= MAX_SESSIONS:
             raise Refused(503, f"{MAX_SESSIONS} sessions are in use, which is the limit.")
         stream, session_id = EventStream(), os.urandom(16).hex()

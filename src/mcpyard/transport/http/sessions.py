@@ -39,7 +39,7 @@ def continues(session: Session, identity: Identity) -> bool:
     has_all = has_bundles and identity.scopes >= before.scopes and identity.admin >= before.admin
     if not has_all or replace(identity, **rights) != before:
         return False
-    session.caller = replace(session.caller, identity=identity)
+    session.widen(identity)
     return True
 
 
