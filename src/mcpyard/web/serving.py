@@ -4,7 +4,6 @@ import asyncio
 import os
 from collections.abc import Callable
 from contextlib import aclosing, nullcontext, suppress
-
 from functools import partial
 
 from msgspec.structs import replace
@@ -38,7 +37,9 @@ async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool],
     # This machine's commands may neither reach the certificate's name nor trust its signer.
     plain = bind("127.0.0.1", 0) if site.certificate else None
     local_origin = origin_of(plain or site.listening)
-    endpoint = Endpoint(hub.service, lambda: hub.config.settings.session_timeout, partial(admit_newcomer, hub))
+    endpoint = Endpoint(
+        hub.service, lambda: hub.config.settings.session_timeout, partial(admit_newcomer, hub)
+    )
 
     async def status() -> dict[str, object]:
         return {

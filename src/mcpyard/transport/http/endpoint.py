@@ -35,7 +35,10 @@ class Endpoint:
     """Its methods raise `Refused` and `Disconnected`; whoever routes to them handles those."""
 
     def __init__(
-        self, service: Service, session_timeout: Callable[[], float] = lambda: SESSION_TIMEOUT, admit_session: Callable[[], None] = lambda: None
+        self,
+        service: Service,
+        session_timeout: Callable[[], float] = lambda: SESSION_TIMEOUT,
+        admit_session: Callable[[], None] = lambda: None,
     ) -> None:
         """`admit_session` raises `Refused` while no new one may start."""
         self._admit_session = admit_session
