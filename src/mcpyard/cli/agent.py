@@ -1,8 +1,180 @@
-"""`mcpyard agent`."""
+"""`mcpyard agent`: run an agent here, or queue its runs for the hub."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args
 
 import click
 
+from mcpyard.cli.agent_steps import StepLog, duration, footer, tree_lines
+from mcpyard.cli.desk import Desk, at_desk, one_line, report
+from mcpyard.cli.terminal import json_option, say, show, verbose_option
+from mcpyard.config.running import running_hub
+from mcpyard.core.call import OWNER
+from mcpyard.hub.joining import joined, usable_agent
+from mcpyard.hub.reloading import Source
+from mcpyard.search.words import well_formed
+from mcpyard.store.additions import read_additions
+from mcpyard.store.runs import Job, RunQuery, Runs, queue_of
+from mcpyard.store.transcripts import Run, RunStatus
+from mcpyard.wire.errors import MCPError
 
-@click.command()
+_MAX_PROMPT_BYTES = 16 * 1024 * 1024
+
+_config_option = click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    help="The file that defines it. Default: the running hub's, or else your own.",
+)
+
+
+def _prompt_argument(command: Callable[..., Any]) -> Callable[..., Any]:
+    def read(context: click.Context, parameter: click.Parameter, text: str) -> str:
+        if text == "-":
+            data = sys.stdin.buffer.read(_MAX_PROMPT_BYTES + 1)
+            if len(data) > _MAX_PROMPT_BYTES:
+                raise click.BadParameter("it is over the limit of 16 MiB.")
+            text = data.decode("utf-8-sig", "replace")
+        if not text.strip():
+            raise click.BadParameter("it is empty.")
+        return well_formed(text)
+
+    return click.argument("prompt", callback=read)(command)
+
+
+@click.group()
 def agent() -> None:
-    raise click.ClickException("This command is not built yet.")
+    """Run agents: models that use the hub's tools, and hand work to each other."""
+
+
+@agent.command()
+@click.argument("name")
+@_prompt_argument
+@_config_option
+@json_option
+@verbose_option
+def run(name: str, prompt: str, config: Path | None, as_json: bool, verbose: bool) -> None:
+    """Do one job here, and print the answer. With - as PROMPT, it is read from stdin.
+
+    In PROMPT, @URI attaches a resource, and /NAME at the start picks a server's prompt.
+    """
+    from mcpyard.cli.agent_session import run_once
+
+    streams = sys.stdout.isatty() and not as_json  # A pipe gets the answer, and nothing before it.
+    _conclude(run_once(config, name, prompt, streams, verbose), as_json, is_shown=streams)
+
+
+@agent.command()
+@click.argument("name")
+@_config_option
+@verbose_option
+def chat(name: str, config: Path | None, verbose: bool) -> None:
+    """Talk with an agent. Tab completes @URI and /NAME, and Ctrl-C cancels a reply."""
+    from mcpyard.cli.agent_session import run_chat
+
+    if not run_chat(config, name, verbose):
+        sys.exit(1)
+
+
+@agent.command()
+@_config_option
+@json_option
+def status(config: Path | None, as_json: bool) -> None:
+    """List the agents, and check their entries and the outside ones."""
+    from mcpyard.cli.agent_session import check_agents
+
+    agents = check_agents(config)
+    lines = []
+    for each in agents:
+        kind = "outside" if each.is_outside else f"model {each.model}, bundle {each.bundle or '-'}"
+        lines.append(one_line(f"{each.name} ({kind}) {each.description or ''}"))
+        lines += [f"  {one_line(each.error)}"] if each.error else []
+    report(agents, as_json, lines or ['There are no agents. Define them under "agents".'])
+    if any(each.error for each in agents):
+        sys.exit(1)
+
+
+@agent.command()
+@click.argument("name")
+@_prompt_argument
+@_config_option
+@json_option
+def submit(name: str, prompt: str, config: Path | None, as_json: bool) -> None:
+    """Queue a job for the hub, and print the run's id. The run survives a restart."""
+
+    async def work(desk: Desk) -> Run:
+        file = (Source(config, desk.home) if config else desk.source).read_file()
+        usable_agent(joined(file, await desk.database.run(read_additions)), name)
+        queue = queue_of(file.path)
+        is_served = running_hub(desk.home) and queue_of(desk.source.path) == queue
+        if not (is_served or desk.database.is_shared):
+            say(f"It waits until a hub serves that file: mcpyard serve {file.path}")
+        return await Runs(desk.database).submit(name, Job(prompt, OWNER, is_typed=True), queue)
+
+    queued = at_desk(work)
+    report(queued, as_json, [queued.id])
+
+
+@agent.command("list")
+@click.option("--agent", "name", metavar="NAME", help="Only this agent's.")
+@click.option("--status", type=click.Choice(get_args(RunStatus)))
+@click.option("--limit", type=click.IntRange(1), default=20, show_default=True)
+@json_option
+def list_(name: str | None, status: RunStatus | None, limit: int, as_json: bool) -> None:
+    """List runs, the newest first."""
+    query = RunQuery(name and well_formed(name), status, None, limit)
+    runs = at_desk(lambda desk: Runs(desk.database).find(query), only_reads=True)
+    width = max((len(run.agent) for run in runs), default=0)
+    lines = [
+        f"{run.id}  {run.began_at.astimezone():%Y-%m-%d %H:%M}  {run.agent:{width}}  "
+        f"{run.status:9}  {duration(run.seconds):>7}  {one_line(run.prompt)[:50]}"
+        for run in runs
+    ]
+    report(runs, as_json, lines or ["There are no such runs."])
+
+
+@agent.command("show")
+@click.argument("run_id", metavar="RUN")
+@json_option
+def show_(run_id: str, as_json: bool) -> None:
+    """Show a run as a tree of model turns, tool calls and other agents' runs."""
+    found = at_desk(lambda desk: Runs(desk.database).get(run_id), only_reads=True).run
+    report(found, as_json, tree_lines(found))
+
+
+@agent.command()
+@click.argument("run_id", metavar="RUN")
+@json_option
+def follow(run_id: str, as_json: bool) -> None:
+    """Show a run's steps until it ends, and print its answer. Ctrl-C leaves it running."""
+
+    async def work(desk: Desk) -> Run:
+        steps = StepLog()
+        async for latest in Runs(desk.database).follow(run_id):
+            steps.catch_up(latest)
+        return latest
+
+    _conclude(at_desk(work, only_reads=True), as_json)
+
+
+@agent.command()
+@click.argument("run_id", metavar="RUN")
+@json_option
+def cancel(run_id: str, as_json: bool) -> None:
+    """Cancel a run, with its calls in flight and its delegates."""
+    ended = at_desk(lambda desk: Runs(desk.database).cancel(run_id))
+    if ended.status != "cancelled":
+        raise MCPError(f"The run has already ended: it is {ended.status}.")
+    report(ended, as_json, [f"The run {ended.id} is cancelled."])
+
+
+def _conclude(run: Run, as_json: bool, *, is_shown: bool = False) -> None:
+    if as_json:
+        report(run, True, [])
+    elif run.answer and not is_shown:
+        show(run.answer)
+    say(footer(run))
+    if run.status != "completed":
+        say(f"Error: {run.error}\n`mcpyard agent show {run.id}` has the transcript.")
+        sys.exit(130 if run.status == "cancelled" else 1)

@@ -1,6 +1,8 @@
 """Putting a server's questions to the person at the terminal."""
 
 import asyncio
+import os
+import select
 import sys
 import threading
 from collections.abc import Callable
@@ -15,6 +17,8 @@ from mcpyard.cli.terminal import printable, say
 from mcpyard.core.validation import SchemaCheck, describe
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.types import ElicitRequest, ElicitResult, SamplingRequest, SamplingResult, Text
+
+_GLANCE_SECONDS = 0.1
 
 
 class Person:
@@ -99,16 +103,28 @@ async def _read_field(name: str, schema: dict[str, Any], *, required: bool) -> A
 
 
 async def _read_line(label: str) -> str:
+    return (await read_line(f"{label}: ")).strip()
+
+
+async def read_line(prompt: str) -> str:
     """On a daemon thread, so that a question nobody answers does not keep the program alive."""
-    click.echo(printable(f"{label}: "), nl=False, err=True)
+    click.echo(printable(prompt), nl=False, err=True)
     line: Future[bytes] = Future()
-    line.set_running_or_notify_cancel()
     # Unbuffered, since a thread that holds the buffer's lock would crash the interpreter's exit.
     source = open(sys.stdin.fileno(), "rb", buffering=0, closefd=False)  # noqa: ASYNC230, SIM115
-    threading.Thread(target=lambda: line.set_result(source.readline()), daemon=True).start()
+
+    def read() -> None:
+        # A question that is withdrawn must leave the next line for whoever asks next.
+        while os.name == "posix" and not line.cancelled():
+            if select.select([source], [], [], _GLANCE_SECONDS)[0]:
+                break
+        if line.set_running_or_notify_cancel():
+            line.set_result(source.readline())
+
+    threading.Thread(target=read, daemon=True).start()
     typed = await asyncio.wrap_future(line)
     if not typed:
         raise EOFError
     if not sys.stdin.isatty():
         click.echo(err=True)
-    return typed.decode(sys.stdin.encoding, "replace").strip()
+    return typed.decode(sys.stdin.encoding, "replace").rstrip("\r\n")

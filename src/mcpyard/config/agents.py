@@ -25,6 +25,7 @@ class ModelEntry(Struct, rename="camel", omit_defaults=True, forbid_unknown_fiel
     temperature: Annotated[
         Annotated[float, Meta(ge=0, le=2)] | None, Meta(description="Default: the provider's.")
     ] = None
+    images: Annotated[bool, Meta(description="It can be shown pictures.")] = True
     timeout: Annotated[_Seconds, Meta(description="Seconds that it may stay silent.")] = 300
     retries: Annotated[
         int, Meta(ge=0, le=20, description="Further attempts after a rate limit or an outage.")

@@ -2,8 +2,13 @@
 
 from msgspec.structs import replace
 
+from mcpyard.config.agents import AgentEntry
 from mcpyard.config.model import Config, ServerEntry, default_prefix
+from mcpyard.core.faults import Invalid, NotFound
 from mcpyard.store.additions import Additions
+
+# A lead holds a place while it waits for its workers. Each agent bounds its own runs instead.
+_AGENTS = ServerEntry(builtin="agents", max_calls=100_000)
 
 
 def joined(file: Config, additions: Additions) -> Config:
@@ -23,7 +28,7 @@ def joined(file: Config, additions: Additions) -> Config:
                 'entry with "builtin": "agents" under another name.'
             )
         else:
-            servers["agents"] = ServerEntry(builtin="agents")
+            servers["agents"] = _AGENTS
     for name, stored in additions.bundles.items():
         if name in bundles:
             warnings.append(f'The stored bundle "{name}" is left out: {file.path} has one too.')
@@ -33,4 +38,26 @@ def joined(file: Config, additions: Additions) -> Config:
         else:
             bundles[name] = stored.entry
     settings = replace(file.settings, bundles=bundles)
-    return replace(file, servers=servers, settings=settings, warnings=warnings)
+    config = replace(file, servers=servers, settings=settings, warnings=warnings)
+    warnings += filter(None, (agent_fault(config, name) for name in settings.agents))
+    return config
+
+
+def agent_fault(config: Config, name: str) -> str | None:
+    """Only that agent is out of use, and its bundle may yet come from the database."""
+    settings = config.settings
+    entry = settings.agents[name]
+    fault = entry.contradiction(settings.models)
+    if entry.bundle and entry.bundle not in settings.bundles:
+        fault = fault or f'there is no bundle "{entry.bundle}". Define it under "bundles".'
+    return fault and f'{config.path}: agent "{name}": {fault}'
+
+
+def usable_agent(config: Config, name: str) -> AgentEntry:
+    agents = config.settings.agents
+    if name not in agents:
+        remedy = f"The agents are: {', '.join(agents)}." if agents else 'Define it under "agents".'
+        raise NotFound(f"There is no agent {name[:64]!r}. {remedy}")
+    if fault := agent_fault(config, name):
+        raise Invalid("", fault)
+    return agents[name]

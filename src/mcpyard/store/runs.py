@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -29,6 +29,7 @@ MAX_KEPT = 2000
 _LISTED_CHARACTERS = 200
 _POLL_SECONDS = 0.1
 
+_cancellation = sa.select(runs.c.is_cancelled, runs.c.id)
 _is_root = runs.c.id == runs.c.root
 _is_waiting = sa.and_(runs.c.queue.is_not(None), runs.c.status.in_(UNFINISHED))
 
@@ -60,6 +61,9 @@ class Stored(Struct):
 
 class Superseded(Exception):
     """The run has been cancelled, or another process has taken it over."""
+
+    def __init__(self, is_cancelled: bool) -> None:
+        self.is_cancelled = is_cancelled
 
 
 def queue_of(config_file: Path | None) -> str:
@@ -125,6 +129,26 @@ def _drop_oldest(connection: sa.Connection) -> None:
         connection.execute(runs.delete().where(runs.c.root.in_(old)))
 
 
+def _cancel(connection: sa.Connection, run: Run, moment: int, reason: str) -> None:
+    """It counts as cancelled at once, so that no hub resumes it, and its runner is told."""
+    run.status, run.error = "cancelled", reason
+    values = _summary(run) | {"is_cancelled": True, "updated_at": moment}
+    connection.execute(runs.update().filter_by(id=run.id).values(values))
+    announce(connection, RUNS)
+    close_below(run)
+
+
+def disown_runs(connection: sa.Connection, principal: str) -> None:
+    """Cancel the runs of a token that has ended, and keep them from a later one of its name."""
+    moment, own = begin_writing(connection), runs.c.principal == principal
+    unfinished = sa.select(runs.c.id, runs.c.root, runs.c.summary, runs.c.queue, runs.c.seen_at)
+    for row in connection.execute(
+        unfinished.where(own, _is_root, runs.c.status.in_(UNFINISHED))
+    ).all():
+        _cancel(connection, _run_in(row), moment, "Its caller's token has ended.")
+    connection.execute(runs.update().where(own).values(principal="", context=None))
+
+
 class Runs:
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -149,6 +173,11 @@ class Runs:
                 announce(connection, RUNS)
 
         await self._database.run(write)
+
+    async def submit(self, agent: str, job: Job, queue: str) -> Run:
+        run = Run(agent, job.prompt, job.identity.principal)
+        await self.add(run, job, queue=queue)
+        return run
 
     async def claim(self, run_id: str, runner: str) -> Stored:
         """From now on, whoever ran it before can write to it no more."""
@@ -178,7 +207,7 @@ class Runs:
             moment = begin_writing(connection)
             own = runs.update().filter_by(id=root, runner=runner, is_cancelled=False)
             if not connection.execute(own.values(updated_at=moment, seen_at=time.time())).rowcount:
-                raise Superseded
+                raise Superseded(bool(connection.scalar(_cancellation.filter_by(id=root))))
             for key, values in summaries.items():
                 if not connection.execute(runs.update().filter_by(id=key).values(values)).rowcount:
                     connection.execute(runs.insert().values(_row(run, job, root, moment) | values))
@@ -191,27 +220,36 @@ class Runs:
 
         await self._database.run(write)
 
-    async def renew(self, runner: str, run_ids: Sequence[str]) -> list[str]:
-        """Show life for these roots. Returns those that are cancelled or taken over."""
+    async def renew(self, runner: str, run_ids: Sequence[str]) -> dict[str, bool]:
+        """Show life for these roots. Of those no longer ours, returns if each was cancelled."""
 
-        def write(connection: sa.Connection) -> list[str]:
+        def write(connection: sa.Connection) -> dict[str, bool]:
             begin_writing(connection)
-            own = sa.and_(runs.c.id.in_(run_ids), runs.c.runner == runner)
-            connection.execute(runs.update().where(own).values(seen_at=time.time()))
-            kept = set(connection.scalars(sa.select(runs.c.id).where(own, ~runs.c.is_cancelled)))
-            return [run_id for run_id in run_ids if run_id not in kept]
+            named, own = runs.c.id.in_(run_ids), runs.c.runner == runner
+            connection.execute(runs.update().where(named, own).values(seen_at=time.time()))
+            lost = connection.execute(_cancellation.where(named, ~own | runs.c.is_cancelled))
+            return {row.id: row.is_cancelled for row in lost}
 
         return await self._database.run(write)
 
-    async def waiting(self, queue: str) -> Sequence[Any]:
-        """The `id`, `agent` and `seen_at` of the queue's unfinished runs, oldest first."""
-        query = sa.select(runs.c.id, runs.c.agent, runs.c.seen_at).order_by(runs.c.created_at)
-        query = query.where(_is_waiting, runs.c.queue == queue)
-        return await self._database.run(lambda connection: connection.execute(query).all())
+    async def release(self, runner: str) -> None:
+        """Other hubs need not wait out the lease of one that has stopped."""
+        change = runs.update().filter_by(runner=runner).values(seen_at=0)
+        await self._database.run(lambda connection: connection.execute(change).close())
 
-    async def cancel(self, run_id: str) -> Run:
-        """It counts as cancelled at once, so that no hub resumes it, and its runner is told."""
+    async def waiting(self, queue: str) -> dict[str, str]:
+        """The agent of each unfinished run of the queue, by the run's id, the oldest first."""
+        query = sa.select(runs.c.id, runs.c.agent).where(_is_waiting, runs.c.queue == queue)
+        query = query.order_by(runs.c.created_at)
+        return await self._database.run(lambda db: {r.id: r.agent for r in db.execute(query)})
 
+    async def last_seen(self, runner: str) -> float | None:
+        """0 if it has stopped in good order, and None if it has yet to take a run."""
+        query = sa.select(sa.func.max(runs.c.seen_at)).where(runs.c.runner == runner)
+        seen: float | None = await self._database.run(lambda db: db.scalar(query))
+        return seen
+
+    async def cancel(self, run_id: str, reason: str = "It was cancelled.") -> Run:
         def write(connection: sa.Connection) -> Run:
             moment = begin_writing(connection)
             run = _read(connection, run_id).run
@@ -219,17 +257,17 @@ class Runs:
             if root != run_id:
                 raise Conflict(f"This run is part of the run {root}. Cancel that one.")
             if run.status in UNFINISHED:
-                run.status, run.error = "cancelled", "It was cancelled."
-                values = _summary(run) | {"is_cancelled": True, "updated_at": moment}
-                connection.execute(runs.update().filter_by(id=run_id).values(values))
-                announce(connection, RUNS)
-                close_below(run)
+                _cancel(connection, run, moment, reason)
             return run
 
         return await self._database.run(write)
 
     async def get(self, run_id: str) -> Stored:
         return await self._database.run(lambda connection: _read(connection, run_id))
+
+    async def is_of(self, run_id: str, **columns: str) -> bool:
+        query = sa.select(runs.c.id).filter_by(id=run_id, **columns)
+        return run_id.isalnum() and bool(await self._database.run(lambda db: db.scalar(query)))
 
     async def find(self, query: RunQuery, **columns: str) -> list[Run]:
         """Roots, the newest first, without their steps and with their prompts cut short."""
@@ -257,7 +295,9 @@ class Runs:
 
         return await self._database.run(read)
 
-    async def follow(self, run_id: str) -> AsyncGenerator[Run, None]:
+    async def follow(
+        self, run_id: str, give_up: Callable[[], bool] = bool
+    ) -> AsyncGenerator[Run, None]:
         """The whole tree as it is, and again after each change, until the run has ended."""
         root = runs.alias()
         query = sa.select(root.c.updated_at, root.c.seen_at < sa.bindparam("silent_since"))
@@ -267,7 +307,7 @@ class Runs:
             return connection.execute(query, {"silent_since": time.time() - LEASE_SECONDS}).first()
 
         seen, shown = None, None
-        while True:
+        while shown is None or not give_up():
             latest = await self._database.run(read)
             if latest != seen or not latest:
                 seen, run = latest, (await self.get(run_id)).run

@@ -1,16 +1,19 @@
 """The agents of a running hub. Their code is imported only if there are any."""
 
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from msgspec import Struct
 
 from mcpyard.config.home import Home
 from mcpyard.core.call import Identity
-from mcpyard.core.faults import NotFound
 from mcpyard.hub.hub import Hub
+from mcpyard.hub.joining import agent_fault, usable_agent
 from mcpyard.store.runs import Job, Runs, queue_of
 from mcpyard.store.transcripts import Run
 from mcpyard.transport.http.asgi import Refused, Request
+
+if TYPE_CHECKING:
+    from mcpyard.agent.hosting.crew import Crew
 
 
 class AgentInfo(Struct, rename="camel"):
@@ -26,34 +29,65 @@ class AgentInfo(Struct, rename="camel"):
 
 class AgentHost:
     def __init__(self, hub: Hub, home: Home) -> None:
+        self.takes_queue = True  # Not a hub that lives only as long as one editor or command.
         self._hub = hub
+        self._home = home
+        self._crew: Crew | None = None
+        hub.pool.builtins["agents"] = lambda scope: self.crew.offering.serving
+        hub.on_reconfigure.append(self._reconfigured)
 
     async def __aenter__(self) -> Self:
+        await self._reconfigured()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        pass
+        if self._crew:
+            await self._crew.close()
 
-    def described(self) -> list[AgentInfo]:
+    @property
+    def crew(self) -> "Crew":
+        if self._crew is None:
+            from mcpyard.agent.hosting.crew import Crew
+
+            self._crew = Crew(self._hub, self._home)
+            self._hub.sampler = self._crew.dispatcher.sample
+            self._crew.reconfigured()
+            if self.takes_queue:
+                self._crew.take_queue()
+        return self._crew
+
+    async def _reconfigured(self) -> None:
         settings = self._hub.config.settings
+        if self._crew or settings.agents or settings.models:
+            self.crew.reconfigured()
+
+    async def described(self) -> list[AgentInfo]:
+        if self._crew is None:
+            return []
+        crew = self._crew
+        await crew.checked()
+        config = self._hub.config
         return [
             AgentInfo(
                 name,
-                e.description,
-                e.model,
-                e.bundle,
-                bool(e.url),
-                e.contradiction(settings.models),
+                crew.description(name),
+                entry.model,
+                entry.bundle,
+                bool(entry.url),
+                agent_fault(config, name) or crew.faults.get(name),
             )
-            for name, e in settings.agents.items()
+            for name, entry in config.settings.agents.items()
         ]
 
     async def submit(self, name: str, prompt: str, identity: Identity) -> Run:
-        if name not in self._hub.config.settings.agents:
-            raise NotFound(f"There is no agent {name[:64]!r}.")
-        run, queue = Run(name, prompt, identity.principal), queue_of(self._hub.config.path)
-        await Runs(self._hub.database).add(run, Job(prompt, identity, is_typed=True), queue=queue)
+        hub = self._hub
+        usable_agent(hub.config, name)
+        job = Job(prompt, identity, is_typed=True)
+        run = await Runs(hub.database).submit(name, job, queue_of(hub.config.path))
+        await hub.changes.catch_up()
         return run
 
     async def a2a(self, request: Request, identity: Identity) -> None:
-        raise Refused(404, "This hub has no agents.")
+        if not self._hub.config.settings.agents:
+            raise Refused(404, "This hub has no agents.")
+        await self.crew.a2a(request, identity)

@@ -25,7 +25,7 @@ def agent_routes(station: Station) -> list[Route]:
 
     async def list_agents() -> list[AgentInfo]:
         """List the configured agents, each with what keeps it from working, if anything does."""
-        return station.agents.described()
+        return await station.agents.described()
 
     async def submit_run(body: Submission, caller: Identity) -> Run:
         """Queue a job. It runs with the caller's rights, and survives a restart of the hub."""

@@ -1,0 +1,1 @@
+"""The Agent2Agent protocol, through its official SDK: our agents for others, and theirs for us."""

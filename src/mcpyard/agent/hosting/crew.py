@@ -1,0 +1,130 @@
+"""All that a hub with agents or models adds to itself. Each heavy part starts when needed."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from mcpyard.agent.extra import load
+from mcpyard.agent.hosting.dispatcher import Dispatcher
+from mcpyard.agent.hosting.offering import Offering
+from mcpyard.config.agents import AgentEntry
+from mcpyard.config.home import Home
+from mcpyard.core.background import Background, backoff, within
+from mcpyard.core.call import Identity
+from mcpyard.hub.hub import Hub
+from mcpyard.store.runs import RUNS
+from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.wire.errors import MCPError
+
+if TYPE_CHECKING:
+    from mcpyard.agent.hosting.queue import Queue
+
+log = logging.getLogger("mcpyard")
+
+_TEND_SECONDS = 1.0
+_HEALTH_SECONDS = 30.0
+_FIRST_CHECK_SECONDS = 3.0  # For which the list of tools waits, to have the cards' descriptions.
+
+
+class Crew:
+    def __init__(self, hub: Hub, home: Home) -> None:
+        self.dispatcher = Dispatcher(hub)
+        self.offering = Offering(self.dispatcher, self._descriptions)
+        self.faults: dict[str, str | None] = {}  # From each outside agent's latest check.
+        self._hub = hub
+        self._home = home
+        self._cards: dict[str, str] = {}  # Their own descriptions.
+        self._queue: Queue | None = None
+        self._news = asyncio.Event()
+        self._checked = asyncio.Event()
+        self._checking = Background()
+        self._tending = Background()
+        self._turn = asyncio.Lock()
+
+    def reconfigured(self) -> None:
+        self._checking.cancel()
+        self._checked.clear()
+        self._checking.spawn(self._keep_checking())
+        self._news.set()
+
+    def take_queue(self) -> None:
+        async def wake() -> None:
+            self._news.set()
+
+        self._hub.changes.on(RUNS, wake)
+        self._tending.spawn(self._keep_tending())
+
+    async def close(self) -> None:
+        await self._checking.close()
+        async with self._turn:  # A thread that is starting DBOS cannot be cancelled.
+            await self._tending.close()
+        await self.dispatcher.close()
+        if self._queue:
+            await self._queue.close()
+
+    async def a2a(self, request: Request, identity: Identity) -> None:
+        try:
+            serving = await load("mcpyard.agent.a2a.serving")
+        except MCPError as error:
+            raise Refused(501, error) from None
+        await serving.serve(self.dispatcher, request, identity)
+
+    async def _keep_tending(self) -> None:
+        failures, last_fault = 0, None
+        while True:
+            self._news.clear()
+            try:
+                async with self._turn:
+                    pause = _TEND_SECONDS if await self._tend() else None
+                failures, last_fault = 0, None
+            except Exception as error:
+                fault = error.message if isinstance(error, MCPError) else type(error).__name__
+                if fault != last_fault:
+                    log.error("Submitted runs have to wait. %s", fault)
+                failures, last_fault = failures + 1, fault
+                pause = backoff(failures, _TEND_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(pause):
+                    await self._news.wait()
+
+    async def _tend(self) -> bool:
+        """Whether any run is waiting. A hub that never gets one never starts DBOS."""
+        waiting = await self.dispatcher.runs.waiting(self.dispatcher.queue)
+        if waiting and self._queue is None:
+            module = await load("mcpyard.agent.hosting.queue")
+            self._queue = module.Queue(self.dispatcher, self._home.state / "runners")
+        if self._queue:
+            await self._queue.tend(waiting)
+        return bool(waiting)
+
+    def description(self, name: str) -> str | None:
+        entry = self._hub.config.settings.agents[name]
+        return entry.description or (self._cards.get(name) if entry.url else None)
+
+    async def _descriptions(self) -> dict[str, str | None]:
+        with suppress(TimeoutError):
+            await within(_FIRST_CHECK_SECONDS, self._checked.wait())
+        return {name: self.description(name) for name in self._hub.config.settings.agents}
+
+    async def _keep_checking(self) -> None:
+        outside = {n: e for n, e in self._hub.config.settings.agents.items() if e.url}
+        self.faults = {name: self.faults.get(name) for name in outside}
+        while outside:
+            await asyncio.gather(*map(self._check, outside, outside.values()))
+            self._checked.set()
+            await asyncio.sleep(_HEALTH_SECONDS)
+        self._checked.set()
+
+    async def _check(self, name: str, entry: AgentEntry) -> None:
+        fault = None
+        try:
+            self._cards[name] = await (await self.dispatcher.outside(name, entry)).check()
+        except MCPError as error:
+            fault = error.message
+        if fault != self.faults.get(name):
+            log.warning("%s", fault or f'The outside agent "{name}" is back.')
+        self.faults[name] = fault
+
+    async def checked(self) -> None:
+        await self._checked.wait()

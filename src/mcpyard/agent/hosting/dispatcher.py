@@ -1,0 +1,221 @@
+"""Running a hub's agents: each with its caller's rights, in its turn, and on record."""
+
+import asyncio
+import os
+import time
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mcpyard.agent import sampling
+from mcpyard.agent.extra import load
+from mcpyard.agent.hosting.turns import Turns
+from mcpyard.agent.library import INFO
+from mcpyard.agent.loop import Loop, capabilities
+from mcpyard.agent.models.endpoint import Endpoint
+from mcpyard.agent.toolbox import Toolbox
+from mcpyard.agent.tree import Node, Tree
+from mcpyard.config.agents import AgentEntry
+from mcpyard.config.launch import Launch
+from mcpyard.config.model import ServerEntry
+from mcpyard.core.background import Background
+from mcpyard.core.call import Call, Caller, Identity, Question
+from mcpyard.hub.hub import Hub
+from mcpyard.hub.joining import usable_agent
+from mcpyard.hub.recipe import Scope
+from mcpyard.hub.workspace import Window
+from mcpyard.store.database import StoreError
+from mcpyard.store.runs import LEASE_SECONDS, RUNS, Job, RunQuery, Runs, queue_of
+from mcpyard.store.transcripts import UNFINISHED, Run, Step, close_below
+from mcpyard.transport.pipes import DRAIN_SECONDS
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import Fields
+from mcpyard.wire.types import SamplingMessage, Text
+
+if TYPE_CHECKING:
+    from mcpyard.agent.a2a.outside import Outside
+
+_REMEMBERED_RUNS = 20  # Of an A2A conversation.
+_DRAIN_POLL_SECONDS = 0.05
+
+
+class Conversation(Struct):
+    """What the runs of a chat share."""
+
+    toolbox: Toolbox
+    history: list[SamplingMessage] = []
+
+
+class Dispatcher:
+    def __init__(self, hub: Hub) -> None:
+        self.hub = hub
+        self.runs = Runs(hub.database)
+        self.queue = queue_of(hub.config.path)
+        self.runner = os.urandom(8).hex()
+        self._turns = Turns()
+        self._roots: dict[str, Node] = {}
+        self._resumed: dict[str, asyncio.Event] = {}  # Those of the queue.
+        self._working = Background()
+        self._renewing = Background()
+        self._is_closing = False
+        hub.changes.on(RUNS, self._renew)
+
+    def expand(self, text: str, where: str, key: str) -> str:
+        path = self.hub.config.path
+        launch = Launch(path, where, ServerEntry(), self.hub.own_scope.project)
+        launch.where = f"{path}: {where}"
+        return launch.expand(text, key)
+
+    async def window(self, identity: Identity) -> Window:
+        """What the hub shows that caller."""
+        project = (identity.local and identity.project) or self.hub.own_scope.project
+        workspace = await self.hub.open(Scope(identity.principal, project), identity.granted)
+        return workspace.window(identity.granted)
+
+    async def converse(self, entry: AgentEntry, identity: Identity, tree: Tree) -> Conversation:
+        """The agent acts as its caller, but within its own bundle and never as an administrator."""
+        if entry.bundle:
+            granted = frozenset([entry.bundle])
+            identity = replace(identity, bundle=entry.bundle, granted=granted, admin=False)
+            window = await self.window(identity)
+            # A client is told of late servers' tools. A model would have answered without them.
+            upstreams = [window.workspace.upstreams.get(key) for key in window.view.servers]
+            await asyncio.gather(*(u.settled() for u in upstreams if u and u.unsettled))
+        caller = Caller(identity, capabilities(entry, tree), INFO)
+        return Conversation(
+            Toolbox(self.hub if entry.bundle else None, caller, entry, self.hub._engine)
+        )
+
+    async def outside(self, name: str, entry: AgentEntry) -> "Outside":
+        module = await load("mcpyard.agent.a2a.outside")
+        outside: Outside = module.Outside(name, entry, self.expand)
+        return outside
+
+    async def run(
+        self, name: str, job: Job, tree: Tree, conversation: Conversation | None = None
+    ) -> Run:
+        """For a caller who waits. The run ends with the wait, and is never resumed."""
+        run = Run(name, job.prompt, job.identity.principal)
+        node = Node(run, job, usable_agent(self.hub.config, name), tree)
+        await self.runs.add(run, job, runner=self.runner)
+        return await self._root(node, conversation)
+
+    async def resume(self, run_id: str) -> None:
+        """Take a run of the queue from wherever it stands to its end."""
+        while earlier := self._resumed.get(run_id):  # A hub that was thought gone may get it twice.
+            await earlier.wait()
+        await self._hold_if_closing()
+        self._resumed[run_id] = asyncio.Event()
+        try:
+            stored, tree = await self.runs.claim(run_id, self.runner), Tree()
+            await self._hold_if_closing()
+            tree.memos = stored.memos
+            entry = self.hub.config.settings.agents.get(stored.run.agent, AgentEntry())
+            await self._root(Node(stored.run, stored.job, entry, tree))
+        finally:
+            self._resumed.pop(run_id).set()
+        await self._hold_if_closing()
+
+    async def _hold_if_closing(self) -> None:
+        """To return would tell the queue that the run is over."""
+        if self._is_closing:
+            await asyncio.Future()
+
+    async def delegate(self, parent: Node, step: Step, name: str, prompt: str) -> Run:
+        node = parent.below(step, name, prompt, usable_agent(self.hub.config, name))
+        await parent.record(step)
+        return await self._execute(node)
+
+    async def _root(self, node: Node, conversation: Conversation | None = None) -> Run:
+        node.tree.save = partial(self.runs.save, self.runner)
+        self._roots[node.run.id] = node
+        if not self._renewing:
+            self._renewing.spawn(self._keep_renewing())
+        try:
+            return await self._execute(node, conversation)
+        finally:
+            if self._roots.get(node.run.id) is node:
+                del self._roots[node.run.id]
+
+    async def _execute(self, node: Node, conversation: Conversation | None = None) -> Run:
+        """In a task of its own, so that cancelling the run leaves its caller with an answer."""
+        run, parent = node.run, node.parent
+        turn = self._turns.turn(
+            run.agent, node.entry.concurrency, parent.run.agent if parent else None
+        )
+        task = self._working.spawn(node.conduct(partial(self._work, node, conversation), turn))
+        node.tree.task = node.tree.task or task
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            task.cancel()
+            await asyncio.wait([task])
+            raise
+        if run.status in UNFINISHED:
+            run.status, run.error = "cancelled", "It was cancelled."
+            close_below(run)
+        return run
+
+    async def _work(self, node: Node, conversation: Conversation | None) -> str:
+        config, name = self.hub.config, node.run.agent
+        usable_agent(config, name)  # The file may have changed while the run waited.
+        if node.entry.url:
+            return await (await self.outside(name, node.entry)).do(node)
+        node.entry = config.settings.agents[name]
+        if conversation is None:
+            conversation = await self.converse(node.entry, node.job.identity, node.tree)
+            conversation.history = await self._said_before(node)
+        models = config.settings.models
+        return await Loop(
+            node, conversation.toolbox, models, self.expand, conversation.history
+        ).run()
+
+    async def _said_before(self, node: Node) -> list[SamplingMessage]:
+        run, history = node.run, []
+        if node.job.context:
+            query = RunQuery(run.agent, "completed", run.id, _REMEMBERED_RUNS)
+            found = await self.runs.find(query, principal=run.principal, context=node.job.context)
+            for listed in reversed(found):
+                earlier = (await self.runs.get(listed.id)).run
+                history.append(SamplingMessage("user", Text(earlier.prompt)))
+                history.append(SamplingMessage("assistant", Text(earlier.answer or "")))
+        return history
+
+    async def sample(self, name: str, call: Call, question: Question) -> Fields:
+        """For a client that cannot. The administrator has named the model, so hints do not."""
+        entry = self.hub.config.settings.models.get(name)
+        if entry is None or not entry.model:
+            raise MCPError(f'"samplingModel" names "{name}", which "models" does not define.')
+        async with Endpoint(name, entry, self.expand) as endpoint:
+            reply = await endpoint.reply(sampling.requested(question))
+            return sampling.as_answer(reply, endpoint.entry.model)
+
+    async def _keep_renewing(self) -> None:
+        while self._roots:
+            await asyncio.sleep(LEASE_SECONDS / 6)
+            with suppress(StoreError):  # The run's own next write meets it too.
+                await self._renew()
+
+    async def _renew(self) -> None:
+        if roots := dict(self._roots):
+            for run_id, is_cancelled in (await self.runs.renew(self.runner, list(roots))).items():
+                roots[run_id].tree.abandon(is_cancelled=is_cancelled)
+
+    async def close(self) -> None:
+        """Runs of the queue may finish their calls in flight, and are left to be resumed."""
+        self._is_closing = True
+        kept = [node for run_id, node in self._roots.items() if run_id in self._resumed]
+        for node in kept:
+            node.tree.is_halting = node.tree.will_resume = True
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while any(node.tree.is_calling for node in kept) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        for node in kept:
+            with suppress(StoreError):
+                await node.record()
+            node.tree.save = None
+        await self._working.close()
+        await self._renewing.close()

@@ -1,0 +1,194 @@
+"""Agents that are defined in Python, and run in the program that defines them."""
+
+import os
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cache, partial
+from typing import Any, Literal, TypedDict, Unpack
+
+import msgspec
+
+from mcpyard.agent import delegation, mentions
+from mcpyard.agent.loop import Loop, capabilities
+from mcpyard.agent.toolbox import Toolbox
+from mcpyard.agent.tree import Node, Tree
+from mcpyard.client import targets
+from mcpyard.client.answering import Answering, OnElicit
+from mcpyard.client.redialing import Redialing
+from mcpyard.config.agents import AgentEntry, ModelEntry
+from mcpyard.config.home import Home
+from mcpyard.config.model import legal
+from mcpyard.config.search import SearchSettings
+from mcpyard.core.call import OWNER, Caller, Result
+from mcpyard.era.outbound.connection import Introduction
+from mcpyard.hub.finding import ToolSearch
+from mcpyard.hub.fitting.arguments import ArgumentCheck
+from mcpyard.search.words import well_formed
+from mcpyard.store.runs import Job
+from mcpyard.store.transcripts import Run, Step
+from mcpyard.transport.dialing import Target, is_url
+from mcpyard.version import VERSION
+from mcpyard.wire.fields import Fields, plain
+from mcpyard.wire.types import SamplingMessage, Tool
+
+INFO = {"name": "mcpyard-agent", "version": VERSION}
+
+OnText = Callable[[str], object]
+OnStep = Callable[[Run, Step], object]
+
+
+class Model(ModelEntry):
+    """A language model, with the keys of an entry of `models`, spelt as Python spells them."""
+
+    def __repr__(self) -> str:
+        return f"Model({self.model!r}, api={self.api!r})"  # Without the key.
+
+
+class _Limits(TypedDict, total=False):
+    max_steps: int
+    max_tokens: int
+    max_seconds: float
+    max_depth: int
+    preview_bytes: int
+    search_above: int
+    sampling: Literal["ask", "allow", "deny"]
+
+
+class Agent:
+    """A model with instructions, tools and limits.
+
+    Args:
+        tools: Whatever a `Client` takes, or an mcpServers file, for which a private hub starts.
+        bundle: The part of that hub, or of the hub at that URL, that the agent may use.
+        headers: Sent with every request to a URL.
+        resources: URIs to attach to every job.
+        agents: Others that it may delegate to. Each is a tool with that agent's name.
+        on_elicit: Asks the person, as a `Client`'s does. That includes the hub's approvals.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        name: str = "agent",
+        description: str | None = None,
+        instructions: str = "",
+        tools: targets.AnyTarget | None = None,
+        bundle: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        resources: Sequence[str] = (),
+        agents: Sequence["Agent"] = (),
+        on_elicit: OnElicit | None = None,
+        **limits: Unpack[_Limits],
+    ) -> None:
+        if not isinstance(model, Model) or not model.model:
+            raise TypeError('The first argument is a model, such as Model("qwen3", base_url=URL).')
+        if unknown := limits.keys() - _Limits.__annotations__.keys():
+            raise TypeError(f"Agent has no option {min(unknown)!r}.")
+        names = [name, *(agent.name for agent in agents)]
+        if len(set(names)) < len(names) or legal(name)[:64] != name or not name:
+            raise ValueError("Give each agent a name of its own, of letters, digits, _ and -.")
+        self.name: str = name
+        self._models = {model.model: _checked(model, ModelEntry)}
+        entry = AgentEntry(description, model.model, instructions, None, [*resources], **limits)
+        self._entry = _checked(entry, AgentEntry)
+        self._target = None if tools is None else _target(tools, bundle, headers or {})
+        self._agents = [*agents]
+        self._on_elicit = on_elicit
+
+    async def run(
+        self, prompt: str, *, on_text: OnText | None = None, on_step: OnStep | None = None
+    ) -> Run:
+        """Do one job. A run that fails or meets a budget is returned too, with its steps."""
+        async with self.chat() as chat:
+            return await chat.send(prompt, on_text=on_text, on_step=on_step)
+
+    @asynccontextmanager
+    async def chat(self) -> AsyncIterator["Chat"]:
+        """A conversation, for which the tools stay connected."""
+        async with self._connected(self._tree()) as toolbox:
+            yield Chat(self, toolbox)
+
+    def _tree(self) -> Tree:
+        tree = Tree()
+        tree.ask = Answering(self._on_elicit, None, ()) if self._on_elicit else None
+        return tree
+
+    @asynccontextmanager
+    async def _connected(self, tree: Tree) -> AsyncIterator[Toolbox]:
+        declared = capabilities(self._entry, tree)
+        async with AsyncExitStack() as stack:
+
+            @cache
+            def search() -> ToolSearch:
+                from mcpyard.search.engine import open_search
+
+                engine = open_search(SearchSettings(keywords_only=True), Home.find())
+                stack.push_async_callback(engine.close)
+                return engine
+
+            server = None
+            if self._target:
+                server = Redialing(self._target, Introduction(INFO, declared), None, None)
+                await server.open()
+                stack.push_async_callback(server.close)
+            delegates = [(agent._as_tool(), agent._delegated) for agent in self._agents]
+            yield Toolbox(server, Caller(OWNER, declared, INFO), self._entry, search, delegates)
+
+    def _as_tool(self) -> Tool:
+        description = delegation.described(self.name, self._entry.description)
+        return Tool(name=self.name, description=description, input_schema=delegation.SCHEMA)
+
+    async def _delegated(self, parent: Node, step: Step, arguments: Fields) -> Result:
+        prompt = plain(ArgumentCheck(delegation.SCHEMA).apply(arguments))["prompt"]
+        node = parent.below(step, self.name, prompt, self._entry)
+
+        async def work() -> str:
+            async with self._connected(node.tree) as toolbox:
+                return await Loop(node, toolbox, self._models).run()
+
+        return delegation.as_result(await node.conduct(work))
+
+
+class Chat:
+    """A conversation with an agent. Each message is a run, with budgets of its own."""
+
+    def __init__(self, agent: Agent, toolbox: Toolbox) -> None:
+        self._agent = agent
+        self._toolbox = toolbox
+        self._history: list[SamplingMessage] = []
+
+    async def send(
+        self, prompt: str, *, on_text: OnText | None = None, on_step: OnStep | None = None
+    ) -> Run:
+        """`on_text` gets the words as they come, and `on_step` each step as it begins and ends."""
+        agent, tree, prompt = self._agent, self._agent._tree(), well_formed(prompt)
+        tree.on_text = on_text or tree.on_text
+        if on_step:
+            tree.on_step = lambda run, step, depth: on_step(run, step)
+        node = Node(Run(agent.name, prompt), Job(prompt, OWNER, is_typed=True), agent._entry, tree)
+        return await node.conduct(Loop(node, self._toolbox, agent._models, None, self._history).run)
+
+    async def complete(self, line: str) -> list[str]:
+        """What the last word of a line with `@uri` or `/name` could become."""
+        return await mentions.completions(self._toolbox, line)
+
+
+def _checked(value: Any, kind: Any) -> Any:
+    try:
+        return msgspec.convert(msgspec.to_builtins(value), kind)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"{error}.") from None
+
+
+def _target(tools: targets.AnyTarget, bundle: str | None, headers: Mapping[str, str]) -> Target:
+    resolve = partial(targets.resolve, headers=headers, cwd=None, transport=None, protocol=None)
+    if isinstance(tools, str | os.PathLike) and targets._is_config(tools):
+        hub = [sys.executable, "-P", "-m", "mcpyard", "serve", "--stdio", str(tools)]
+        return resolve([*hub, "--bundle", bundle] if bundle else hub, env=os.environ)
+    if bundle and not (isinstance(tools, str) and is_url(tools)):
+        raise ValueError(
+            "A bundle is part of a hub. Give its URL, or an mcpServers file, as tools."
+        )
+    return resolve(f"{str(tools).rstrip('/')}/{bundle}" if bundle else tools, env={})

@@ -1,0 +1,257 @@
+"""The loop: ask the model, run the calls that it asks for, and give it their results.
+
+Each step is recorded before and after. A run that is resumed goes through the same loop, which
+takes what is on record in place of doing it again.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mcpyard.agent import mentions, sampling
+from mcpyard.agent.models.api import MALFORMED, OnText, Reply, arguments_of
+from mcpyard.agent.models.endpoint import Endpoint, Expand
+from mcpyard.agent.toolbox import Toolbox
+from mcpyard.agent.tree import BudgetMet, Node, Tree
+from mcpyard.config.agents import AgentEntry, ModelEntry
+from mcpyard.core.call import Question
+from mcpyard.store.transcripts import Step
+from mcpyard.wire.errors import CallTimeout, ConnectionFailed, MCPError, unknown_method
+from mcpyard.wire.fields import Fields, encode
+from mcpyard.wire.methods import ELICIT, SAMPLE
+from mcpyard.wire.types import (
+    SamplingMessage,
+    SamplingRequest,
+    Text,
+    ToolResult,
+    ToolUse,
+    ToolUseResult,
+)
+
+MAX_CALLS_PER_TURN = 64
+_LONGEST_REPLY = 8192  # Below this, what is left of a budget also limits the reply.
+_UNKNOWN = (
+    "The outcome of this call is unknown: it may or may not have had its effect. It was not "
+    "repeated. Find out whether it took effect before you call it again."
+)
+
+
+class _Turn(Struct):
+    opening: list[SamplingMessage] | None = None  # Kept with the first, as a resource may change.
+    reply: Reply | None = None
+
+
+class _Call(Struct):
+    is_repeatable: bool = False
+    result: ToolResult | None = None
+
+
+def capabilities(entry: AgentEntry, tree: Tree) -> dict[str, Any]:
+    """What the servers may ask of this agent."""
+    declared: dict[str, Any] = {"elicitation": tree.modes} if tree.ask else {}
+    if entry.sampling == "allow" or (entry.sampling == "ask" and tree.ask):
+        declared["sampling"] = {"tools": {}}
+    return declared
+
+
+class Loop:
+    def __init__(
+        self,
+        node: Node,
+        toolbox: Toolbox,
+        models: Mapping[str, ModelEntry],
+        expand: Expand | None = None,
+        history: list[SamplingMessage] | None = None,
+    ) -> None:
+        """`history` is the conversation so far, and gains this run's messages."""
+        self._node = node
+        self._toolbox = toolbox
+        self._models = models
+        self._expand = expand
+        self._history = [] if history is None else history
+        self._model = node.entry.model or ""
+        self._samples = itertools.count(len(node.run.steps) + 1)
+
+    async def run(self) -> str:
+        node, entry = self._node, self._node.entry
+        async with Endpoint(self._model, self._models[self._model], self._expand) as endpoint:
+            news = await self._opening()
+            parts = [entry.instructions, await self._toolbox.instructions()]
+            request = SamplingRequest([], 0, "\n\n".join(filter(None, parts)))
+            for turn in map(str, itertools.count(1)):
+                request.tools = await self._toolbox.shown()
+                request.messages = [*self._history, *news]
+                reply = await self._turn(turn, endpoint, request, news)
+                self._history += [*news, reply.message]
+                news = []
+                if not reply.calls:
+                    break
+                await self._calls(turn, reply)
+        if reply.stop == "contextFull":
+            node.run.answer = reply.message.text
+            raise MCPError(f'The model "{self._model}" has an overfull context, and was cut off.')
+        if reply.stop == "refusal":
+            raise MCPError(f'The model "{self._model}" refused. {reply.message.text}'.rstrip())
+        if reply.stop == "maxTokens":
+            node.run.answer = reply.message.text
+            if node.tokens_left <= 0:
+                node.check_budgets()
+            raise BudgetMet("tokens", 'The reply was cut off at the model\'s "maxOutputTokens".')
+        return reply.message.text
+
+    async def _opening(self) -> list[SamplingMessage]:
+        node = self._node
+        if (first := node.recall("1", _Turn)) and first.opening:
+            return first.opening
+        return await mentions.opening(
+            self._toolbox,
+            node.run.prompt,
+            () if self._history else node.entry.resources,
+            partial(self._answer, "A server"),
+            is_typed=node.job.is_typed,
+        )
+
+    async def _turn(
+        self,
+        step_id: str,
+        endpoint: Endpoint,
+        request: SamplingRequest,
+        news: list[SamplingMessage],
+    ) -> Reply:
+        node = self._node
+        if (done := node.recall(step_id, _Turn)) and done.reply:
+            return done.reply
+        on_text = len if node.parent else node.tree.on_text
+        step = Step(step_id, "model", self._model)
+        return await self._ask_model(step, endpoint, request, on_text, news or None)
+
+    async def _ask_model(
+        self,
+        step: Step,
+        endpoint: Endpoint,
+        request: SamplingRequest,
+        on_text: OnText = len,
+        opening: list[SamplingMessage] | None = None,
+    ) -> Reply:
+        node = self._node
+        if not node.earlier(step.id):
+            node.check_budgets()
+        left = max(node.tokens_left, 1)
+        if left < (request.max_tokens or endpoint.entry.max_output_tokens or _LONGEST_REPLY):
+            request = replace(request, max_tokens=left)
+        step = await node.begin(step, _Turn(opening))
+
+        def keep(text: str) -> None:
+            step.text += text
+            on_text(text)
+
+        try:
+            reply = await endpoint.reply(request, keep)
+        except MCPError as error:
+            step.status, step.text = "error", f"{step.text}\n{error.message}".lstrip()
+            await node.end(step)
+            raise
+        step.status, step.text = "ok", reply.message.text
+        step.input_tokens, step.output_tokens = reply.input_tokens, reply.output_tokens
+        await node.end(step, _Turn(opening, reply) if step.kind == "model" else None)
+        return reply
+
+    async def _calls(self, turn: str, reply: Reply) -> None:
+        """Every call gets a result, even if cancelled, or no API would take the conversation."""
+        calls = reply.calls
+        results = [ToolUseResult(call.id, [Text(_UNKNOWN)], is_error=True) for call in calls]
+        self._history.append(SamplingMessage("user", list(results)))
+
+        async def settle(place: int, call: ToolUse) -> None:
+            if fault := _fault_in(reply, place):
+                result = await self._refuse(f"{turn}.{place + 1}", call, fault)
+            else:
+                result = await self._call(f"{turn}.{place + 1}", call)
+            results[place].content, results[place].is_error = result.content, result.is_error
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for place, call in enumerate(calls):
+                    group.create_task(settle(place, call))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    async def _refuse(self, step_id: str, call: ToolUse, fault: str) -> ToolResult:
+        step = await self._node.begin(Step(step_id, "tool", call.name, arguments_of(call)))
+        step.status, step.text = "error", fault
+        await self._node.end(step)
+        return ToolResult([Text(fault)], is_error=True)
+
+    async def _call(self, step_id: str, call: ToolUse) -> ToolResult:
+        node, toolbox = self._node, self._toolbox
+        begun = node.recall(step_id, _Call)
+        if begun and begun.result:
+            return begun.result
+        name, arguments = toolbox.target(call.name, call.input)
+        is_repeatable = begun.is_repeatable if begun else toolbox.is_repeatable(name)
+        step = Step(step_id, "tool", name, encode(arguments).decode())
+        step = await node.begin(step, _Call(is_repeatable))
+        if begun and not (is_repeatable or step.run):  # A delegate's own run is resumed.
+            step.status, result = (
+                "unknown",
+                _failure(f"The hub stopped during the call. {_UNKNOWN}"),
+            )
+        else:
+            result = await self._attempt(step, arguments)
+        step.text = "\n".join(
+            block.text if isinstance(block, Text) else f"[{type(block).__name__}]"
+            for block in result.content
+        )
+        await node.end(step, _Call(result=result))
+        return result
+
+    async def _attempt(self, step: Step, arguments: Any) -> ToolResult:
+        try:
+            answer = partial(self._answer, step.name)
+            result = await self._toolbox.call(self._node, step, arguments, answer)
+        except MCPError as error:
+            is_unknown = isinstance(error, CallTimeout) or (
+                isinstance(error, ConnectionFailed) and error.sent
+            )
+            step.status = "unknown" if is_unknown else "error"
+            is_risky = is_unknown and not self._toolbox.is_repeatable(step.name)
+            return _failure(f"{error.message} {_UNKNOWN}" if is_risky else error.message)
+        step.status = "error" if result.is_error else "ok"
+        return result
+
+    async def _answer(self, asker: str, question: Question) -> Fields:
+        """An elicitation may be the hub asking for approval, so only a person ever answers one."""
+        tree, entry = self._node.tree, self._node.entry
+        if question.method == ELICIT and tree.ask:
+            return await tree.ask(question)
+        if question.method != SAMPLE or "sampling" not in capabilities(entry, tree):
+            raise unknown_method(question.method)
+        request = sampling.requested(question)
+        name = sampling.preferred(request.model_preferences, self._models, self._model)
+        if entry.sampling == "ask" and tree.ask:
+            request = await sampling.reviewed(request, asker, name, tree.ask)
+        step = Step(f"s{next(self._samples)}", "sampling", name, request.messages[-1].text)
+        async with Endpoint(name, self._models[name], self._expand) as endpoint:
+            reply = await self._ask_model(step, endpoint, request)
+            return sampling.as_answer(reply, endpoint.entry.model)
+
+
+def _failure(text: str) -> ToolResult:
+    return ToolResult([Text(text)], is_error=True)
+
+
+def _fault_in(reply: Reply, place: int) -> str | None:
+    """Why a call is not even tried."""
+    call, is_last = reply.calls[place], place == len(reply.calls) - 1
+    if reply.stop == "refusal" or (is_last and reply.stop in ("maxTokens", "contextFull")):
+        return "Your reply was cut off, so this call was not made. Make it again, but shorter."
+    if place >= MAX_CALLS_PER_TURN:
+        return f"Only {MAX_CALLS_PER_TURN} calls are made at a time. Make this one again."
+    if MALFORMED in (call.meta or {}):
+        return f"The arguments must be one JSON object, and were: {arguments_of(call)[:500]}"
+    return None

@@ -1,0 +1,88 @@
+"""What the adapters of the providers' APIs have in common."""
+
+import os
+from base64 import b64encode
+from collections.abc import Callable
+from typing import Any, Literal, Protocol
+
+import msgspec
+from msgspec import Struct
+
+from mcpyard.config.agents import ModelEntry
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import encode
+from mcpyard.wire.types import (
+    Audio,
+    Image,
+    SamplingContent,
+    SamplingMessage,
+    SamplingRequest,
+    Text,
+    ToolUse,
+)
+
+OnText = Callable[[str], object]
+Stop = Literal["endTurn", "toolUse", "stopSequence", "maxTokens", "refusal", "contextFull"]
+
+OWN = "mcpyard/provider"  # In `_meta`: what the provider wants back as it was, such as reasoning.
+MALFORMED = "mcpyard/malformed"  # In a call's `_meta`: arguments that are no JSON object.
+
+_PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+_MAX_PICTURE_BYTES = 5 * 1024 * 1024 * 3 // 4  # The providers' limit counts Base64.
+
+
+class ModelFailed(MCPError):
+    """A model gave no usable reply. The message names the cause."""
+
+
+class Reply(Struct):
+    message: SamplingMessage
+    stop: Stop
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+    @property
+    def calls(self) -> list[ToolUse]:
+        return [block for block in blocks_of(self.message) if isinstance(block, ToolUse)]
+
+
+class Api(Protocol):
+    async def reply(self, request: SamplingRequest, on_text: OnText) -> Reply:
+        """A `max_tokens` of 0 sets no limit. Raises EOFError if the stream stops short."""
+
+    async def close(self) -> None: ...
+
+
+def blocks_of(message: SamplingMessage) -> list[SamplingContent]:
+    return message.content if isinstance(message.content, list) else [message.content]
+
+
+def tool_use(call_id: str | None, name: str, arguments: str, own: Any = None) -> ToolUse:
+    """Some endpoints give no id, and any model may write arguments that cannot be read."""
+    meta = {OWN: own} if own else {}
+    try:
+        given = msgspec.json.decode(arguments.strip() or "{}", type=dict[str, Any] | None) or {}
+    except (ValueError, RecursionError):
+        given, meta[MALFORMED] = {}, arguments
+    return ToolUse(call_id or f"call_{os.urandom(8).hex()}", name, given, meta=meta or None)
+
+
+def arguments_of(call: ToolUse) -> str:
+    written: str | None = (call.meta or {}).get(MALFORMED)
+    return encode(call.input).decode() if written is None else written
+
+
+def fitted(block: object, entry: ModelEntry) -> Text | Image:
+    """What a model cannot take is named instead, since an endpoint would refuse the whole."""
+    if isinstance(block, Text):
+        return block
+    if not isinstance(block, Image | Audio):
+        return Text(encode(block).decode())
+    if isinstance(block, Image) and entry.images:  # noqa: SIM102
+        if block.mime_type in _PICTURES and len(block.data) <= _MAX_PICTURE_BYTES:
+            return block
+    return Text(f"[{len(block.data)} bytes of {block.mime_type}, which you cannot be shown.]")
+
+
+def base64_of(picture: Image) -> str:
+    return b64encode(picture.data).decode()

@@ -1,0 +1,233 @@
+"""The tools that a model is shown, and the way from its calls to a server and back."""
+
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from mcpyard.agent.tree import Node
+from mcpyard.client import results
+from mcpyard.client.answering import typed
+from mcpyard.config.agents import AgentEntry
+from mcpyard.config.model import ClientProfile
+from mcpyard.core.call import Call, Caller, Handler, Outcome, Result, result_of, tool_error
+from mcpyard.core.paging import read_list
+from mcpyard.core.questions import Answerer, converse
+from mcpyard.core.tasks import carry_through
+from mcpyard.hub import searching
+from mcpyard.hub.finding import Searchable, ToolSearch
+from mcpyard.hub.fitting import helpers
+from mcpyard.hub.fitting.arguments import ArgumentCheck, UnfitArguments
+from mcpyard.hub.fitting.previews import READ_RESULT, SCHEME, Previews
+from mcpyard.hub.fitting.schemas import rewrite
+from mcpyard.hub.names import public_name
+from mcpyard.store.transcripts import Step
+from mcpyard.wire import methods
+from mcpyard.wire.errors import METHOD_NOT_FOUND, MCPError, unknown_name
+from mcpyard.wire.fields import Fields, encode, field, plain
+from mcpyard.wire.methods import SEPARATOR, ListKind
+from mcpyard.wire.types import (
+    Content,
+    EmbeddedResource,
+    Image,
+    ResourceContents,
+    ResourceLink,
+    Text,
+    Tool,
+    ToolResult,
+)
+
+log = logging.getLogger("mcpyard")
+
+Delegate = Callable[[Node, Step, Fields], Awaitable[Result]]
+
+_LONGEST_NAME = 64  # That both APIs accept.
+_SEARCH_TOOLS = {
+    tool.name: tool
+    for tool in results.listed(list(map(Raw, map(encode, searching._DEFINITIONS))), Tool)
+}
+_HELPERS = helpers.helpers_for(ClientProfile(preview_bytes=1024, resources_as_tools=True))
+_CHECKS: dict[str, ArgumentCheck] = helpers.CHECKS | searching._CHECKS
+
+
+class StepCall(Call):
+    """A call that a run makes. The hub sees the object itself, which no client can send."""
+
+    node: Node | None = None
+    step: Step | None = None
+
+
+class Toolbox:
+    def __init__(
+        self,
+        handler: Handler | None,
+        caller: Caller,
+        entry: AgentEntry,
+        search: Callable[[], ToolSearch],
+        delegates: Sequence[tuple[Tool, Delegate]] = (),
+    ) -> None:
+        self._handler = handler or _nothing
+        self._caller = caller
+        self._entry = entry
+        self._search = search
+        self._delegates = {tool.name: (tool, delegate) for tool, delegate in delegates}
+        self._previews = Previews()
+        self._listed: list[Raw] | None = None
+        self._tools: dict[str, Tool] = {}  # By the names that the model knows.
+        self._found: dict[str, Tool] = {}  # Those that a search bundle has shown.
+        self._searchable: list[Searchable] = []
+        self._has_resources = self._has_previewed = False
+
+    async def items(self, kind: ListKind) -> list[Raw]:
+        try:
+            call = Call(kind.method, {}, self._caller)
+            return (await read_list(self._handler, call, "The server")).items
+        except MCPError as error:
+            if error.code != METHOD_NOT_FOUND:
+                raise
+        return []
+
+    async def request(self, method: str, params: Fields, answer: Answerer) -> Result:
+        return await converse(self._handler, Call(method, params, self._caller), answer)
+
+    async def instructions(self) -> str | None:
+        """What the servers say about their tools."""
+        with suppress(MCPError):
+            call = Call(methods.DISCOVER, {}, self._caller)
+            return field(await result_of(self._handler, call), "instructions", str)
+        return None
+
+    async def shown(self) -> list[Tool]:
+        """Read anew for each turn, since a call may have changed the list."""
+        listed = await self.items(methods.TOOLS)
+        if listed != self._listed:
+            self._take(listed)
+            kinds = (methods.RESOURCES, methods.TEMPLATES)
+            self._has_resources = any([await self.items(kind) for kind in kinds])
+        own = [helpers.LIST_RESOURCES, helpers.READ_RESOURCE] * self._has_resources
+        own += [READ_RESULT] * self._has_previewed
+        shown = dict(_SEARCH_TOOLS if self._searchable else self._tools)
+        for name in own:
+            shown.setdefault(name, typed(_HELPERS[name], Tool))
+        shown |= {name: tool for name, (tool, _) in self._delegates.items()}
+        return [
+            replace(tool, name=name, input_schema=rewrite(tool.input_schema, "plain"))
+            for name, tool in shown.items()
+        ]
+
+    def _take(self, listed: list[Raw]) -> None:
+        self._listed, self._searchable = listed, []
+        tools = results.listed(listed, Tool)
+        self._tools = {public_name("", tool.name, _LONGEST_NAME): tool for tool in tools}
+        if len(tools) > self._entry.search_above and searching.FIND not in self._tools:
+            for name, tool in self._tools.items():
+                server, _, own_name = name.rpartition(SEPARATOR)
+                definition = encode(
+                    Tool(name=name, description=tool.description, input_schema=tool.input_schema)
+                )
+                self._searchable.append(Searchable(name, server, own_name, definition))
+            self._search().prepare(self._searchable)
+
+    def target(self, name: str, arguments: Fields) -> tuple[str, Any]:
+        """The tool and arguments that a call comes down to."""
+        is_searching = self._searchable or searching.FIND in self._tools
+        if name == searching.CALL and is_searching and isinstance(arguments.get("name"), str):
+            return arguments["name"], arguments.get("arguments") or {}
+        return name, arguments
+
+    def is_repeatable(self, name: str) -> bool:
+        tool = self._tools.get(name) or self._found.get(name)
+        if tool is None:
+            return name in _HELPERS or name == searching.FIND
+        hints = tool.annotations
+        return bool(hints and (hints.idempotent_hint or hints.read_only_hint))
+
+    async def call(self, node: Node, step: Step, arguments: Any, answer: Answerer) -> ToolResult:
+        """A failure raises, so that the caller can tell whether the tool may have run."""
+        name = step.name
+        call = StepCall(methods.CALL_TOOL, {}, self._caller, node=node, step=step)
+        try:
+            if name in self._delegates:
+                result = await self._delegates[name][1](node, step, arguments)
+            elif name in _CHECKS and name not in self._tools:
+                result = await self._own(call, name, plain(_CHECKS[name].apply(arguments)), answer)
+            elif name in self._tools or searching.FIND in self._tools:
+                own_name = self._tools[name].name if name in self._tools else name
+                call.params = {"name": own_name, "arguments": arguments}
+                result = await carry_through(self._handler, call, answer)
+            else:
+                raise unknown_name("tool", name, [*self._tools, *self._delegates])
+        except UnfitArguments as faults:
+            result = tool_error(f"Invalid arguments for {name}. {faults}")
+        if name == searching.FIND:
+            self._note_found(result)
+        if name != READ_RESULT and READ_RESULT not in self._tools:  # Or a profile does it already.
+            result = self._shortened(result)
+        return _for_a_model(results.tool_result(result))
+
+    async def _own(self, call: Call, name: str, arguments: Fields, answer: Answerer) -> Result:
+        if name == searching.FIND:
+            limit = int(arguments.get("limit", searching._DEFAULT_LIMIT))
+            found = await self._search().find(self._searchable, arguments["query"], limit)
+            definitions = {tool.name: Raw(tool.definition) for tool in self._searchable}
+            text = encode({"tools": [definitions[name] for name in found.names]}).decode()
+            return {"content": [{"type": "text", "text": text}]}
+        if name == READ_RESULT:
+            offset, limit = int(arguments.get("offset", 0)), self._entry.preview_bytes
+            return {"content": self._previews.part(arguments["id"], offset, limit)}
+        if name not in _HELPERS:
+            raise unknown_name("tool", name, self._tools)
+
+        async def browse(call: Call) -> Outcome:
+            return await helpers.browse(self._handler, call, name, arguments)
+
+        return await converse(browse, call, answer)
+
+    def _note_found(self, result: Result) -> None:
+        with suppress(MCPError):
+            found = field(result, "structuredContent", dict[str, Raw], {})
+            tools = results.listed(field(found, "tools", list[Raw], []), Tool)
+            self._found |= {tool.name: tool for tool in tools}
+
+    def _shortened(self, result: Result) -> Result:
+        if field(result, "content", list[Raw]):  # Then the model is not shown the structure too.
+            result = {key: value for key, value in result.items() if key != "structuredContent"}
+        short = self._previews.shorten(result, self._entry.preview_bytes)
+        self._has_previewed |= short is not result
+        return short
+
+    def attachment(self, part: ResourceContents) -> list[Content]:
+        result = self._shortened({"content": [EmbeddedResource(part)]})
+        blocks = _for_a_model(results.tool_result(result)).content
+        return [Text(f"The resource {part.uri}:"), *blocks]
+
+
+async def _nothing(call: Call) -> Outcome:
+    raise MCPError('This agent has no "bundle", so it has no tools or resources.', METHOD_NOT_FOUND)
+
+
+def readable(block: Content) -> Content:
+    """As text, a picture or a sound, which is all that a conversation can hold."""
+    if isinstance(block, ResourceLink):
+        return Text(f"[Resource {block.uri}: {block.description or block.name}]")
+    if not isinstance(block, EmbeddedResource):
+        return block
+    part = block.resource
+    if part.text is not None:
+        return Text(part.text)
+    return Image(part.blob or b"", part.mime_type or "application/octet-stream")
+
+
+def _for_a_model(result: ToolResult) -> ToolResult:
+    blocks = [
+        readable(block)
+        for block in result.content
+        if not (isinstance(block, ResourceLink) and block.uri.startswith(SCHEME))
+    ]
+    if not blocks:
+        structure = result.structured_content
+        blocks = [Text("(No output.)" if structure is None else encode(structure).decode())]
+    return ToolResult(blocks, is_error=result.is_error)

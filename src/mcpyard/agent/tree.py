@@ -1,0 +1,209 @@
+"""A run in progress, and its place in the tree of runs that share budgets and a transcript.
+
+A whole tree works in one process. So a delegate's parent, depth and budgets are objects that no
+client can reach, and cancelling a run is cancelling its task.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+from typing import Any, TypeVar
+
+import msgspec
+
+from mcpyard.config.agents import AgentEntry
+from mcpyard.core.questions import Answerer
+from mcpyard.store.runs import Job, Memos, Superseded
+from mcpyard.store.transcripts import UNFINISHED, Limit, Run, Step, close_below, now, walk
+from mcpyard.wire.errors import MCPError, ToolError
+from mcpyard.wire.fields import encode
+
+T = TypeVar("T")
+
+log = logging.getLogger("mcpyard")
+
+Save = Callable[[Sequence[Run], Step | None, bytes | None, Job], Awaitable[None]]
+
+
+class BudgetMet(MCPError):
+    def __init__(self, limit: Limit, message: str) -> None:
+        super().__init__(message)
+        self.limit = limit
+
+
+class Tree:
+    """What all the runs of one job share."""
+
+    def __init__(self) -> None:
+        self.ask: Answerer | None = None
+        """Puts an elicitation to the person who is there. No model ever stands behind it."""
+        self.modes: dict[str, Any] = {"form": {}, "url": {}}  # That the person's client has.
+        self.on_text: Callable[[str], object] = len  # Gets the root's words as they come.
+        self.on_step: Callable[[Run, Step, int], object] = lambda run, step, depth: None
+        self.save: Save | None = None
+        self.memos: Memos = {}
+        self.calls: dict[int, Step] = {}  # The tool calls in flight.
+        self.task: asyncio.Task[Any] | None = None
+        self.is_halting = False  # No step may begin, and the record is left as it is.
+        self.will_resume = False  # That is because another hub is to go on with it.
+
+    @property
+    def is_calling(self) -> bool:
+        """Whether stopping now would leave the outcome of a tool call unknown."""
+        return any(step.run is None for step in self.calls.values())
+
+    def abandon(self, *, is_cancelled: bool) -> None:
+        """The run is no longer ours: it was cancelled from outside, or taken over."""
+        self.will_resume = not is_cancelled
+        self.save = None
+        if self.task and not self.is_halting:
+            self.task.cancel()
+        self.is_halting = True
+
+
+class Node:
+    def __init__(
+        self, run: Run, job: Job, entry: AgentEntry, tree: Tree, parent: "Node | None" = None
+    ) -> None:
+        self.run = run
+        self.job = job
+        self.entry = entry
+        self.tree = tree
+        self.parent = parent
+        self.line: list[Node] = [*parent.line, self] if parent else [self]
+        self._since: float | None = None
+
+    @property
+    def depth(self) -> int:
+        return self.line[0].job.depth + len(self.line) - 1
+
+    def below(self, step: Step, agent: str, prompt: str, entry: AgentEntry) -> "Node":
+        """The run that this step delegates to: a new one, or the one that it began before."""
+        path = [*(node.run.agent for node in self.line), agent]
+        if agent in path[:-1]:
+            raise ToolError(f"Delegation may not go in a circle: {' > '.join(path)}.")
+        for above in self.line:
+            if self.depth - (above.depth if above.parent else 0) >= above.entry.max_depth:
+                raise ToolError(
+                    f"{' > '.join(path)} is deeper than {above.run.agent} allows, which is "
+                    f'{above.entry.max_depth} ("maxDepth"). Do the work without delegating.'
+                )
+        if step.run is None or step.run.agent != agent:
+            step.run = Run(agent, prompt, self.run.principal)
+        return Node(step.run, Job(prompt, self.job.identity), entry, self.tree, self)
+
+    @property
+    def tokens_left(self) -> int:
+        return min(n.entry.max_tokens - n.run.input_tokens - n.run.output_tokens for n in self.line)
+
+    def check_budgets(self) -> None:
+        """Before a model is asked. A run spends from its own budgets and from all those above."""
+        for node in self.line:
+            entry = node.entry
+            if node.tokens_left <= 0:
+                raise node._met("tokens", f'{entry.max_tokens} tokens ("maxTokens")')
+            if sum(step.kind != "tool" for _, step, _ in walk(node.run)) >= entry.max_steps:
+                raise node._met("steps", f'{entry.max_steps} steps ("maxSteps")')
+
+    def _met(self, limit: Limit, budget: str) -> BudgetMet:
+        return BudgetMet(limit, f"{self.run.agent} has met its budget of {budget}.")
+
+    def earlier(self, step_id: str) -> Step | None:
+        """The step, if it was begun before the run was interrupted."""
+        return next((step for step in reversed(self.run.steps) if step.id == step_id), None)
+
+    def recall(self, step_id: str, kind: type[T]) -> T | None:
+        memo = self.tree.memos.get((self.run.id, step_id))
+        return None if memo is None else msgspec.json.decode(memo, type=kind)
+
+    async def begin(self, step: Step, memo: object = None) -> Step:
+        """It is on record when this returns, so that a crash cannot hide what it goes on to do."""
+        await self._hold_if_halting()
+        if earlier := self.earlier(step.id):
+            step, earlier.status = earlier, "running"
+            step.began_at = step.began_at if step.run else now()
+        else:
+            self.run.steps.append(step)
+        if step.kind == "tool":
+            self.tree.calls[id(step)] = step
+        await self.record(step, memo)
+        if self.tree.save is None:
+            await self._hold_if_halting()
+        self.tree.on_step(self.run, step, len(self.line) - 1)
+        return step
+
+    async def end(self, step: Step, memo: object = None) -> None:
+        step.seconds = round((now() - step.began_at).total_seconds(), 3)
+        for node in self.line:
+            node.run.input_tokens += step.input_tokens
+            node.run.output_tokens += step.output_tokens
+        await self.record(step, memo)
+        self.tree.calls.pop(id(step), None)
+        self.tree.on_step(self.run, step, len(self.line) - 1)
+
+    async def _hold_if_halting(self) -> None:
+        if self.tree.is_halting:
+            await asyncio.Future()
+
+    async def record(self, step: Step | None = None, memo: object = None) -> None:
+        moment = time.monotonic()
+        for node in self.line:
+            if node._since is not None:
+                node.run.seconds = round(node.run.seconds + moment - node._since, 3)
+                node._since = moment
+        if self.tree.save:
+            runs, data = [node.run for node in self.line], None if memo is None else encode(memo)
+            try:
+                await self.tree.save(runs, step, data, self.job)
+            except Superseded as reason:
+                self.tree.abandon(is_cancelled=reason.is_cancelled)
+
+    async def conduct(
+        self,
+        work: Callable[[], Awaitable[str]],
+        turn: AbstractAsyncContextManager[None] | None = None,
+    ) -> Run:
+        """Do the work when its `turn` has come, and record how it ended."""
+        run = self.run
+        if run.status not in UNFINISHED:
+            return run
+        try:
+            await self.record()
+            async with turn or nullcontext():
+                run.status, self._since = "running", time.monotonic()
+                await self.record()
+                run.answer, run.status = await self._in_time(work), "completed"
+        except BudgetMet as error:
+            run.status, run.limit, run.error = "stopped", error.limit, error.message
+        except MCPError as error:
+            run.status, run.error = "failed", error.message
+        except asyncio.CancelledError:
+            if not self.tree.is_halting:
+                run.status, run.error = "cancelled", "It was cancelled."
+            raise
+        except Exception as error:
+            run.status, run.error = "failed", f"Unexpected {type(error).__name__}."
+            raise
+        finally:
+            await self._record_the_end()
+        return run
+
+    async def _in_time(self, work: Callable[[], Awaitable[str]]) -> str:
+        seconds = self.entry.max_seconds
+        try:
+            async with asyncio.timeout(seconds - self.run.seconds) as clock:
+                return await work()
+        except TimeoutError:
+            if clock.expired():
+                raise self._met("time", f'{seconds:g} s ("maxSeconds")') from None
+            raise
+
+    async def _record_the_end(self) -> None:
+        close_below(self.run)
+        try:
+            await self.record()
+        except MCPError as error:
+            log.error("The end of the run %s is not recorded. %s", self.run.id, error.message)
+        self._since = None

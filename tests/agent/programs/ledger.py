@@ -1,0 +1,39 @@
+"""A server whose calls leave a mark in the file that LEDGER names, which outlives any hub."""
+
+import asyncio
+import os
+from pathlib import Path
+
+from mcpyard import Context, Server
+
+server = Server("ledger")
+LEDGER = Path(os.environ["LEDGER"])
+
+
+def mark(entry):
+    with LEDGER.open("a") as file:
+        file.write(f"{entry}\n")
+
+
+@server.tool
+async def write(entry: str, until: str | None = None) -> str:
+    """Make an entry, and return once the entry `until` is there too."""
+    mark(entry)
+    try:
+        while until and until not in LEDGER.read_text().splitlines():
+            await asyncio.sleep(0.02)
+    except asyncio.CancelledError:
+        mark(f"{entry} cancelled")
+        raise
+    return f"wrote {entry}"
+
+
+server.tool(write, name="set", annotations={"idempotentHint": True})
+server.tool(write, name="guarded")
+server.tool(write, name="forbidden")
+
+
+@server.tool
+async def muse(ctx: Context, about: str) -> str:
+    """Ask the model."""
+    return (await ctx.sample(about)).text
