@@ -1,0 +1,47 @@
+/** Signs in, and then hands over to the shell. */
+
+import { ApiError, reasonOf } from "./lib/api.js";
+import { fill } from "./lib/dom.js";
+import { hub, keepLooking, look, onLook } from "./lib/hub.js";
+import { forget, isSignedIn, redeem } from "./lib/session.js";
+import { shell } from "./shell.js";
+import { signInPage } from "./views/sign-in.js";
+
+let visit = new AbortController();
+
+/** @param {unknown} error */
+const isRefusal = (error) => error instanceof ApiError && (error.status === 401 || error.status === 403);
+
+/** @param {unknown} [error] */
+function askToSignIn(error) {
+  visit.abort();
+  if (isRefusal(error)) forget();
+  fill(document.body, signInPage(error ? reasonOf(error) : "", () => enter()));
+}
+
+/** @param {unknown} [linkFault] */
+async function enter(linkFault) {
+  if (!isSignedIn()) return askToSignIn(linkFault);
+  try {
+    await look();
+  } catch (error) {
+    return askToSignIn(error);
+  }
+  visit.abort();
+  visit = new AbortController();
+  fill(document.body, shell(visit.signal));
+  keepLooking(visit.signal);
+  onLook(visit.signal, () => isRefusal(hub.fault) && askToSignIn(hub.fault));
+}
+
+const codeInAddress = () => location.hash.match(/^#code=([\w-]+)/)?.[1];
+
+async function start() {
+  const code = codeInAddress();
+  if (code) history.replaceState(null, "", "#/");
+  await enter(code && (await redeem(code).catch((error) => error)));
+}
+
+// A link that is pasted over an open page changes only the fragment.
+addEventListener("hashchange", () => codeInAddress() && start());
+start();
