@@ -1,8 +1,135 @@
 """`mcpyard inspect`."""
 
+import logging
+import os
+import re
+import threading
+import webbrowser
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from urllib.parse import urlsplit
+
 import click
+from msgspec.structs import replace
+
+from mcpyard.auth.owner import TOKEN_VARIABLE
+from mcpyard.cli.reaching import _header, _names_config
+from mcpyard.cli.terminal import json_option, log_to_stderr, show, show_json, verbose_option
+from mcpyard.cli.visiting import errand
+from mcpyard.client.targets import resolve
+from mcpyard.config.home import Home, write_private
+from mcpyard.config.launch import REFERENCE
+from mcpyard.config.model import ServerEntry, legal
+from mcpyard.era.revisions import REVISIONS
+from mcpyard.transport import loop
+from mcpyard.transport.dialing import Address, Command
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import encode
+
+log = logging.getLogger("mcpyard")
+
+_RUNNERS = re.compile(r"(python[\d.]*|node|npx|uvx?|bunx?|deno|docker|run|mcpyard)(\.exe)?|-.*")
 
 
 @click.command()
-def inspect() -> None:
-    raise click.ClickException("This command is not built yet.")
+@click.argument("target", required=False)
+@click.option(
+    "-H", "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="For a URL."
+)
+@click.option("--protocol", type=click.Choice(list(REVISIONS)), help="Skip detection.")
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="Default: a free one.")
+@click.option("--no-browser", is_flag=True, help="Only print the link.")
+@json_option
+@verbose_option
+def inspect(
+    target: str | None,
+    headers: tuple[str, ...],
+    protocol: str | None,
+    port: int,
+    no_browser: bool,
+    as_json: bool,
+    verbose: bool,
+) -> None:
+    """Open the inspector in a browser.
+
+    TARGET is a URL, a command in quotes, a Python file or an mcpServers file. It gets a hub of its
+    own, until Ctrl-C. Without TARGET, the running hub is opened.
+    """
+
+    def offer(link: str) -> None:
+        if as_json:
+            show_json({"url": link})
+        else:
+            show(link)
+        if not no_browser:  # Some browsers return only when they are closed.
+            threading.Thread(target=webbrowser.open, args=[link], daemon=bool(target)).start()
+
+    home, is_file = Home.find(), target is not None and _names_config(target)
+    if (headers or protocol) and (target is None or is_file):
+        raise click.UsageError("--header and --protocol go with one server as the TARGET.")
+    if target is None:
+        if port:
+            raise click.UsageError("--port goes with a TARGET. The running hub has its own.")
+        offer(_link_of_running_hub(home))
+        return
+    log_to_stderr(verbose=verbose)
+    if is_file:
+        _serve(Path(target), home, target, port, offer)
+        return
+    servers = _servers_for(target, dict(map(_header, headers)), protocol)
+    # What is learned of a passing server must not mix with the records of one with the same key.
+    with TemporaryDirectory(prefix="mcpyard-") as folder:
+        file = Path(folder, "mcp.json")
+        write_private(file, encode({"mcpServers": servers}))
+        os.environ.pop("MCPYARD_DATABASE_URL", None)
+        _serve(file, replace(home, state=Path(folder)), target, port, offer)
+
+
+def _link_of_running_hub(home: Home) -> str:
+    link: str | None = loop.run(errand(home, "link"))
+    if link is None:
+        raise MCPError("No hub is running. Start one with `mcpyard serve`, or name a TARGET.")
+    return link
+
+
+def _serve(file: Path, home: Home, target: str, port: int, offer: Callable[[str], None]) -> None:
+    from mcpyard.cli.serve import assemble, serve_http
+    from mcpyard.hub.reloading import Source
+
+    station = assemble(Source(file, home), home)
+    station.page.target = os.fsencode(target).decode(errors="replace")
+
+    def greet(origin: str, is_the_one: bool) -> None:
+        log.info("A private hub is serving at %s/mcp until Ctrl-C. This link works once:", origin)
+        offer(station.page.link(origin))
+
+    serve_http(station, greet, port=port, private=True)
+
+
+def _servers_for(
+    target: str, headers: dict[str, str], protocol: str | None
+) -> dict[str, ServerEntry]:
+    """It has no prefix, so its tools keep their own names."""
+    try:
+        place = resolve(target, headers, {}, None, None, protocol).place
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="TARGET") from None
+    entry = ServerEntry(prefix="", protocol=protocol, keep_alive=True)
+    if isinstance(place, Address):
+        entry.url, name = _literal(place.url), urlsplit(place.url).hostname
+        entry.headers = {header: _literal(value) for header, value in headers.items()}
+    else:
+        assert isinstance(place, Command)
+        entry.command, *entry.args = map(_literal, place.argv)
+        # As with `mcpyard call`, a command that the person typed gets their whole environment.
+        names = filter(str.isidentifier, os.environ.keys() - {TOKEN_VARIABLE})
+        entry.env = {variable: f"${{env:{variable}}}" for variable in names}
+        words = (Path(word).name for word in place.argv)
+        name = next((Path(w).stem for w in words if not _RUNNERS.fullmatch(w)), None)
+    return {legal(name or "").strip("_")[:40] or "server": entry}
+
+
+def _literal(text: str) -> str:
+    """The shell has had its turn, so what looks like a variable is text."""
+    return REFERENCE.sub(lambda match: f"${match[0]}", text)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Literal, Protocol
 
 from mcpyard.config.model import ServerEntry
-from mcpyard.core.background import Background, backoff
+from mcpyard.core.background import Background, backoff, within
 from mcpyard.core.call import Call, Caller, Outcome, Result
 from mcpyard.core.parking import Parking
 from mcpyard.core.subscriptions import ALL_CHANGES, Subscription, keep_listening
@@ -17,6 +17,7 @@ from mcpyard.era.outbound.connection import Connection
 from mcpyard.hub.gate import Gate
 from mcpyard.hub.health import Health
 from mcpyard.hub.listing import Lister, Listing
+from mcpyard.transport.authorizing import LoginRequired
 from mcpyard.wire import methods
 from mcpyard.wire.errors import ConfigError, ConnectionFailed, MCPError
 from mcpyard.wire.fields import Fields
@@ -242,7 +243,7 @@ class Upstream:
     async def _pause(self, seconds: float) -> bool:
         """Wait out the backoff. False if there is no point in trying again unasked."""
         unneeded = self.listing and not self._watchers and time.monotonic() > self._needed_until
-        hopeless = bool(unneeded) or isinstance(self.failure, ConfigError)
+        hopeless = bool(unneeded) or isinstance(self.failure, ConfigError | LoginRequired)
         self._retry_at = time.monotonic() + (0 if hopeless else seconds)
         self._hurry.clear()
         self._enter("failed")
@@ -252,7 +253,7 @@ class Upstream:
         await asyncio.sleep(brief)
         if self.entry.url:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._hurry.wait(), seconds - brief)
+                await within(seconds - brief, self._hurry.wait())
         else:
             await asyncio.sleep(seconds - brief)
         return True
@@ -272,7 +273,7 @@ class Upstream:
         )
         try:
             with suppress(MCPError, TimeoutError):
-                await asyncio.wait_for(standing.accepted(), _ACKNOWLEDGE_SECONDS)
+                await within(_ACKNOWLEDGE_SECONDS, standing.accepted())
             lister.refresh()
             await asyncio.wait(lister.reading, timeout=_SLOW_LIST_SECONDS)
             if not connection.link.ended.done():

@@ -6,13 +6,14 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mcpyard.config.model import ServerEntry
 from mcpyard.core.call import Identity
 from mcpyard.core.faults import Conflict, NotFound
-from mcpyard.hub.doctor import Finding, _add_catalogue, _remedy
+from mcpyard.hub.doctor import Finding, finding_of
 from mcpyard.hub.hub import Hub
-from mcpyard.hub.status import ServerStatus, status_of, statuses
+from mcpyard.hub.status import ServerStatus, statuses
 from mcpyard.hub.stderr import StderrLine
 from mcpyard.hub.upstream import Upstream
 from mcpyard.version import VERSION
@@ -76,7 +77,8 @@ def server_routes(station: Station) -> list[Route]:
         """A server's last lines on stderr, and then new ones as they come."""
         entry_of(key)
         async for lines in station.page.stderr.follow(key):
-            yield lines
+            masker = station.monitor.masker()
+            yield [replace(line, text=masker.text(line.text)) for line in lines]
 
     async def restart_server(key: str) -> list[ServerStatus]:
         """Restart each running instance, or start one. Its calls in flight fail."""
@@ -113,9 +115,7 @@ def _report(hub: Hub, key: str) -> ServerReport:
         homes, key=lambda w: (not w.upstreams[key].failure, w.upstreams[key].state == "idle")
     )
     upstream = workspace.upstreams[key]
-    remedy = _remedy(upstream.failure, upstream) if upstream.failure else None
-    finding = Finding(status_of(upstream), remedy)
-    _add_catalogue(finding, workspace.catalogue)
+    finding = finding_of(upstream, workspace.catalogue)
     info = field(upstream.discovery, "_meta", dict, {}).get(SERVER_INFO)
     report = ServerReport(finding, info if isinstance(info, dict) else {})
     if listing := upstream.listing:

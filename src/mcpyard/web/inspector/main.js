@@ -16,7 +16,10 @@ const isRefusal = (error) => error instanceof ApiError && (error.status === 401 
 function askToSignIn(error) {
   visit.abort();
   if (isRefusal(error)) forget();
-  fill(document.body, signInPage(error ? reasonOf(error) : "", () => enter()));
+  fill(
+    document.body,
+    signInPage(error ? reasonOf(error) : "", () => enter()),
+  );
 }
 
 /** @param {unknown} [linkFault] */
@@ -25,7 +28,8 @@ async function enter(linkFault) {
   try {
     await look();
   } catch (error) {
-    return askToSignIn(error);
+    // With only its database failing, the hub still has much to show.
+    if (isRefusal(error) || !hub.info) return askToSignIn(error);
   }
   visit.abort();
   visit = new AbortController();

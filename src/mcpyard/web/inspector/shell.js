@@ -12,6 +12,13 @@ import { icon } from "./ui/icons.js";
 import { themeButton } from "./ui/theme.js";
 import { bundlesView } from "./views/manage/bundles.js";
 import { registryView } from "./views/manage/registry.js";
+import { approvalsView, waitingCalls } from "./views/manage/approvals.js";
+import { auditView } from "./views/manage/audit.js";
+import { definitionsView } from "./views/manage/definitions.js";
+import { tokensView } from "./views/manage/tokens.js";
+import { overviewView } from "./views/overview.js";
+import { runsView } from "./views/runs/view.js";
+import { trafficView } from "./views/traffic/view.js";
 import { serversView } from "./views/servers.js";
 import { tryView } from "./views/try/view.js";
 
@@ -28,10 +35,20 @@ const SERVERS = {
 
 /** @type {Record<string, Entry[]>} */
 const GROUPS = {
-  Inspect: [SERVERS, { key: "try", title: "Try", open: tryView }],
+  Inspect: [
+    SERVERS,
+    { key: "try", title: "Try", open: tryView },
+    { key: "traffic", title: "Traffic", open: trafficView },
+    { key: "overview", title: "Overview", open: overviewView },
+    { key: "runs", title: "Runs", open: runsView },
+  ],
   Manage: [
+    { key: "approvals", title: "Approvals", open: approvalsView, alerts: () => waitingCalls().length },
+    { key: "definitions", title: "Definitions", open: definitionsView, alerts: () => hub.withheld.length },
     { key: "registry", title: "Registry", open: registryView },
     { key: "bundles", title: "Bundles", open: bundlesView },
+    { key: "tokens", title: "Tokens", open: tokensView },
+    { key: "audit", title: "Audit log", open: auditView },
   ],
 };
 
@@ -45,12 +62,16 @@ export function shell(signal) {
 
   function route() {
     const [key, ...parts] = currentParts();
-    const entry = Object.values(GROUPS).flat().find((each) => each.key === key) ?? SERVERS;
+    const entry =
+      Object.values(GROUPS)
+        .flat()
+        .find((each) => each.key === key) ?? SERVERS;
     if (current?.entry !== entry) {
       current = { entry, view: entry.open(nextTurn()) };
       fill(main, current.view.element);
       document.title = `${entry.title} · mcpyard`;
-      for (const link of nav.querySelectorAll("a")) link.ariaCurrent = link.hash === addressOf(entry.key) ? "page" : null;
+      for (const link of nav.querySelectorAll("a"))
+        link.ariaCurrent = link.hash === addressOf(entry.key) ? "page" : null;
     }
     current.view.select?.(parts);
   }

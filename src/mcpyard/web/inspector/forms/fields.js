@@ -41,7 +41,8 @@ export function fieldsFor(schema, value, suggest) {
 function control(place) {
   const { schema, root, value, depth } = place;
   if (madeAtOnce++ === 0) queueMicrotask(() => (madeAtOnce = 0));
-  const isPlain = depth <= MAX_DEPTH && madeAtOnce <= MAX_CONTROLS && (value === undefined || fits(schema, root, value));
+  const isPlain =
+    depth <= MAX_DEPTH && madeAtOnce <= MAX_CONTROLS && (value === undefined || fits(schema, root, value));
   return CONTROLS[isPlain ? kindOf(schema, root) : "json"](place);
 }
 
@@ -65,7 +66,14 @@ function properties(outer, suggest) {
     const values = new Map([...given, ...fields.map(({ name, read }) => /** @type {const} */ ([name, read()]))]);
     return Object.fromEntries([...values].filter(([, value]) => value !== undefined));
   }
-  return { element: h("div.fields", {}, fields.map((field) => field.element)), read };
+  return {
+    element: h(
+      "div.fields",
+      {},
+      fields.map((field) => field.element),
+    ),
+    read,
+  };
 }
 
 /** @param {string} name @param {Place} place @param {HTMLElement} element */

@@ -49,7 +49,11 @@ function suggestions(input, suggest) {
   const update = gathered(SUGGEST_MS, async () => {
     const typed = input.value;
     const values = await suggest(typed);
-    if (typed === input.value) fill(options, values.map((value) => h("option", { value })));
+    if (typed === input.value)
+      fill(
+        options,
+        values.map((value) => h("option", { value })),
+      );
   });
   input.setAttribute("list", options.id);
   input.addEventListener("input", update);

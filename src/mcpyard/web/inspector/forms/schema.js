@@ -16,7 +16,11 @@ export function resolve(schema, root, budget = { left: MAX_STEPS }) {
   if (!isObject(schema) || budget.left-- <= 0) return {};
   const { $ref, allOf, anyOf, oneOf, ...own } = schema;
   const branches = listOf(anyOf ?? oneOf).filter((branch) => branch?.type !== "null");
-  const parts = [...($ref ? [pointedAt($ref, root)] : []), ...listOf(allOf), ...(branches.length === 1 ? branches : [])];
+  const parts = [
+    ...($ref ? [pointedAt($ref, root)] : []),
+    ...listOf(allOf),
+    ...(branches.length === 1 ? branches : []),
+  ];
   const merged = [...parts.map((part) => resolve(part, root, budget)), own].reduce(merge, {});
   if (branches.length > 1) merged.anyOf = branches;
   if (Array.isArray(merged.type)) {
@@ -35,13 +39,17 @@ function merge(a, b) {
 /** Only within the schema itself. @param {Json} reference @param {Json} root */
 function pointedAt(reference, root) {
   const [start, ...steps] = asText(reference).split("/");
-  const follow = (/** @type {Json} */ at, /** @type {string} */ step) => at?.[step.replaceAll("~1", "/").replaceAll("~0", "~")];
+  const follow = (/** @type {Json} */ at, /** @type {string} */ step) =>
+    at?.[step.replaceAll("~1", "/").replaceAll("~0", "~")];
   return start === "#" ? steps.reduce(follow, root) : undefined;
 }
 
 /** @param {Json} schema Resolved. @returns {{value: Json, label: string}[]} */
 export function optionsOf(schema) {
-  const option = (/** @type {Json} */ value, /** @type {Json} */ title) => ({ value, label: asText(title ?? value ?? "null") });
+  const option = (/** @type {Json} */ value, /** @type {Json} */ title) => ({
+    value,
+    label: asText(title ?? value ?? "null"),
+  });
   if ("const" in schema) return [option(schema.const, null)];
   if (Array.isArray(schema.enum)) return listOf(schema.enum).map((value, n) => option(value, schema.enumNames?.[n]));
   const branches = listOf(schema.anyOf);

@@ -11,6 +11,10 @@ export const hub = {
   info: undefined,
   /** @type {Schema<"ServerStatus">[]} */
   servers: [],
+  /** @type {Schema<"Approval">[]} */
+  approvals: [],
+  /** @type {Schema<"Change">[]} */
+  withheld: [],
   /** Why the last look failed. @type {unknown} */
   fault: undefined,
   /** Look again now. */
@@ -19,10 +23,11 @@ export const hub = {
 
 /** @param {AbortSignal} [signal] */
 export async function look(signal) {
-  [hub.info, hub.servers] = await Promise.all([
-    api("get", "/api/hub", { signal }),
-    api("get", "/api/servers", { signal }),
-  ]);
+  // One after the other, which takes one connection.
+  hub.info = await api("get", "/api/hub", { signal });
+  hub.servers = await api("get", "/api/servers", { signal });
+  hub.approvals = await api("get", "/api/approvals", { signal });
+  hub.withheld = await api("get", "/api/changes", { signal });
   announce(undefined);
 }
 

@@ -49,10 +49,12 @@ export function turns(outer) {
 
 /** Many calls close together make one, a little later. @param {number} ms @param {() => void} work */
 export function gathered(ms, work) {
-  let timer = 0;
+  let isDue = false;
   return () => {
-    timer ||= setTimeout(() => {
-      timer = 0;
+    if (isDue) return;
+    isDue = true;
+    setTimeout(() => {
+      isDue = false;
       work();
     }, ms);
   };

@@ -69,7 +69,8 @@ export function table(rows, columns) {
   const titles = drawn.map(({ attributes }) =>
     h("th", attributes, attributes["data-title"] || h("span.unseen", {}, "Actions")),
   );
-  const cells = (/** @type {T} */ row) => drawn.map(({ draw, attributes }) => h("td", attributes, h("div", {}, draw(row))));
+  const cells = (/** @type {T} */ row) =>
+    drawn.map(({ draw, attributes }) => h("td", attributes, h("div", {}, draw(row))));
   const body = rows.map((row) => h("tr", {}, cells(row)));
   return h("div.table", {}, h("table", {}, h("thead", {}, h("tr", {}, titles)), h("tbody", {}, body)));
 }

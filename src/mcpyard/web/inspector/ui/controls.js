@@ -62,9 +62,10 @@ export function download(data, name) {
 }
 
 /** The `/` key goes to it. @param {string} label @param {(text: string) => void} onInput */
-export function searchBox(label, onInput) {
+export function searchBox(label, onInput, value = "") {
   const input = h("input", {
     type: "search",
+    value,
     placeholder: label,
     "aria-label": label,
     "aria-keyshortcuts": "/",
@@ -80,11 +81,11 @@ export function matcher(words) {
 }
 
 /** @param {string} label @param {Record<string, string>} options By value. @param {(value: string) => void} onChange */
-export function choice(label, options, onChange) {
+export function choice(label, options, onChange, first = "") {
   const select = h(
     "select",
     { "aria-label": label, onchange: () => onChange(select.value) },
-    Object.entries(options).map(([value, text]) => h("option", { value }, text)),
+    Object.entries(options).map(([value, text]) => h("option", { value, selected: value === first }, text)),
   );
   return select;
 }

@@ -19,7 +19,11 @@ export function list({ label, keyOf, draw, open }) {
   let active = "";
   const id = newId();
   const inner = h("div.rows", { role: "none", "--row": `${ROW}px` });
-  const box = h("div.listbox", { role: "listbox", tabindex: 0, "aria-label": label, onscroll: paint, onkeydown }, inner);
+  const box = h(
+    "div.listbox",
+    { role: "listbox", tabindex: 0, "aria-label": label, onscroll: paint, onkeydown },
+    inner,
+  );
   const nothing = h("div.nothing");
   const indexOf = (/** @type {string} */ key) => items.findIndex((item) => keyOf(item) === key);
   new ResizeObserver(paint).observe(box);
@@ -57,7 +61,9 @@ export function list({ label, keyOf, draw, open }) {
   /** @param {KeyboardEvent} event */
   function onkeydown(event) {
     const [at, screen] = [indexOf(active), Math.floor(box.clientHeight / ROW)];
-    const step = { ArrowDown: 1, ArrowUp: -1, PageDown: screen, PageUp: -screen, Home: -Infinity, End: Infinity }[event.key];
+    const step = { ArrowDown: 1, ArrowUp: -1, PageDown: screen, PageUp: -screen, Home: -Infinity, End: Infinity }[
+      event.key
+    ];
     const item = items[Math.max(at, 0)];
     if (step) moveTo(Math.max(0, Math.min(items.length - 1, at + step)));
     else if ((event.key === "Enter" || event.key === " ") && item !== undefined) open(item);

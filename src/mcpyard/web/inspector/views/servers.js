@@ -6,10 +6,24 @@ import { asText, h, painter } from "../lib/dom.js";
 import { count, duration, moment, number } from "../lib/format.js";
 import { hub, onLook } from "../lib/hub.js";
 import { repeat, turns } from "../lib/live.js";
-import { badge, dot, empty, facts, failure, fold, heading, notice, prose, section, split, table } from "../ui/blocks.js";
+import {
+  badge,
+  dot,
+  empty,
+  facts,
+  failure,
+  fold,
+  heading,
+  notice,
+  prose,
+  section,
+  split,
+  table,
+} from "../ui/blocks.js";
 import { jsonBlock } from "../ui/code.js";
 import { button, matcher, searchBox, toast } from "../ui/controls.js";
 import { list, row } from "../ui/list.js";
+import { stateBadge, toneOf } from "../ui/verdicts.js";
 import { stderrPanel } from "./stderr.js";
 import { tryServer } from "./try/view.js";
 
@@ -18,12 +32,9 @@ import { tryServer } from "./try/view.js";
 const REPORT_SECONDS = 3;
 const CHECKS_KEPT = 20;
 
-/** @type {Record<string, Tone>} */
-const TONES = { ready: "good", starting: "busy", unhealthy: "warn", failed: "bad" };
 /** @type {Record<string, string>} */
 const TRANSPORTS = { stdio: "stdio", http: "Streamable HTTP", sse: "HTTP+SSE", builtin: "Built in" };
 
-const toneOf = (/** @type {Status} */ status) => TONES[status.state] ?? "plain";
 const instancesOf = (/** @type {string} */ key) => hub.servers.filter((status) => status.server === key);
 
 /** Of several instances, one in trouble stands for the server. @param {string} key */
@@ -39,7 +50,7 @@ export function serversView(signal) {
   const servers = list({
     label: "Servers",
     keyOf: (/** @type {Status} */ status) => status.server,
-    draw: (status) => row(dot(toneOf(status)), status.server, status.error ?? offersOf(status), status.state),
+    draw: (status) => row(dot(toneOf(status.state)), status.server, status.error ?? offersOf(status), status.state),
     open: (status) => go("servers", status.server),
   });
   const search = searchBox("Filter servers", (words) => {
@@ -89,10 +100,12 @@ function offersOf({ offers }) {
 function detail(key, signal) {
   const [state, instances, findings] = [h("span.tags"), h("div.stack.wide"), h("div.stack")];
   const paintState = painter(state, (/** @type {Status} */ status) => [
-    badge(status.state, toneOf(status)),
+    stateBadge(status.state),
     status.state === "idle" && h("span.muted", {}, "It starts on first use."),
   ]);
-  const paintInstances = painter(instances, (/** @type {Status[]} */ all) => all.map((s) => instance(s, all.length > 1)));
+  const paintInstances = painter(instances, (/** @type {Status[]} */ all) =>
+    all.map((s) => instance(s, all.length > 1)),
+  );
   onLook(signal, () => {
     const worst = worstOf(key);
     if (worst) paintState(worst);
@@ -163,7 +176,12 @@ function checks(history) {
   );
   const toCome = Array.from({ length: CHECKS_KEPT - history.length }, () => h("span"));
   const words = `${count(history.length, "check")} since ${moment(history[0]?.at ?? 0)}, ${failed || "none"} failed`;
-  return h("div.health", {}, h("div.checks", { role: "img", "aria-label": words }, toCome, bars), h("p.help", {}, words));
+  return h(
+    "div.health",
+    {},
+    h("div.checks", { role: "img", "aria-label": words }, toCome, bars),
+    h("p.help", {}, words),
+  );
 }
 
 /** @param {Schema<"ServerReport">} found */
@@ -171,14 +189,19 @@ function report({ finding, info = {}, capabilities = {}, instructions }) {
   const { status, remedy, notes = [], tokens = 0 } = finding;
   const cost = tokens ? ` Its tool definitions cost about ${count(tokens, "token")}.` : "";
   const verdict = notes.length ? `The hub has ${count(notes.length, "note")} on what it offers.` : "Nothing is wrong.";
-  const unexamined = status.state === "disabled" ? "It is disabled in the configuration." : "It has not been listed yet.";
+  const unexamined =
+    status.state === "disabled" ? "It is disabled in the configuration." : "It has not been listed yet.";
   const name = [info.title ?? info.name, info.version].map(asText).join(" ").trim();
   return [
     status.error
       ? notice("warn", remedy ?? "The error above has the remedy.")
       : h("p", {}, status.offers ? verdict + cost : unexamined),
     notes.length > 0 &&
-      table(notes, { What: (note) => h("code", {}, note.subject), Is: (note) => note.action, Because: (note) => note.reason }),
+      table(notes, {
+        What: (note) => h("code", {}, note.subject),
+        Is: (note) => note.action,
+        Because: (note) => note.reason,
+      }),
     h(
       "div",
       {},

@@ -9,6 +9,7 @@ import { badge, empty, facts, fold, loader, page, prose } from "../../ui/blocks.
 import { textBlock } from "../../ui/code.js";
 import { button, copyButton, toast } from "../../ui/controls.js";
 import { confirmed, dialog } from "../../ui/dialog.js";
+import { apartNotice } from "./apart.js";
 
 /** @typedef {Schema<"Bundle">} Bundle */
 
@@ -40,14 +41,22 @@ export function bundlesView(signal) {
     return load();
   }
   const create = button("New bundle", () => edit(undefined, changed), { kind: "primary", icon: "add" });
-  return { element: page("Bundles", "Named sets of tools, prompts and resources, each with its own address.", create, body) };
+  return {
+    element: page("Bundles", "Named sets of tools, prompts and resources, each with its own address.", create, apartNotice(), body),
+  };
 }
 
 /** @param {Bundle} bundle @param {() => unknown} changed */
 function card(bundle, changed) {
   const { name, source, definition, entry } = bundle;
   const url = new URL(`mcp/${name}`, location.href).href;
-  const codes = (/** @type {string[]} */ all = []) => all.length > 0 && h("div.tags", {}, all.map((each) => h("code", {}, each)));
+  const codes = (/** @type {string[]} */ all = []) =>
+    all.length > 0 &&
+    h(
+      "div.tags",
+      {},
+      all.map((each) => h("code", {}, each)),
+    );
   const remove = () =>
     confirmed(`Remove ${name}?`, "Clients that use it will lose their tools.", "Remove", () =>
       api("delete", "/api/bundles/{name}", { path: { name } }).then(changed),
@@ -60,10 +69,22 @@ function card(bundle, changed) {
   return h(
     "article.card.stack",
     { "aria-label": name },
-    h("header", {}, h("h2", {}, name), badge(entry ?? SOURCES[source]), definition.search && badge("search", "good"), h("div.actions", {}, actions)),
+    h(
+      "header",
+      {},
+      h("h2", {}, name),
+      badge(entry ?? SOURCES[source]),
+      definition.search && badge("search", "good"),
+      h("div.actions", {}, actions),
+    ),
     prose(definition.description),
     facts({
-      Address: h("span.tags", {}, h("code", {}, url), copyButton(() => url, "Copy the address")),
+      Address: h(
+        "span.tags",
+        {},
+        h("code", {}, url),
+        copyButton(() => url, "Copy the address"),
+      ),
       Includes: codes(definition.include),
       Bundles: codes(definition.bundles),
       Excludes: codes(definition.exclude),
@@ -86,7 +107,10 @@ function contents(name) {
 /** @param {Bundle | undefined} bundle @param {() => unknown} changed */
 function edit(bundle, changed) {
   const naming = bundle ? {} : { name: text("Letters, digits, _ and -.") };
-  const fields = fieldsFor({ properties: { ...naming, ...KEYS }, required: ["name"] }, { search: false, ...bundle?.definition });
+  const fields = fieldsFor(
+    { properties: { ...naming, ...KEYS }, required: ["name"] },
+    { search: false, ...bundle?.definition },
+  );
   async function run() {
     const { name = bundle?.name, ...body } = fields.read();
     if (!bundle && hub.info?.bundles.includes(name)) throw new Error(`There is a bundle ${name} already.`);

@@ -24,7 +24,13 @@ export async function enable(name, version, changed) {
       const settings = Object.entries({ ...env, ...headers }).map(([name, value]) => `${name}=${value}`);
       return section(`${key} will run`, textBlock([runs, ...settings].join("\n")));
     });
-    fill(body, servers, cautions.map((text) => notice("warn", text)), fields.element, news);
+    fill(
+      body,
+      servers,
+      cautions.map((text) => notice("warn", text)),
+      fields.element,
+      news,
+    );
   }
 
   async function run() {
@@ -52,11 +58,17 @@ function schemaOf({ key, servers = [], variables = [] }) {
     properties: Object.fromEntries(
       variables.map(({ name, description, choices, isSecret, default: usual }) => [
         name,
-        { type: "string", description, enum: choices.length ? choices : undefined, writeOnly: isSecret, examples: [usual] },
+        {
+          type: "string",
+          description,
+          enum: choices.length ? choices : undefined,
+          writeOnly: isSecret,
+          examples: [usual],
+        },
       ]),
     ),
     required: variables.filter((each) => each.isRequired && each.default === null).map((each) => each.name),
-    description: "A value may refer to a variable of the hub's, as in ${NAME}.",
+    description: `A value may refer to a variable of the hub's, as in \${NAME}.`,
   };
   const properties = {
     key: { type: "string", default: key, description: "Its name in the hub." },

@@ -7,11 +7,13 @@ import { asText, h } from "../../lib/dom.js";
 import { count, visible } from "../../lib/format.js";
 import { hub } from "../../lib/hub.js";
 import { gathered } from "../../lib/live.js";
-import { badge, empty, loader, notice, page, prose, section, table } from "../../ui/blocks.js";
+import { empty, loader, page, prose, section, table } from "../../ui/blocks.js";
 import { jsonBlock } from "../../ui/code.js";
 import { button, searchBox, toast } from "../../ui/controls.js";
 import { confirmed, dialog } from "../../ui/dialog.js";
 import { pages } from "../../ui/pages.js";
+import { stateBadge } from "../../ui/verdicts.js";
+import { apartNotice } from "./apart.js";
 import { enable } from "./enabling.js";
 
 const TYPING_MS = 200;
@@ -52,8 +54,7 @@ export function registryView(signal) {
     button("Publish", () => publish(changed), { kind: "primary", icon: "add" }),
   ];
   const about = "Servers and bundles that are available. Nothing runs until you enable it.";
-  const apart = hub.info?.target && notice("warn", "This is a private hub. Its registry ends with it, and enables nothing.");
-  return { element: page("Registry", about, actions, apart, enabled, section("Available", entries, search)) };
+  return { element: page("Registry", about, actions, apartNotice(), enabled, section("Available", entries, search)) };
 }
 
 /** @param {Schema<"Enabled">[]} all @param {() => unknown} changed */
@@ -66,7 +67,8 @@ function enabledTable(all, changed) {
     Server: ({ key }) => h("strong", {}, key),
     Entry: ({ name, version }) => `${name} ${version}`,
     Runs: ({ runs }) => h("code", {}, visible(runs)),
-    State: ({ health }) => health.map(({ state, error }) => badge(state, error ? "bad" : state === "ready" ? "good" : "plain")),
+    State: ({ health }) =>
+      health.map(({ state }) => stateBadge(state)),
     "": ({ key }) => button("Disable", () => disable(key), { about: `Disable ${key}` }),
   });
 }
@@ -79,7 +81,8 @@ function entryTable(entries, changed) {
   }));
   return table(rows, {
     Entry: ({ server }) => [h("strong", {}, visible(server.name)), h("div.muted", {}, prose(server.description))],
-    Version: ({ server, status }) => h("span.tags", {}, asText(server.version), status !== "active" && badge(status, "warn")),
+    Version: ({ server, status }) =>
+      h("span.tags", {}, asText(server.version), status !== "active" && stateBadge(status)),
     "": ({ server, status }) => [
       button("Details", () => details(server, status, changed), { kind: "quiet", about: `Details of ${server.name}` }),
       button("Enable", () => enable(server.name, server.version, changed), { about: `Enable ${server.name}` }),
@@ -95,7 +98,9 @@ function details(server, status, changed) {
   const fields = fieldsFor({ properties, required: ["status"] }, { status });
   const path = { namespace, name, version: server.version };
   const run = () =>
-    api("patch", "/v0.1/servers/{namespace}/{name}/versions/{version}/status", { path, body: fields.read() }).then(changed);
+    api("patch", "/v0.1/servers/{namespace}/{name}/versions/{version}/status", { path, body: fields.read() }).then(
+      changed,
+    );
   dialog(visible(server.name), [jsonBlock(server), fields.element], { label: "Set status", run });
 }
 

@@ -21,13 +21,25 @@ export function resultOf(method, result, read) {
   if (structured === undefined) return some(result.content, (item) => block(item, read));
   // Servers are told to repeat structured content as text.
   const others = listOf(result.content).filter((item) => !same(jsonIn(item?.text), structured));
-  return [others.length > 0 && some(others, (item) => block(item, read)), figure("Structured content", jsonBlock(structured))];
+  return [
+    others.length > 0 && some(others, (item) => block(item, read)),
+    figure("Structured content", jsonBlock(structured)),
+  ];
 }
 
 /** @param {Json} all @param {Read} read */
 export function messages(all, read) {
   return some(all, ({ role, content }) =>
-    h("div.message", {}, badge(asText(role)), h("div.stack", {}, some([content].flat(), (item) => block(item, read)))),
+    h(
+      "div.message",
+      {},
+      badge(asText(role)),
+      h(
+        "div.stack",
+        {},
+        some([content].flat(), (item) => block(item, read)),
+      ),
+    ),
   );
 }
 
@@ -69,7 +81,11 @@ function bytes(base64, mimeType, name) {
       ? h("img", { src, alt: "An image from the server", onerror })
       : h("audio", { src, controls: true, "aria-label": "Audio from the server" })
     : undefined;
-  const save = () => download(Uint8Array.from(decoded, (unit) => unit.charCodeAt(0)), name.split("/").at(-1) || "data");
+  const save = () =>
+    download(
+      Uint8Array.from(decoded, (unit) => unit.charCodeAt(0)),
+      name.split("/").at(-1) || "data",
+    );
   const saver = button("Download", save, { kind: "icon", icon: "download" });
   return figure([visible(name), type && badge(type), size(decoded.length), saver], media);
 }
@@ -81,8 +97,24 @@ function link(item, read) {
     element.append(h("div.stack", {}, some((await read(uri)).contents, resource)));
     open.remove();
   });
-  const words = h("div", {}, h("strong", {}, asText(item.title ?? item.name)), h("code", {}, visible(uri)), prose(item.description));
-  const element = h("div.card.link", {}, words, h("div.actions", {}, copyButton(() => uri, "Copy the URI"), open));
+  const words = h(
+    "div",
+    {},
+    h("strong", {}, asText(item.title ?? item.name)),
+    h("code", {}, visible(uri)),
+    prose(item.description),
+  );
+  const element = h(
+    "div.card.link",
+    {},
+    words,
+    h(
+      "div.actions",
+      {},
+      copyButton(() => uri, "Copy the URI"),
+      open,
+    ),
+  );
   return element;
 }
 

@@ -56,7 +56,10 @@ const HINTS = {
 
 /** The schema for arguments that are all text. @param {Json[]} wanted */
 function texts(wanted) {
-  const properties = wanted.map(({ name, title, description }) => [asText(name), { type: "string", title, description }]);
+  const properties = wanted.map(({ name, title, description }) => [
+    asText(name),
+    { type: "string", title, description },
+  ]);
   return { properties: Object.fromEntries(properties), required: wanted.filter((a) => a.required).map((a) => a.name) };
 }
 

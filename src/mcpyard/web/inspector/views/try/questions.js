@@ -58,6 +58,11 @@ function sampling(params, answer, read) {
     messages(params.messages, read),
     fold("The whole request", () => jsonBlock(params)),
     reply.element,
-    h("div.actions", {}, submitButton("Send reply"), button("Refuse", () => answer(null))),
+    h(
+      "div.actions",
+      {},
+      submitButton("Send reply"),
+      button("Refuse", () => answer(null)),
+    ),
   );
 }

@@ -47,7 +47,11 @@ export function runner() {
 async function follow(request, element) {
   const [life, began] = [new AbortController(), performance.now()];
   const status = h("span.tags", { role: "status" }, badge("running", "busy"));
-  const actions = h("div.actions", {}, button("Cancel", () => life.abort()));
+  const actions = h(
+    "div.actions",
+    {},
+    button("Cancel", () => life.abort()),
+  );
   const [bar, step] = [h("progress", { "aria-label": "Progress" }), h("span.help")];
   const body = h("div.stack", {}, h("div.progress", {}, bar, step));
   const log = h("div.log.brief", { role: "log", "aria-label": "Notifications", hidden: true });
@@ -61,10 +65,18 @@ async function follow(request, element) {
   function hear(method, { progress, total, message, level, data, ...rest }) {
     if (method === "notifications/progress") {
       if (Number.isFinite(progress / total)) bar.value = progress / total;
-      fill(step, [progress, total].filter((n) => n != null).map(asText).join(" of "), message && ` · ${asText(message)}`);
+      fill(
+        step,
+        [progress, total]
+          .filter((n) => n != null)
+          .map(asText)
+          .join(" of "),
+        message && ` · ${asText(message)}`,
+      );
       return;
     }
-    const text = method === "notifications/message" ? `[${asText(level)}] ${asText(data)}` : `${method} ${asText(rest)}`;
+    const text =
+      method === "notifications/message" ? `[${asText(level)}] ${asText(data)}` : `${method} ${asText(rest)}`;
     log.hidden = false;
     log.append(h("div", {}, h("time", {}, clock(Date.now() / 1000)), h("span", {}, visible(text.slice(0, 2000)))));
     if (log.childElementCount > MAX_LOG_LINES) log.firstElementChild?.remove();
@@ -90,7 +102,9 @@ async function follow(request, element) {
     fill(
       actions,
       exchange && h("a", { href: addressOf("traffic", exchange) }, "See in Traffic"),
-      raw && segments("How to show the result", views, "shown", (v) => fill(body, v === "json" ? jsonBlock(raw) : content)).element,
+      raw &&
+        segments("How to show the result", views, "shown", (v) => fill(body, v === "json" ? jsonBlock(raw) : content))
+          .element,
     );
     element.tabIndex = -1;
     if (hadFocus) element.focus({ preventScroll: true });

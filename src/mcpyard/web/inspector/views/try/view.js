@@ -81,7 +81,12 @@ export function tryView(signal) {
   /** @type {HTMLElement | undefined} */
   let shown;
 
-  const items = list({ label: "Offers", keyOf: (item) => item.id, draw: drawItem, open: ({ id }) => go("try", tab, id) });
+  const items = list({
+    label: "Offers",
+    keyOf: (item) => item.id,
+    draw: drawItem,
+    open: ({ id }) => go("try", tab, id),
+  });
   const counts = { tools: h("small"), resources: h("small"), prompts: h("small") };
   const labelOf = (/** @type {Tab} */ key) => [TITLES[key], counts[key]];
   const labels = { tools: labelOf("tools"), resources: labelOf("resources"), prompts: labelOf("prompts") };
@@ -90,7 +95,12 @@ export function tryView(signal) {
     matches = matcher(words);
     update();
   });
-  const frame = split("Try", scopeChoice(() => reload()), h("div.filters", {}, tabs.element, search), items.element);
+  const frame = split(
+    "Try",
+    scopeChoice(() => reload()),
+    h("div.filters", {}, tabs.element, search),
+    items.element,
+  );
 
   function update() {
     if (!offered) return;
@@ -110,14 +120,20 @@ export function tryView(signal) {
   /** Listening comes first, so that no change is missed. @param {AbortSignal} signal */
   async function follow(signal) {
     const bundle = scope.bundle || null;
-    for await (const news of happenings({ method: "subscriptions/listen", params: { notifications: CHANGES }, bundle }, signal)) {
+    for await (const news of happenings(
+      { method: "subscriptions/listen", params: { notifications: CHANGES }, bundle },
+      signal,
+    )) {
       if (news.type === "error") throw new Error(news.message);
       if (news.type !== "notification" || !/list_changed|acknowledged/.test(news.method)) continue;
       const offers = await api("get", "/api/try/offers", { query: { bundle }, signal });
       offered = {
         tools: listed(offers.tools, "tool", "name"),
         prompts: listed(offers.prompts, "prompt", "name"),
-        resources: [...listed(offers.resources, "resource", "uri"), ...listed(offers.resourceTemplates, "template", "uriTemplate")],
+        resources: [
+          ...listed(offers.resources, "resource", "uri"),
+          ...listed(offers.resourceTemplates, "template", "uriTemplate"),
+        ],
       };
       update();
     }

@@ -1,0 +1,115 @@
+/** The runs of agents. */
+
+import { fieldsFor } from "../../forms/fields.js";
+import { addressOf, go } from "../../lib/address.js";
+import { api, stream } from "../../lib/api.js";
+import { fill, h, painter } from "../../lib/dom.js";
+import { count, duration, moment, number, visible } from "../../lib/format.js";
+import { repeat, turns } from "../../lib/live.js";
+import { dot, empty, facts, failure, heading, notice, prose, section, split } from "../../ui/blocks.js";
+import { button, matcher, searchBox } from "../../ui/controls.js";
+import { dialog } from "../../ui/dialog.js";
+import { list, row } from "../../ui/list.js";
+import { stateBadge, toneOf } from "../../ui/verdicts.js";
+import { runTree, tokensOf } from "./tree.js";
+
+/** @typedef {Schema<"Run">} Run */
+
+const REFRESH_SECONDS = 2;
+const LATEST = 200;
+
+const isUnfinished = (/** @type {Run} */ { status = "queued" }) => status === "queued" || status === "running";
+
+/** @param {Run} run */
+function drawRun(run) {
+  const { agent, prompt, status = "queued", beganAt = 0 } = run;
+  const end = status === "completed" ? count(tokensOf(run), "token") : status;
+  return row(dot(toneOf(status)), agent, visible(prompt.slice(0, 200)), end, moment(beganAt));
+}
+
+/** @type {OpenView} */
+export function runsView(signal) {
+  /** @type {Run[]} */
+  let all = [];
+  let [matches, hasAgents] = [matcher(""), false];
+  const nextTurn = turns(signal);
+  const runs = list({ label: "Runs", keyOf: (run) => run.id ?? "", draw: drawRun, open: ({ id = "" }) => go("runs", id) });
+  const search = searchBox("Filter runs", (words) => {
+    matches = matcher(words);
+    update();
+  });
+  const create = button("New run", () => submit(reload), { icon: "add" });
+  const faults = h("div.stack.warnings");
+  const paintFaults = painter(faults, (/** @type {string[]} */ texts) => texts.map((text) => notice("warn", text)));
+  const frame = split("Runs", create, h("div.filters", {}, search), runs.element, faults);
+
+  function update() {
+    const none = hasAgents
+      ? empty("runs", "No runs yet", "Give an agent a job with New run, or with `mcpyard agent run`.")
+      : empty("runs", "No agents", "Add `models` and `agents` to the configuration, and their runs appear here.");
+    create.hidden = !hasAgents;
+    runs.show(all.filter((run) => matches(`${run.agent} ${run.prompt} ${run.status}`.toLowerCase())), all.length ? "No run matches." : none);
+  }
+
+  /** @param {AbortSignal} signal */
+  async function load(signal) {
+    const agents = await api("get", "/api/agents", { signal });
+    all = await api("get", "/api/runs", { query: { limit: LATEST }, signal });
+    hasAgents = agents.length > 0;
+    paintFaults(agents.flatMap(({ name, error }) => (error ? `${name}: ${error}` : [])));
+    update();
+  }
+
+  create.hidden = true;
+  const reload = repeat(signal, REFRESH_SECONDS, load, (error) => runs.show([], failure(error, reload)));
+  return {
+    element: frame.element,
+    select([id = ""]) {
+      const turn = nextTurn();
+      const advice = "Each is a tree of agents, model turns and tool calls, with tokens and time.";
+      runs.select(id);
+      frame.show(id ? detail(id, turn) : empty("runs", "Pick a run", advice), id ? addressOf("runs") : null);
+    },
+  };
+}
+
+/** @param {string} id @param {AbortSignal} signal */
+function detail(id, signal) {
+  const [top, figures, outcome] = [h("div.stack", {}, h("p.loading", {}, "Loading…")), h("div"), h("div.stack")];
+  const [tree, ended] = [runTree(), new AbortController()];
+  const cancel = () => api("post", "/api/runs/{id}/cancel", { path: { id } });
+  const paintTop = painter(top, (/** @type {Run | Error} */ run) =>
+    run instanceof Error
+      ? failure(run, reload)
+      : [heading(run.agent, stateBadge(run.status ?? "queued"), isUnfinished(run) && button("Cancel run", cancel)), prose(run.prompt)],
+  );
+
+  /** @param {AbortSignal} signal */
+  async function follow(signal) {
+    for await (const run of stream("get", "/api/runs/{id}/follow", { path: { id }, signal })) {
+      const { agent, prompt, status, answer, error, seconds = 0, inputTokens = 0, outputTokens = 0 } = run;
+      paintTop({ agent, prompt, status });
+      const [As, Began, Time] = [run.principal, moment(run.beganAt ?? 0), duration(seconds * 1000)];
+      fill(figures, facts({ As, Began, Time, "Tokens read": number(inputTokens), "Tokens written": number(outputTokens) }));
+      fill(outcome, error && notice(status === "failed" ? "bad" : "warn", error), answer && section("Answer", prose(answer)));
+      tree.show(run);
+      if (!isUnfinished(run)) ended.abort();
+    }
+  }
+
+  const reload = repeat(AbortSignal.any([signal, ended.signal]), REFRESH_SECONDS, follow, (error) => paintTop(/** @type {Error} */ (error)));
+  return [top, figures, outcome, tree.element];
+}
+
+/** @param {() => void} changed */
+async function submit(changed) {
+  const names = (await api("get", "/api/agents")).map((agent) => agent.name);
+  const properties = { agent: { enum: names }, prompt: { type: "string", description: "It runs with your rights." } };
+  const fields = fieldsFor({ properties, required: ["agent", "prompt"] });
+  async function run() {
+    const { id = "" } = await api("post", "/api/runs", { body: fields.read() });
+    changed();
+    go("runs", id);
+  }
+  dialog("New run", fields.element, { label: "Run", run });
+}
