@@ -110,12 +110,12 @@ def _serve(file: Path, home: Home, target: str, port: int, offer: Callable[[str]
 def _servers_for(
     target: str, headers: dict[str, str], protocol: str | None
 ) -> dict[str, ServerEntry]:
-    """It has no prefix, so its tools keep their own names."""
+    """Its tools keep their own names, and get their arguments exactly as they were typed."""
     try:
         place = resolve(target, headers, {}, None, None, protocol).place
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="TARGET") from None
-    entry = ServerEntry(prefix="", protocol=protocol, keep_alive=True)
+    entry = ServerEntry(prefix="", protocol=protocol, keep_alive=True, validate=False)
     if isinstance(place, Address):
         entry.url, name = _literal(place.url), urlsplit(place.url).hostname
         entry.headers = {header: _literal(value) for header, value in headers.items()}

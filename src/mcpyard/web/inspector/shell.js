@@ -10,16 +10,16 @@ import { badge, notice } from "./ui/blocks.js";
 import { button } from "./ui/controls.js";
 import { icon } from "./ui/icons.js";
 import { themeButton } from "./ui/theme.js";
-import { bundlesView } from "./views/manage/bundles.js";
-import { registryView } from "./views/manage/registry.js";
 import { approvalsView, waitingCalls } from "./views/manage/approvals.js";
 import { auditView } from "./views/manage/audit.js";
+import { bundlesView } from "./views/manage/bundles.js";
 import { definitionsView } from "./views/manage/definitions.js";
+import { registryView } from "./views/manage/registry.js";
 import { tokensView } from "./views/manage/tokens.js";
 import { overviewView } from "./views/overview.js";
 import { runsView } from "./views/runs/view.js";
-import { trafficView } from "./views/traffic/view.js";
 import { serversView } from "./views/servers.js";
+import { trafficView } from "./views/traffic/view.js";
 import { tryView } from "./views/try/view.js";
 
 /** @import { IconName } from "./ui/icons.js" */

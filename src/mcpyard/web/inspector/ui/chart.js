@@ -89,7 +89,11 @@ export function chart(title, shape, format) {
       data = { times, series };
       const { top, picture } = drawing(series, shape);
       fill(canvas, picture);
-      fill(scale, [top, top / 2].map((value) => h("span", {}, format(value))), h("span", {}, "0"));
+      fill(
+        scale,
+        [top, top / 2].map((value) => h("span", {}, format(value))),
+        h("span", {}, "0"),
+      );
       fill(span, h("span", {}, moment(times[0] ?? 0)), h("span", {}, "now"));
       point(pointed);
     },

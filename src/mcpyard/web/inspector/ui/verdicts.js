@@ -11,7 +11,8 @@ const WORDS = {
 };
 
 /** @param {string} state @returns {Tone} */
-export const toneOf = (state) => /** @type {Tone[]} */ (Object.keys(WORDS)).find((tone) => WORDS[tone]?.includes(state)) ?? "plain";
+export const toneOf = (state) =>
+  /** @type {Tone[]} */ (Object.keys(WORDS)).find((tone) => WORDS[tone]?.includes(state)) ?? "plain";
 
 /** @param {string} state */
 export const stateBadge = (state) => badge(state, toneOf(state));

@@ -19,9 +19,17 @@ const SPANS = { 300: "5 min", 900: "15 min", 3600: "1 hour", 86400: "1 day" };
 export function overviewView(signal) {
   /** @type {{seconds: number, server?: string, name?: string}} */
   const query = { seconds: 900 };
-  const charts = { calls: chart("Calls", "bars", number), errors: chart("Errors", "bars", number), latency: chart("Latency", "lines", duration) };
+  const charts = {
+    calls: chart("Calls", "bars", number),
+    errors: chart("Errors", "bars", number),
+    latency: chart("Latency", "lines", duration),
+  };
   const [scope, fault, totals, tables] = [h("div.stack"), h("div.stack"), h("div.totals"), h("div.stack.wide")];
-  const plots = h("div.charts", { hidden: true }, Object.values(charts).map(({ element }) => element));
+  const plots = h(
+    "div.charts",
+    { hidden: true },
+    Object.values(charts).map(({ element }) => element),
+  );
   const paintTables = painter(tables, (/** @type {Schema<"TrafficStatistics">} */ figures) => breakdown(figures));
 
   /** @param {AbortSignal} signal */
@@ -60,8 +68,21 @@ export function overviewView(signal) {
     element: page("Overview", about, spans.element, scope, fault, totals, plots, tables),
     select([server, name]) {
       Object.assign(query, { server, name });
-      const link = (/** @type {string} */ text, /** @type {string[]} */ ...parts) => [h("a", { href: addressOf("overview", ...parts) }, text), "/"];
-      fill(scope, server && h("div.tags", {}, link("All servers"), name && link(server, server), h("strong", {}, visible(name ?? server))));
+      const link = (/** @type {string} */ text, /** @type {string[]} */ ...parts) => [
+        h("a", { href: addressOf("overview", ...parts) }, text),
+        "/",
+      ];
+      fill(
+        scope,
+        server &&
+          h(
+            "div.tags",
+            {},
+            link("All servers"),
+            name && link(server, server),
+            h("strong", {}, visible(name ?? server)),
+          ),
+      );
       if (tables.contains(document.activeElement)) scope.closest("main")?.focus();
       reload();
     },
@@ -74,7 +95,12 @@ const share = ({ calls, errors }) => (errors ? ` ${((100 * errors) / calls).toFi
 /** @param {Schema<"TrafficStatistics">} figures */
 function breakdown({ total, points, servers, tools }) {
   if (!total.calls) {
-    return empty("overview", "No calls in this time", "The charts fill as clients use the hub.", h("a", { href: addressOf("try") }, "Try a tool"));
+    return empty(
+      "overview",
+      "No calls in this time",
+      "The charts fill as clients use the hub.",
+      h("a", { href: addressOf("try") }, "Try a tool"),
+    );
   }
   /** @type {Record<string, (row: FiguresOf) => Child>} */
   const numbers = {
@@ -94,14 +120,18 @@ function breakdown({ total, points, servers, tools }) {
   }
   /** @param {FiguresOf} row */
   function volume({ calls, errors }) {
-    const part = (/** @type {Tone} */ tone, /** @type {number} */ n) => n > 0 && h("span", { "data-tone": tone, "--share": n / (tools[0]?.calls ?? 1) });
+    const part = (/** @type {Tone} */ tone, /** @type {number} */ n) =>
+      n > 0 && h("span", { "data-tone": tone, "--share": n / (tools[0]?.calls ?? 1) });
     return h("div.shares", {}, part("good", calls - errors), part("bad", errors));
   }
   /** @param {FiguresOf} row */
-  const serverLink = ({ server }) => (server ? h("a", { href: addressOf("overview", server) }, server) : h("span.muted", {}, "None reached"));
+  const serverLink = ({ server }) =>
+    server ? h("a", { href: addressOf("overview", server) }, server) : h("span.muted", {}, "None reached");
   /** @param {FiguresOf} row */
   const toolLink = ({ server, name, method }) =>
-    server && name ? h("a.mono", { href: addressOf("overview", server, name) }, visible(name)) : h("span.mono", {}, visible(name || method || ""));
+    server && name
+      ? h("a.mono", { href: addressOf("overview", server, name) }, visible(name))
+      : h("span.mono", {}, visible(name || method || ""));
   return [
     section("By server", table(servers, { Server: serverLink, "Over time": overTime, ...numbers })),
     section(

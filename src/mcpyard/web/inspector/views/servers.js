@@ -6,20 +6,7 @@ import { asText, h, painter } from "../lib/dom.js";
 import { count, duration, moment, number } from "../lib/format.js";
 import { hub, onLook } from "../lib/hub.js";
 import { repeat, turns } from "../lib/live.js";
-import {
-  badge,
-  dot,
-  empty,
-  facts,
-  failure,
-  fold,
-  heading,
-  notice,
-  prose,
-  section,
-  split,
-  table,
-} from "../ui/blocks.js";
+import { dot, empty, facts, failure, fold, heading, notice, prose, section, split, table } from "../ui/blocks.js";
 import { jsonBlock } from "../ui/code.js";
 import { button, matcher, searchBox, toast } from "../ui/controls.js";
 import { list, row } from "../ui/list.js";

@@ -3,5 +3,8 @@ import { notice } from "../../ui/blocks.js";
 
 /** For the views whose changes a hub of `mcpyard inspect TARGET` does not take up. */
 export function apartNotice() {
-  return hub.info?.target && notice("warn", `This hub serves only \`${hub.info.target}\`. What you add here does not join it.`);
+  return (
+    hub.info?.target &&
+    notice("warn", `This hub serves only \`${hub.info.target}\`. What you add here does not join it.`)
+  );
 }

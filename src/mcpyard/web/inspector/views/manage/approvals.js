@@ -21,7 +21,8 @@ export function approvalsView(signal) {
   /** @type {Map<string, HTMLElement>} New ones go last, so that none slides under a click that was meant for another. */
   const cards = new Map();
   const paintDecided = painter(decided, (/** @type {Approval[]} */ all) => all.length > 0 && decidedTable(all));
-  const advice = 'A call waits here when a rule in `policy` says `"action": "ask"`, and its client cannot ask or an administrator must.';
+  const advice =
+    'A call waits here when a rule in `policy` says `"action": "ask"`, and its client cannot ask or an administrator must.';
   onLook(signal, () => {
     const now = new Map(waitingCalls().map((approval) => [approval.id, approval]));
     for (const [id, element] of cards) if (!now.has(id) && cards.delete(id)) element.remove();
@@ -30,13 +31,19 @@ export function approvalsView(signal) {
     paintDecided(hub.approvals.filter(({ id }) => !now.has(id)));
   });
   fill(none, empty("approvals", "Nothing is waiting", advice));
-  return { element: page("Approvals", "An approval covers exactly these arguments, once.", null, waiting, none, decided) };
+  return {
+    element: page("Approvals", "An approval covers exactly these arguments, once.", null, waiting, none, decided),
+  };
 }
 
 /** @param {Approval} approval */
 function card(approval) {
   const { id, method, principal, client, project, reason, needsAdmin, askedAt, expiresAt } = approval;
-  const comment = h("input", { placeholder: "A comment for the caller (optional)", "aria-label": "Comment", maxlength: 1000 });
+  const comment = h("input", {
+    placeholder: "A comment for the caller (optional)",
+    "aria-label": "Comment",
+    maxlength: 1000,
+  });
   /** @param {boolean} approve */
   async function decide(approve) {
     await api("post", "/api/approvals/{id}", { path: { id }, body: { approve, comment: comment.value || null } });
@@ -47,11 +54,29 @@ function card(approval) {
   return h(
     "article.card.stack",
     { "aria-label": nameOf(approval) },
-    h("header", {}, h("h2.mono", {}, nameOf(approval)), badge(method), needsAdmin && badge("needs an administrator", "warn")),
+    h(
+      "header",
+      {},
+      h("h2.mono", {}, nameOf(approval)),
+      badge(method),
+      needsAdmin && badge("needs an administrator", "warn"),
+    ),
     prose(reason),
-    facts({ From: principal, Client: client && visible(client), Project: project, Asked: moment(askedAt), Expires: moment(expiresAt) }),
+    facts({
+      From: principal,
+      Client: client && visible(client),
+      Project: project,
+      Asked: moment(askedAt),
+      Expires: moment(expiresAt),
+    }),
     textBlock(approval.arguments),
-    h("div.actions.decision", {}, comment, button("Deny", () => decide(false)), button("Approve", () => decide(true), { kind: "primary" })),
+    h(
+      "div.actions.decision",
+      {},
+      comment,
+      button("Deny", () => decide(false)),
+      button("Approve", () => decide(true), { kind: "primary" }),
+    ),
   );
 }
 

@@ -28,7 +28,14 @@ const KINDS = {
   admin: "Admin changes",
   gap: "Gaps in the log",
 };
-const OUTCOMES = { "": "Any outcome", ok: "OK", error: "Tool errors", failed: "Failed", refused: "Refused", cancelled: "Cancelled" };
+const OUTCOMES = {
+  "": "Any outcome",
+  ok: "OK",
+  error: "Tool errors",
+  failed: "Failed",
+  refused: "Refused",
+  cancelled: "Cancelled",
+};
 
 /** @type {OpenView} */
 export function auditView(signal) {
@@ -40,7 +47,8 @@ export function auditView(signal) {
     const query = { ...wanted, limit: PAGE, cursor: paging.cursor() ? Number(paging.cursor()) : null };
     const { records, nextCursor } = await api("get", "/api/audit", { query, signal });
     if (records.length) return [recordTable(records), paging.buttons(nextCursor?.toString())];
-    if (Object.values(wanted).some(Boolean)) return empty("search", "Nothing matches", "The search looks at names, reasons and arguments.");
+    if (Object.values(wanted).some(Boolean))
+      return empty("search", "Nothing matches", "The search looks at names, reasons and arguments.");
     return empty("audit", "The log is empty", "Each call, refusal, approval and admin change gets a record.");
   });
   const find = gathered(TYPING_MS, paging.restart);
@@ -66,7 +74,10 @@ function recordTable(records) {
     Time: ({ time }) => h("time", {}, moment(time)),
     Who: ({ principal }) => principal ?? h("span.muted", {}, "Unknown"),
     Kind: ({ kind }) => kind,
-    What: ({ name, reason }) => [h("span.mono", {}, visible(name)), h("p.help", {}, visible(reason?.slice(0, 160) ?? ""))],
+    What: ({ name, reason }) => [
+      h("span.mono", {}, visible(name)),
+      h("p.help", {}, visible(reason?.slice(0, 160) ?? "")),
+    ],
     Outcome: ({ outcome }) => stateBadge(outcome),
     "#Took": ({ durationMs }) => durationMs > 0 && duration(durationMs),
     "": (record) => button("Details", () => details(record), { kind: "quiet", about: `Details of ${record.name}` }),
@@ -76,7 +87,15 @@ function recordTable(records) {
 /** @param {AuditRecord} record */
 function details({ name, time, id, round, principal, client, server, outcome, reason, details, arguments: given }) {
   dialog(visible(name), [
-    facts({ Outcome: stateBadge(outcome), Time: moment(time), Who: principal, Client: client && visible(client), Server: server, Id: id, Round: round > 1 && round }),
+    facts({
+      Outcome: stateBadge(outcome),
+      Time: moment(time),
+      Who: principal,
+      Client: client && visible(client),
+      Server: server,
+      Id: id,
+      Round: round > 1 && round,
+    }),
     prose(reason),
     given != null && section("Arguments", jsonBlock(given)),
     Object.keys(details).length > 0 && section("Details", jsonBlock(details)),

@@ -42,7 +42,13 @@ export function bundlesView(signal) {
   }
   const create = button("New bundle", () => edit(undefined, changed), { kind: "primary", icon: "add" });
   return {
-    element: page("Bundles", "Named sets of tools, prompts and resources, each with its own address.", create, apartNotice(), body),
+    element: page(
+      "Bundles",
+      "Named sets of tools, prompts and resources, each with its own address.",
+      create,
+      apartNotice(),
+      body,
+    ),
   };
 }
 

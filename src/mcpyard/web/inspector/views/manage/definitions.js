@@ -17,13 +17,27 @@ const MARKS = { "+": "good", "-": "bad", "@": "plain" };
 export function definitionsView(signal) {
   const body = h("div.stack.wide");
   const load = loader(body, async () => {
-    const past = (await api("get", "/api/changes", { query: { all: true }, signal })).filter((c) => c.status !== "withheld");
+    const past = (await api("get", "/api/changes", { query: { all: true }, signal })).filter(
+      (c) => c.status !== "withheld",
+    );
     if (!past.length && !hub.withheld.length) {
-      return empty("definitions", "Nothing has changed", 'With `"pin": true` on a server, a changed tool is withheld until you accept it here.');
+      return empty(
+        "definitions",
+        "Nothing has changed",
+        'With `"pin": true` on a server, a changed tool is withheld until you accept it here.',
+      );
     }
     return [
       hub.withheld.length > 0 && section("Withheld from clients", hub.withheld.map(withheld)),
-      past.length > 0 && section("Earlier changes", h("div", {}, past.map((change) => fold(h("span.tags", {}, title(change)), () => diff(change))))),
+      past.length > 0 &&
+        section(
+          "Earlier changes",
+          h(
+            "div",
+            {},
+            past.map((change) => fold(h("span.tags", {}, title(change)), () => diff(change))),
+          ),
+        ),
     ];
   });
   const idsNow = () => hub.withheld.map(({ id }) => id).join();
@@ -32,7 +46,9 @@ export function definitionsView(signal) {
     if (ids !== idsNow()) load();
     ids = idsNow();
   });
-  return { element: page("Definitions", "What servers changed in their tools after the hub first saw them.", null, body) };
+  return {
+    element: page("Definitions", "What servers changed in their tools after the hub first saw them.", null, body),
+  };
 }
 
 /** @param {Change} change */

@@ -67,8 +67,7 @@ function enabledTable(all, changed) {
     Server: ({ key }) => h("strong", {}, key),
     Entry: ({ name, version }) => `${name} ${version}`,
     Runs: ({ runs }) => h("code", {}, visible(runs)),
-    State: ({ health }) =>
-      health.map(({ state }) => stateBadge(state)),
+    State: ({ health }) => health.map(({ state }) => stateBadge(state)),
     "": ({ key }) => button("Disable", () => disable(key), { about: `Disable ${key}` }),
   });
 }

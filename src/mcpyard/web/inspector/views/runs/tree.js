@@ -42,15 +42,31 @@ export function runTree() {
         const [tone, seconds] = [toneOf(node.status ?? "running"), node.seconds || step.seconds || 0];
         const kind = step.run ? "agent" : step.kind;
         const summary = [
-          h("span.what", {}, dot(tone), h("span.kind", {}, kind), h("span.mono", {}, visible(step.run?.agent ?? step.name)), tone !== "good" && h("span.muted", {}, node.status)),
-          h("span.track", {}, h("span", { "data-kind": kind, "--from": (startOf(step) - start) / length, "--share": seconds / length })),
+          h(
+            "span.what",
+            {},
+            dot(tone),
+            h("span.kind", {}, kind),
+            h("span.mono", {}, visible(step.run?.agent ?? step.name)),
+            tone !== "good" && h("span.muted", {}, node.status),
+          ),
+          h(
+            "span.track",
+            {},
+            h("span", { "data-kind": kind, "--from": (startOf(step) - start) / length, "--share": seconds / length }),
+          ),
           h("span.figure", {}, tokensOf(node) > 0 && [number(tokensOf(node)), h("span.unseen", {}, " tokens")]),
           h("span.figure", {}, duration(seconds * 1000)),
         ];
         const details = fold(summary, () => inside(step));
         details.id = `step-${run.id}-${step.id}`;
         details.open = opened.has(details.id);
-        return h("li", { "--depth": depth + Number(step.id.includes(".")) }, details, step.run && branch(step.run, depth + 2));
+        return h(
+          "li",
+          { "--depth": depth + Number(step.id.includes(".")) },
+          details,
+          step.run && branch(step.run, depth + 2),
+        );
       });
       return h("ul", {}, items);
     }
@@ -73,6 +89,10 @@ function inside(step) {
     step.status === "unknown" && notice("warn", UNKNOWN),
     labelled("Arguments", step.arguments),
     labelled(step.kind === "tool" ? "Result" : "Reply", step.text),
-    h("p.help", {}, inputTokens + outputTokens > 0 && `${number(inputTokens)} tokens read, ${number(outputTokens)} written.`),
+    h(
+      "p.help",
+      {},
+      inputTokens + outputTokens > 0 && `${number(inputTokens)} tokens read, ${number(outputTokens)} written.`,
+    ),
   ];
 }

@@ -33,7 +33,12 @@ export function runsView(signal) {
   let all = [];
   let [matches, hasAgents] = [matcher(""), false];
   const nextTurn = turns(signal);
-  const runs = list({ label: "Runs", keyOf: (run) => run.id ?? "", draw: drawRun, open: ({ id = "" }) => go("runs", id) });
+  const runs = list({
+    label: "Runs",
+    keyOf: (run) => run.id ?? "",
+    draw: drawRun,
+    open: ({ id = "" }) => go("runs", id),
+  });
   const search = searchBox("Filter runs", (words) => {
     matches = matcher(words);
     update();
@@ -48,7 +53,10 @@ export function runsView(signal) {
       ? empty("runs", "No runs yet", "Give an agent a job with New run, or with `mcpyard agent run`.")
       : empty("runs", "No agents", "Add `models` and `agents` to the configuration, and their runs appear here.");
     create.hidden = !hasAgents;
-    runs.show(all.filter((run) => matches(`${run.agent} ${run.prompt} ${run.status}`.toLowerCase())), all.length ? "No run matches." : none);
+    runs.show(
+      all.filter((run) => matches(`${run.agent} ${run.prompt} ${run.status}`.toLowerCase())),
+      all.length ? "No run matches." : none,
+    );
   }
 
   /** @param {AbortSignal} signal */
@@ -81,7 +89,10 @@ function detail(id, signal) {
   const paintTop = painter(top, (/** @type {Run | Error} */ run) =>
     run instanceof Error
       ? failure(run, reload)
-      : [heading(run.agent, stateBadge(run.status ?? "queued"), isUnfinished(run) && button("Cancel run", cancel)), prose(run.prompt)],
+      : [
+          heading(run.agent, stateBadge(run.status ?? "queued"), isUnfinished(run) && button("Cancel run", cancel)),
+          prose(run.prompt),
+        ],
   );
 
   /** @param {AbortSignal} signal */
@@ -90,14 +101,23 @@ function detail(id, signal) {
       const { agent, prompt, status, answer, error, seconds = 0, inputTokens = 0, outputTokens = 0 } = run;
       paintTop({ agent, prompt, status });
       const [As, Began, Time] = [run.principal, moment(run.beganAt ?? 0), duration(seconds * 1000)];
-      fill(figures, facts({ As, Began, Time, "Tokens read": number(inputTokens), "Tokens written": number(outputTokens) }));
-      fill(outcome, error && notice(status === "failed" ? "bad" : "warn", error), answer && section("Answer", prose(answer)));
+      fill(
+        figures,
+        facts({ As, Began, Time, "Tokens read": number(inputTokens), "Tokens written": number(outputTokens) }),
+      );
+      fill(
+        outcome,
+        error && notice(status === "failed" ? "bad" : "warn", error),
+        answer && section("Answer", prose(answer)),
+      );
       tree.show(run);
       if (!isUnfinished(run)) ended.abort();
     }
   }
 
-  const reload = repeat(AbortSignal.any([signal, ended.signal]), REFRESH_SECONDS, follow, (error) => paintTop(/** @type {Error} */ (error)));
+  const reload = repeat(AbortSignal.any([signal, ended.signal]), REFRESH_SECONDS, follow, (error) =>
+    paintTop(/** @type {Error} */ (error)),
+  );
   return [top, figures, outcome, tree.element];
 }
 

@@ -19,7 +19,11 @@ const RUNNING_SECONDS = 1;
 
 /** It is fetched again for as long as it runs. @param {string} id @param {AbortSignal} signal */
 export function exchangeDetail(id, signal) {
-  const [top, again, changes] = [h("div.stack.wide", {}, h("p.loading", {}, "Loading…")), h("div.stack"), h("div.stack")];
+  const [top, again, changes] = [
+    h("div.stack.wide", {}, h("p.loading", {}, "Loading…")),
+    h("div.stack"),
+    h("div.stack"),
+  ];
   const messages = timeline();
   const ended = new AbortController();
   let drawn = "";
@@ -49,9 +53,14 @@ function summary(detail, again) {
   const request = method && params && kind === "request" ? { method, params, bundle } : undefined;
   const actions = request && [
     button("Copy as command", () => copy(commandFor(request)), { kind: "quiet", icon: "terminal" }),
-    button("Edit and resend", () => fill(again, resending(request)).querySelector("textarea")?.focus(), { icon: "restart" }),
+    button("Edit and resend", () => fill(again, resending(request)).querySelector("textarea")?.focus(), {
+      icon: "restart",
+    }),
   ];
-  const party = (/** @type {string} */ who, /** @type {unknown} */ below) => [visible(who), h("div.help", {}, below ? `MCP ${below}` : "")];
+  const party = (/** @type {string} */ who, /** @type {unknown} */ below) => [
+    visible(who),
+    h("div.help", {}, below ? `MCP ${below}` : ""),
+  ];
   return [
     heading(h("span.mono", {}, visible(name ?? method ?? kind)), [stateBadge(verdict), name && badge(method)], actions),
     error && notice("bad", error),
@@ -75,7 +84,12 @@ function timing(ms, serverMs) {
   ];
   const bar = parts.map((part) => h("span", { "data-tone": part.tone, "--share": part.ms / (ms || 1) }));
   const legend = parts.map((part) => h("span", { "data-tone": part.tone }, `${duration(part.ms)} ${part.title}`));
-  return h("div.stack.timing", {}, h("div.shares", {}, bar), h("div.legend", {}, h("strong", {}, duration(ms)), legend));
+  return h(
+    "div.stack.timing",
+    {},
+    h("div.shares", {}, bar),
+    h("div.legend", {}, h("strong", {}, duration(ms)), legend),
+  );
 }
 
 /** @param {import("../try/requests.js").McpRequest} request */

@@ -9,17 +9,29 @@ import { segments } from "../../ui/controls.js";
 
 /** @typedef {Schema<"TrafficMessage">} Message */
 
-const WAYS = { fromClient: "Client to hub", toServer: "Hub to server", fromServer: "Server to hub", toClient: "Hub to client" };
+const WAYS = {
+  fromClient: "Client to hub",
+  toServer: "Hub to server",
+  fromServer: "Server to hub",
+  toClient: "Hub to client",
+};
 
 export function timeline() {
   let asSent = false;
   /** @type {Map<string, {message: Message, element: HTMLDetailsElement}>} Kept, so that an open one stays open. */
   let drawn = new Map();
   const [lines, notes] = [h("div"), h("div.stack")];
-  const lanes = h("div.lanes", { "aria-hidden": true }, h("span", {}, "Client"), h("span", {}, "Hub"), h("span", {}, "Server"));
+  const lanes = h(
+    "div.lanes",
+    { "aria-hidden": true },
+    h("span", {}, "Client"),
+    h("span", {}, "Hub"),
+    h("span", {}, "Server"),
+  );
   const modes = segments("How to show messages", { formatted: "Formatted", sent: "As sent" }, "formatted", (mode) => {
     asSent = mode === "sent";
-    for (const { message, element } of drawn.values()) element.querySelector(".folded:not(:empty)")?.replaceChildren(raw(message));
+    for (const { message, element } of drawn.values())
+      element.querySelector(".folded:not(:empty)")?.replaceChildren(raw(message));
   });
   const element = section("Messages", [h("div.timeline", {}, lanes, lines), notes], modes.element);
   element.hidden = true;
@@ -27,13 +39,22 @@ export function timeline() {
   /** @param {Message} message */
   function raw({ text, masked, cut }) {
     const remarks = [masked && "Secrets are masked.", cut && "It was too large to keep, so this is only its start."];
-    return h("div.stack", {}, asSent ? textBlock(text) : formatted(text), h("p.help", {}, remarks.filter(Boolean).join(" ")));
+    return h(
+      "div.stack",
+      {},
+      asSent ? textBlock(text) : formatted(text),
+      h("p.help", {}, remarks.filter(Boolean).join(" ")),
+    );
   }
 
   /** @param {Message} message @param {boolean} isOpen */
   function line(message, isOpen) {
     const { ms, way, label } = message;
-    const words = [h("span.unseen", {}, `${WAYS[way]}: `), h("span.mono", {}, visible(label)), h("small", {}, size(message.size))];
+    const words = [
+      h("span.unseen", {}, `${WAYS[way]}: `),
+      h("span.mono", {}, visible(label)),
+      h("small", {}, size(message.size)),
+    ];
     const isFault = label === "error" || label === "unreadable";
     const arrow = h("span.arrow", { "data-way": way, "data-tone": isFault ? "bad" : null }, words);
     const details = fold([h("time", {}, `+${duration(ms)}`), arrow], () => raw(message));

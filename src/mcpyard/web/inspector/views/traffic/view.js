@@ -37,13 +37,16 @@ const filter = { words: "", server: "", sort: "usual" };
 
 /** @param {Summary} summary */
 function drawSummary({ name, method, kind, client, principal, verdict, error, ms, began }) {
-  const about = [verdict !== "ok" && verdict, error ?? (name && method), client ?? principal].filter(Boolean).join(" · ");
+  const about = [verdict !== "ok" && verdict, error ?? (name && method), client ?? principal]
+    .filter(Boolean)
+    .join(" · ");
   const title = h("span.mono", {}, visible(name ?? method ?? kind));
   return row(dot(toneOf(verdict)), title, visible(about), ms == null ? "…" : duration(ms), clock(began));
 }
 
 /** @param {Summary} s */
-const wordsOf = (s) => [s.name, s.method, s.server, s.client, s.principal, s.bundle, s.verdict, s.error].join(" ").toLowerCase();
+const wordsOf = (s) =>
+  [s.name, s.method, s.server, s.client, s.principal, s.bundle, s.verdict, s.error].join(" ").toLowerCase();
 
 /** @type {OpenView} */
 export function trafficView(signal) {
@@ -66,7 +69,13 @@ export function trafficView(signal) {
     update();
   });
   const clear = button("Clear", () => api("delete", "/api/traffic").then(() => void reload()));
-  const frame = split("Traffic", [pause, clear], filters(() => update()), exchanges.element, tally);
+  const frame = split(
+    "Traffic",
+    [pause, clear],
+    filters(() => update()),
+    exchanges.element,
+    tally,
+  );
   frame.element.toggleAttribute("data-wide");
 
   function update() {
@@ -77,9 +86,16 @@ export function trafficView(signal) {
       .filter(({ summary, words }) => summary.id <= pausedAt && admits?.(summary) && matches(words))
       .map(({ summary }) => summary)
       .filter(({ server }) => !filter.server || server === filter.server);
-    exchanges.show(found, all.some(({ summary }) => !isChore(summary)) ? "Nothing matches." : noTraffic(latest.capturing));
+    exchanges.show(
+      found,
+      all.some(({ summary }) => !isChore(summary)) ? "Nothing matches." : noTraffic(latest.capturing),
+    );
     const lost = missed > 0 && ` · ${number(missed)} passed too fast to show`;
-    fill(tally, `${number(found.length)} of ${count(kept.size, "exchange")} · ${pausedAt === Infinity ? "live" : "paused"}`, lost);
+    fill(
+      tally,
+      `${number(found.length)} of ${count(kept.size, "exchange")} · ${pausedAt === Infinity ? "live" : "paused"}`,
+      lost,
+    );
     showChosen(all.find(({ summary }) => [String(summary.id), summary.exchangeId].includes(chosen))?.summary);
   }
 
@@ -91,7 +107,11 @@ export function trafficView(signal) {
     shown = `#${id}`;
     const advice = "See both its legs, client to hub and hub to server, and what the hub changed.";
     const turn = nextTurn();
-    const gone = empty("traffic", "This exchange is no longer kept", "The hub keeps only the latest, and only in memory.");
+    const gone = empty(
+      "traffic",
+      "This exchange is no longer kept",
+      "The hub keeps only the latest, and only in memory.",
+    );
     const content = summary ? exchangeDetail(id, turn) : chosen ? gone : empty("traffic", "Pick an exchange", advice);
     frame.show(content, chosen ? addressOf("traffic") : null);
     if (!summary && chosen) shown = "";
@@ -144,7 +164,8 @@ function filters(onChange) {
 
 /** @param {boolean} isCapturing */
 function noTraffic(isCapturing) {
-  if (!isCapturing) return empty("traffic", "Capture is off", 'Remove `"capture": false` from `monitor` in the configuration.');
+  if (!isCapturing)
+    return empty("traffic", "Capture is off", 'Remove `"capture": false` from `monitor` in the configuration.');
   const advice = `What any client sends to \`${new URL("mcp", location.href)}\` appears here.`;
   return empty("traffic", "No traffic yet", advice, h("a", { href: addressOf("try") }, "Try a tool"));
 }
