@@ -93,7 +93,7 @@ export function choice(label, options, onChange, first = "") {
 /**
  * A row of buttons of which one is pressed.
  * @template {string} K
- * @param {string} label @param {Record<K, Child>} options @param {K} first
+ * @param {string} label @param {Record<K, Child>} options @param {NoInfer<K>} first
  * @param {(key: K) => unknown} onPick It returns false to refuse.
  */
 export function segments(label, options, first, onPick) {

@@ -7,7 +7,7 @@ import { textBlock } from "../../ui/code.js";
 import { toneOf } from "../../ui/verdicts.js";
 
 /** @typedef {Schema<"Run">} Run */
-/** @typedef {Schema<"Step">} Step */
+/** @typedef {NonNullable<Run["steps"]>[number]} Step */
 
 const UNKNOWN = "The hub stopped during this call, so it may or may not have had its effect.";
 
