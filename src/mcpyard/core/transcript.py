@@ -1,6 +1,6 @@
 """The bytes that one message from a client set moving, on both wires, in the order they crossed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter, time
 from typing import Any, Literal
 
@@ -36,7 +36,10 @@ class Tap:
         data: bytes,
         way: Way = "fromClient",
     ) -> "Transcript":
-        transcript = Transcript(self, identity, client, revision, time(), perf_counter(), [])
+        who = identity.principal
+        transcript = Transcript(
+            self, who, identity.bundle, client, revision, time(), perf_counter(), []
+        )
         self.held += _OWN_OVERHEAD
         transcript.add(way, data)
         self.began(transcript)
@@ -49,11 +52,12 @@ class Tap:
         pass
 
 
-class Transcript(Struct, gc=False):
+class Transcript(Struct, gc=False, array_like=True):
     """Once ended it refers to no call or connection, so keeping it keeps nothing else alive."""
 
     tap: Tap | None  # None once it has been let go.
-    identity: Identity
+    principal: str
+    bundle: str | None
     client: str | None
     revision: str | None
     began: float  # Seconds since the epoch.
@@ -74,7 +78,11 @@ class Transcript(Struct, gc=False):
     server: str | None = None
     target: str | None = None
     server_seconds: float = 0.0
-    notes: tuple[str, ...] = ()
+    notes: Sequence[str] = ()
+
+    @property
+    def is_running(self) -> bool:
+        return self.seconds is None or self.exchange is not None
 
     def add(self, way: Way, data: bytes) -> None:
         tap = self.tap

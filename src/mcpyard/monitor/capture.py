@@ -1,9 +1,10 @@
 """The latest transcripts, kept as they are until someone reads them."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import msgspec
 
 from mcpyard.core.call import InputRequired
 from mcpyard.core.exchange import Exchange
@@ -16,7 +17,11 @@ from mcpyard.wire.methods import LISTEN
 
 _MAX_LINGERING = 1000
 _GATHER_SECONDS = 0.1
+_PACKED_BYTES = 16 * 1024
 LONGEST_TARGET = 2048
+
+_pack = msgspec.msgpack.Encoder().encode
+_unpack = msgspec.msgpack.Decoder().decode
 
 
 class Follower:
@@ -46,12 +51,18 @@ class Follower:
 
 
 class Capture(Tap):
+    """A ring, in which a transcript's number gives its slot.
+
+    A small one that has ended is packed into one string of bytes. Its twenty objects would take
+    twice the memory, and scatter the heap so that every call met more cache misses.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self._budget = 0
-        self._last_number = 0
-        self._ring: OrderedDict[int, Transcript] = OrderedDict()
-        self._lingering: dict[int, Transcript] = {}  # Old enough to go, but still running.
+        self._slots: list[Transcript | bytes | None] = [None] * MAX_KEPT
+        self._first, self._last = 1, 0  # The numbers that are in the ring.
+        self._lingering: dict[int, Transcript] = {}  # Still running when the ring let them go.
         self._followers: list[Follower] = []
 
     @property
@@ -66,15 +77,20 @@ class Capture(Tap):
             follower.woken.set()
 
     def clear(self) -> None:
-        for number, transcript in list(self._ring.items()):
-            if transcript.seconds is not None:
-                self._ring.pop(number).let_go()
+        while self._first <= self._last:
+            self._evict()
+        for number, transcript in list(self._lingering.items()):
+            if not transcript.is_running:
+                self._lingering.pop(number).let_go()
 
     def numbers(self) -> list[int]:
-        return sorted([*self._lingering, *self._ring])
+        return [*sorted(self._lingering), *range(self._first, self._last + 1)]
 
     def find(self, number: int) -> Transcript | None:
-        return self._ring.get(number) or self._lingering.get(number)
+        if not self._first <= number <= self._last:
+            return self._lingering.get(number)
+        kept = self._slots[number % MAX_KEPT]
+        return Transcript(*_unpack(kept)) if isinstance(kept, bytes) else kept
 
     @contextmanager
     def followed(self) -> Iterator[Follower]:
@@ -86,31 +102,58 @@ class Capture(Tap):
             self._followers.remove(follower)
 
     def began(self, transcript: Transcript) -> None:
-        number = transcript.number = self._last_number = self._last_number + 1
-        self._ring[number] = transcript
+        number = transcript.number = self._last + 1
+        if number - self._first >= MAX_KEPT:
+            self._evict()
+        self._slots[number % MAX_KEPT], self._last = transcript, number
         for follower in self._followers:
             follower.note(number)
         if self.held > self._budget:
             self._trim()
 
     def changed(self, transcript: Transcript) -> None:
-        if transcript.number in self._lingering:
-            self._ring[transcript.number] = self._lingering.pop(transcript.number)
+        number, size = transcript.number, transcript.size
+        # One whose round goes on, or is parked at a server, may still be added to.
+        is_final = transcript.exchange is None and transcript.verdict != "asked"
+        if is_final and size < _PACKED_BYTES and number >= self._first:
+            transcript.tap = None
+            try:
+                packed = self._slots[number % MAX_KEPT] = _pack(transcript)
+                self.held += len(packed) - size
+            except UnicodeEncodeError:  # A note may quote a path that is no text.
+                transcript.tap = self
         for follower in self._followers:
-            follower.note(transcript.number)
-        if len(self._ring) > MAX_KEPT or self.held > self._budget:
+            follower.note(number)
+        if self.held > self._budget:
             self._trim()
 
+    def _evict(self) -> None:
+        slot = self._first % MAX_KEPT
+        oldest, self._slots[slot] = self._slots[slot], None
+        self._first += 1
+        if isinstance(oldest, bytes):
+            self.held -= len(oldest)
+        elif oldest and oldest.is_running:
+            self._lingering[oldest.number] = oldest
+            if len(self._lingering) > _MAX_LINGERING:
+                self._evict_lingering()
+        elif oldest:
+            oldest.let_go()
+
+    def _evict_lingering(self) -> None:
+        ended = (number for number, kept in self._lingering.items() if not kept.is_running)
+        self._lingering.pop(next(ended, None) or next(iter(self._lingering))).let_go()
+
     def _trim(self) -> None:
-        ring, lingering = self._ring, self._lingering
-        while ring and (len(ring) > MAX_KEPT or self.held > self._budget):
-            number, oldest = ring.popitem(last=False)
-            if oldest.seconds is None:
-                lingering[number] = oldest
-            else:
-                oldest.let_go()
-        while lingering and (len(lingering) > _MAX_LINGERING or self.held > self._budget):
-            lingering.pop(next(iter(lingering))).let_go()
+        """Those that linger may take a quarter of the budget from newer ones, and no more."""
+        lingering, share = self._lingering, self._budget // 4
+        while lingering and sum(transcript.size for transcript in lingering.values()) > share:
+            self._evict_lingering()
+        # A little more than is needed goes, so that this is not done for every call.
+        while self.held > self._budget - share // 16 and self._first <= self._last:
+            self._evict()
+        while self.held > self._budget and lingering:
+            self._evict_lingering()
 
     def exchange_began(self, exchange: Exchange) -> None:
         call = exchange.call
@@ -125,8 +168,10 @@ class Capture(Tap):
             client = client_label(call.caller.info)
             call.transcript = self.begin(call.caller.identity, client, None, request)
             call.transcript.rebuilt = True
-        call.transcript.exchange = exchange
-        call.transcript.method = call.transcript.method or call.method[:LONGEST_TARGET]
+        transcript = call.transcript
+        transcript.exchange = exchange
+        if transcript.method is None:
+            transcript.method = call.method[:LONGEST_TARGET]
 
     def exchange_ended(self, exchange: Exchange) -> None:
         transcript = exchange.call.transcript
@@ -137,9 +182,9 @@ class Capture(Tap):
         if exchange.server and not transcript.server:
             transcript.server = exchange.server
             transcript.target = exchange.target and exchange.target[:LONGEST_TARGET]
-        transcript.server_seconds += max(exchange.answered_after - exchange.forwarded_after, 0)
+        transcript.server_seconds += exchange.answered_after - exchange.forwarded_after
         if exchange.notes:
-            transcript.notes = tuple(dict.fromkeys(transcript.notes + exchange.notes))
+            transcript.notes = tuple(dict.fromkeys([*transcript.notes, *exchange.notes]))
         if transcript.rebuilt:
             exchange.call.transcript = None  # A next round is made from this call.
             _end_rebuilt(transcript, exchange)

@@ -48,13 +48,13 @@ class Describer:
             began=round(transcript.began, 3),
             kind=_kind(first, transcript),
             verdict=verdict,
-            principal=transcript.identity.principal,
+            principal=transcript.principal,
             method=self._words(method),
             name=self._words(name),
             server=transcript.server or (running.server if running else None),
             client=self._words(transcript.client),
             revision=self._words(transcript.revision),
-            bundle=transcript.identity.bundle,
+            bundle=transcript.bundle,
             ms=None if transcript.seconds is None else milliseconds(transcript.seconds),
             error=self._words(_complaint(transcript)) if verdict in FAULTS else None,
             size=sum(frame[3] for frame in transcript.frames),
@@ -65,7 +65,7 @@ class Describer:
         summary, running = self.summary(transcript), transcript.exchange
         first = message_in(transcript.frames[0])
         target = transcript.target or (running.target if running else None)
-        notes = transcript.notes + (running.notes if running else ())
+        notes = *transcript.notes, *(running.notes if running else ())
         changes = [*_plain_changes(transcript, _name_in(first), target), *notes]
         is_request = first is not None and summary.kind == "request"
         return TrafficDetail(
@@ -103,7 +103,7 @@ def message_in(frame: Frame) -> Message | None:
 
 def verdict_of(transcript: Transcript) -> Verdict:
     """The last round's, unless the client was told something else in the end."""
-    if transcript.seconds is None or transcript.exchange:
+    if transcript.is_running:
         return "running"
     if transcript.ending == "cancelled":
         return "cancelled"

@@ -114,7 +114,7 @@ class _Joiner:
             return None
         try:
             params = plain(own_params(request)) | {"_meta": None}
-            call = transcript.identity.principal, request.method, params
+            call = transcript.principal, request.method, params
             conversation = Conversation()
             if is_later_round(request):
                 key = encode_sorted([call, field(request.params or {}, "requestState", str)])
