@@ -17,7 +17,7 @@ from mcpyard.monitor.replay.checking import Checker, Finding
 from mcpyard.monitor.replay.differences import Comparer, Difference
 from mcpyard.monitor.replay.stand_in import StandIn
 from mcpyard.monitor.replay.trace_file import read_trace
-from mcpyard.server.serving import run
+from mcpyard.server.serving import OnHttp, run
 from mcpyard.transport import loop
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import encode, plain
@@ -74,7 +74,8 @@ def serve(
     """Stand in for the traced server, on stdio unless given a port."""
     log_to_stderr()
     stand_in = StandIn(read_trace(file), Comparer(ignored, ignored_texts))
-    run(printable(file.name), stand_in.serving, port, "127.0.0.1", ())
+    http = None if port is None else OnHttp("127.0.0.1", port, (), None, None, None)
+    run(printable(file.name), stand_in.serving, http)
 
 
 @replay.command()

@@ -45,7 +45,7 @@ def own_params(request: Message) -> Fields:
     return params
 
 
-class Step(Struct, omit_defaults=True, forbid_unknown_fields=True):
+class TracedStep(Struct, omit_defaults=True, forbid_unknown_fields=True):
     """A notification or a question that came during a call."""
 
     method: str
@@ -63,11 +63,11 @@ class Conversation:
     def __init__(self) -> None:
         self.method: str | None = None
         self.params: Fields = {}
-        self.steps: list[Step] = []
+        self.steps: list[TracedStep] = []
         self.result: Fields | None = None
         self.error: ErrorObject | None = None
         self._awaited: dict[RequestId | None, str] = {}  # The methods of the requests sent.
-        self._questions: dict[object, Step] = {}  # By key, or by ("id", its id).
+        self._questions: dict[object, TracedStep] = {}  # By key, or by ("id", its id).
 
     def from_caller(self, message: Message) -> None:
         """Raises MCPError, like `from_callee`, if the message does not follow the protocol."""
@@ -110,9 +110,9 @@ class Conversation:
         is_retired = error.code == words.OLD_RESOURCE_NOT_FOUND
         self.error = replace(error, code=INVALID_PARAMS) if is_retired else error
 
-    def _step(self, method: str, params: Fields | None) -> Step:
+    def _step(self, method: str, params: Fields | None) -> TracedStep:
         own = {key: value for key, value in (params or {}).items() if key not in _OF_ONE_LEG}
-        self.steps.append(Step(method, plain(own)))
+        self.steps.append(TracedStep(method, plain(own)))
         return self.steps[-1]
 
     def _question(self, key: object, method: str, params: Fields | None) -> None:

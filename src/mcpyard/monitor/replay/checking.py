@@ -13,7 +13,7 @@ from mcpyard.client.client import Client
 from mcpyard.core.call import Call, Question, Result
 from mcpyard.core.masking import MASK, Masker, is_secret_name
 from mcpyard.core.paging import read_list
-from mcpyard.era.transcripts import Step, answer_today, as_both_have_it, bare_result
+from mcpyard.era.transcripts import TracedStep, answer_today, as_both_have_it, bare_result
 from mcpyard.monitor.replay.differences import Comparer, Difference
 from mcpyard.monitor.replay.trace_file import Trace, TracedCall
 from mcpyard.wire import methods
@@ -41,7 +41,7 @@ class Checker:
         self._allowed = allowed
         self._read_only: set[str] = set()
         self._current: TracedCall | None = None
-        self._asked: list[Step] = []
+        self._asked: list[TracedStep] = []
         # What the live server says ends up in a CI log.
         self._masker = Masker(value for name, value in os.environ.items() if is_secret_name(name))
 
@@ -117,7 +117,7 @@ class Checker:
     def _recorded_answer(self, method: str, params: Fields) -> Fields | None:
         """Only for the same question, so that a yes is never given to something else."""
         call, position = self._current, len(self._asked)
-        self._asked.append(asked := Step(method, params))
+        self._asked.append(asked := TracedStep(method, params))
         questions = [step for step in call.steps if step.is_question] if call else []
         if call is None or position >= len(questions):
             return None
@@ -129,7 +129,7 @@ class Checker:
         return answer_today(call.revision, Question(method, params), step.answer)
 
 
-def _gist(question: Step) -> Fields:
+def _gist(question: TracedStep) -> Fields:
     """What every revision says alike."""
     params = question.params
     if question.method == methods.SAMPLE:

@@ -11,7 +11,13 @@ from mcpyard.core.call import OWNER
 from mcpyard.core.faults import NotFound
 from mcpyard.core.masking import Masker
 from mcpyard.core.transcript import Frame, Transcript
-from mcpyard.era.transcripts import Conversation, Step, is_later_round, is_replayable, own_params
+from mcpyard.era.transcripts import (
+    Conversation,
+    TracedStep,
+    is_later_round,
+    is_replayable,
+    own_params,
+)
 from mcpyard.hub.hub import Hub
 from mcpyard.monitor.describing import is_cut, message_in
 from mcpyard.monitor.reading import Reader
@@ -162,7 +168,7 @@ def _traced(conversation: Conversation, revision: str | None, masker: Masker) ->
     if error:
         error = replace(error, message=masker.text(error.message), data=masker.value(error.data))
     steps = [
-        Step(
+        TracedStep(
             step.method,
             _masked_texts(step.params, masker) if step.is_question else masker.value(step.params),
             masker.value(step.answer),

@@ -12,7 +12,7 @@ from mcpyard.core.masking import Masker
 from mcpyard.core.sealing import Sealer
 from mcpyard.core.subscriptions import Broadcast, Interests
 from mcpyard.era.inbound.service import Service
-from mcpyard.era.transcripts import Step
+from mcpyard.era.transcripts import TracedStep
 from mcpyard.monitor.replay.differences import Comparer
 from mcpyard.monitor.replay.trace_file import Trace, TracedCall, name_of
 from mcpyard.version import VERSION
@@ -141,11 +141,11 @@ def _key(answered: int) -> str:
     return f"question-{answered + 1}"
 
 
-def _questions(call: TracedCall) -> list[Step]:
+def _questions(call: TracedCall) -> list[TracedStep]:
     return [step for step in call.steps if step.is_question]
 
 
-def _is_wanted(call: Call, step: Step) -> bool:
+def _is_wanted(call: Call, step: TracedStep) -> bool:
     return step.method != methods.LOG or call.wants_log(field(step.params, "level", str, "info"))
 
 

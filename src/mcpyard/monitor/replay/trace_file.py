@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from mcpyard.config.documents import decoded, read_bytes
 from mcpyard.core.faults import Invalid, converted, parsed
-from mcpyard.era.transcripts import Step
+from mcpyard.era.transcripts import TracedStep
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.headers import NAME_FIELDS
 from mcpyard.wire.jsonrpc import ErrorObject
@@ -38,7 +38,7 @@ class TracedCall(_Line, tag="call"):
 
     method: str
     params: dict[str, Any] = {}
-    steps: list[Step] = []
+    steps: list[TracedStep] = []
     result: dict[str, Any] | None = None
     error: ErrorObject | None = None
     revision: str | None = None
