@@ -31,6 +31,7 @@ def account(user: str, password: str = "") -> dict:
 @dataclass
 class Consent:
     wrapped: bool
+    card: str = "none"
 
 
 @server.tool

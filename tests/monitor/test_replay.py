@@ -150,6 +150,18 @@ def test_a_trace_of_the_hub_is_checked_against_the_hub(hub, traces):
     assert get(hub, "/api/traffic", client="mcpyard", name="*order")["exchanges"]
 
 
+async def test_what_holds_only_in_a_bundle_is_saved_and_checked_with_that_bundle(hub, tmp_path):
+    async with hub.client("/mcp/sought", name="seeker") as client:
+        await client.call_tool("call_tool", {"name": "old__add", "arguments": {"a": 1}})
+        with pytest.raises(MCPError, match="Unknown tool"):
+            await client.call_tool("new__echo", {"text": "outside"})
+    env, save = os.environ | hub.env, ["trace", "--client", "seeker", "--save", tmp_path / "t"]
+    assert mcpyard(*save, env=env).stderr.count("Save it with --bundle sought") == 2
+    assert "2 calls" in mcpyard(*save, "--bundle", "sought", env=env).stderr
+    done = mcpyard("replay", "check", tmp_path / "t", "--allow", "*", env=env)
+    assert (done.returncode, "same      tools/call call_tool" in done.stdout) == (0, True)
+
+
 @pytest.fixture(scope="module")
 def shop_trace(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shop")
@@ -213,6 +225,14 @@ def test_a_changed_server_fails_and_a_changed_question_gets_no_yes(shop_trace, t
     assert not (tmp_path / "ledger").exists()
 
 
+def test_a_recorded_answer_is_given_as_it_was_without_defaults(shop_trace, tmp_path):
+    start, *_, buying = shop_trace.read_text().splitlines()
+    assert '"card":"none",' in buying
+    (tmp_path / "t").write_text(start + "\n" + buying.replace('"card":"none",', ""))
+    done = check(tmp_path / "t", tmp_path / "ledger", "--allow", "buy", MCPYARD_TRACE="1")
+    assert (done.returncode, '"content":{"wrapped":true}' in done.stderr) == (0, True)
+
+
 def test_a_check_that_compares_no_call_does_not_pass(shop_trace, tmp_path):
     lines = shop_trace.read_text().splitlines()
     (tmp_path / "buying").write_text(f"{lines[0]}\n{lines[-1]}")
@@ -220,9 +240,9 @@ def test_a_check_that_compares_no_call_does_not_pass(shop_trace, tmp_path):
     assert (done.returncode, "Every call was skipped" in done.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_trace_that_an_editor_saved_again_reads_the_same(shop_trace, tmp_path, encoding):
-    text = shop_trace.read_text().replace("\n", "\r\n\r\n")
+@pytest.mark.parametrize(("encoding", "ending"), [("utf-8-sig", "\r"), ("utf-16", "\r\n\r\n")])
+def test_a_trace_that_an_editor_saved_again_reads_the_same(shop_trace, tmp_path, encoding, ending):
+    text = shop_trace.read_text().replace("\n", ending)
     (tmp_path / "again").write_bytes(text.encode(encoding))
     assert read_trace(tmp_path / "again") == read_trace(shop_trace)
 
@@ -239,6 +259,7 @@ START = '{"type":"mcpyard-trace","version":1}\n'
         (START + '\n{"type":"call","method":"x","resu', "line 3: This cannot be read as JSON"),
         (START + '{"type":"call","method":"x"}', "line 2: a call has either"),
         (START + '{"type":"call","method":"x","reslt":{}}', "line 2: reslt"),
+        ('{"type":"mcpyard-trace","version":"1"}', "line 1: version: Expected `int`"),
         (START + START, "line 2: a second trace"),
     ],
 )

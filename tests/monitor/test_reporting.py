@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.monitor.watching import latest, opened
 from tests.support.programs import AUTH, TOKEN
 from tests.support.tokens import bearer, new_token
-from tests.support.wire import Http, stateless, tool
+from tests.support.wire import Http, request, stateless, tool
 
 TRACE_ID, PARENT_ID = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 CONTEXT = {"traceparent": f"00-{TRACE_ID}-{PARENT_ID}-01", "tracestate": "a=b", "baggage": "c=d"}
@@ -56,6 +56,8 @@ def test_nothing_that_a_client_makes_up_becomes_a_label(hub):
         http.ask(stateless("tools/call", tool("new__invented")))
         http.ask(stateless("resources/read", {"uri": "kitchen://invented"}))
         http.ask(stateless("new__invented/method"))
+        http.handshake(name="plain")
+        http.ask(request("tools/call", tool("hub__read_resource", uri="kitchen://invented")))
     found = samples(hub)
     assert "invented" not in str(found)
     assert value(found, "mcpyard_requests_total", method="(other)") >= 1
@@ -111,8 +113,8 @@ def test_spans_carry_the_trace_from_client_to_server(start_hub, collector, by_va
     meta = forwarded_meta(hub)
     hub.stop()
 
-    [(path, request)] = collector.posts
-    [batch] = request.resource_spans
+    [(path, posted)] = collector.posts
+    [batch] = posted.resource_spans
     resource = {a.key: a.value.string_value for a in batch.resource.attributes}
     assert (path, resource["service.name"]) == ("/v1/traces", "ours" if by_variable else "mcpyard")
     refused, inner, outer = batch.scope_spans[0].spans
@@ -128,7 +130,7 @@ def test_spans_carry_the_trace_from_client_to_server(start_hub, collector, by_va
         2,
         "-32602",
     )
-    assert TOKEN not in str(request)
+    assert TOKEN not in str(posted)
 
 
 def test_a_missing_extra_gives_the_command_that_installs_it(start_hub, collector, tmp_path):

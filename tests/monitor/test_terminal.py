@@ -43,6 +43,11 @@ def test_trace_shows_both_legs_and_lets_no_text_steer_the_terminal(hub):
     assert not [text for text in ("\x1b", "\x9b", SECRET) if text in shown]
 
 
+def test_trace_says_so_when_nothing_matches(hub):
+    done = trace(hub, "--no-follow", "--server", "typo")
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "No exchange matches.\n")
+
+
 def test_a_trace_is_saved_until_interrupted(hub, tmp_path):
     argv = [*MCPYARD, "trace", "--save", tmp_path / "t", "--follow", "-n", "0", "--errors"]
     with subprocess.Popen(argv, env=os.environ | hub.env, stderr=subprocess.PIPE) as saving:
@@ -75,14 +80,16 @@ def test_what_cannot_be_read_is_shown_as_it_came(hub):
 
 
 def test_a_server_logs_its_wire_when_asked(tmp_path):
-    env = os.environ | {"MCPYARD_TRACE": "1", "OVEN_API_KEY": SECRET}
+    env = os.environ | {"MCPYARD_TRACE": "1", "OVEN_API_KEY": SECRET, "PWD": "/home/cook"}
     with (tmp_path / "log").open("w") as log, Pipe(kitchen_command(), env=env, stderr=log) as pipe:
         pipe.handshake()
-        pipe.ask(request("tools/call", tool("echo", text=SECRET), id=2))
+        pipe.ask(request("tools/call", tool("echo", text=f"{SECRET} in /home/cook"), id=2))
     lines = [line.split(" ", 3)[1:] for line in (tmp_path / "log").read_text().splitlines()]
     assert [arrow for _, arrow, _ in lines] == ["->", "<-", "->", "->", "<-"]
-    assert json.loads(lines[3][2]) == request("tools/call", tool("echo", text="***"), id=2)
-    assert json.loads(lines[4][2])["result"]["content"][0]["text"] == "***"
+    assert json.loads(lines[3][2]) == request(
+        "tools/call", tool("echo", text="*** in /home/cook"), id=2
+    )
+    assert json.loads(lines[4][2])["result"]["content"][0]["text"] == "*** in /home/cook"
 
 
 async def test_a_client_logs_its_wire_only_when_asked(monkeypatch, capsys):

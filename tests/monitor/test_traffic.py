@@ -79,6 +79,35 @@ async def test_each_round_of_a_stateless_client_is_an_exchange(hub):
 
 
 @pytest.mark.parametrize(
+    ("path", "name", "arguments", "method", "target"),
+    [
+        ("/sought", "call_tool", {"name": "old__add", "arguments": {"a": 1}}, "tools/call", "add"),
+        ("", "hub__read_resource", {"uri": "kitchen://note"}, "resources/read", "kitchen://note"),
+        (
+            "",
+            "hub__get_prompt",
+            {"name": "old__recipe", "arguments": {"dish": "pie"}},
+            "prompts/get",
+            "recipe",
+        ),
+    ],
+)
+async def test_a_call_by_a_tool_of_the_hub_shows_both_legs(
+    hub, path, name, arguments, method, target
+):
+    async with hub.client(f"/mcp{path}", name="plain") as client:
+        assert not (await client.call_tool(name, arguments)).is_error
+    detail = latest(hub, name=target)
+    assert timeline(detail) == [
+        ("fromClient", "tools/call"),
+        ("toServer", method),
+        ("fromServer", "result"),
+        ("toClient", "result"),
+    ]
+    assert detail["changes"][0] == f"{name} led to {target} at its server."
+
+
+@pytest.mark.parametrize(
     ("call", "verdict", "error"),
     [
         (tool("new__fail"), "error", "Burnt."),

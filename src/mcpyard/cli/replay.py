@@ -7,16 +7,19 @@ from collections.abc import Callable
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import quote
 
 import click
 from msgspec import UNSET
 
 from mcpyard.cli.reaching import Reach, server_options
 from mcpyard.cli.terminal import log_to_stderr, printable, show, show_json
+from mcpyard.config.home import Home
+from mcpyard.config.running import running_hub
 from mcpyard.monitor.replay.checking import Checker, Finding
 from mcpyard.monitor.replay.differences import Comparer, Difference
 from mcpyard.monitor.replay.stand_in import StandIn
-from mcpyard.monitor.replay.trace_file import read_trace
+from mcpyard.monitor.replay.trace_file import TracedServer, read_trace
 from mcpyard.server.serving import OnHttp, run
 from mcpyard.transport import loop
 from mcpyard.wire.errors import MCPError
@@ -103,8 +106,7 @@ def check(
     log_to_stderr(verbose=reach.verbose)
     try:
         trace = read_trace(file)
-        if reach.server is None and (part := trace.server.server or trace.server.bundle):
-            raise MCPError(f"This is a trace of {part} alone. Say where that is with --server.")
+        reach.server = reach.server or _origin_of(trace.server)
         findings = loop.run(
             _check(Checker(trace, Comparer(ignored, ignored_texts), allowed), reach)
         )
@@ -120,6 +122,17 @@ def check(
         sys.exit(1)
     if trace.calls and counts["skipped"] == len(trace.calls):
         raise _CannotCompare("Every call was skipped, so only the lists were compared.")
+
+
+def _origin_of(traced: TracedServer) -> str | None:
+    """Where a trace is checked unless the user says. None is the running hub."""
+    if traced.server:
+        raise MCPError(
+            f"This is a trace of {traced.server} alone. Give its command or URL with --server."
+        )
+    if traced.bundle and (hub := running_hub(Home.find())):
+        return f"{hub.origin}/mcp/{quote(traced.bundle, safe='')}"
+    return None
 
 
 async def _check(checker: Checker, reach: Reach) -> list[Finding]:

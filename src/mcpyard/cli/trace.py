@@ -83,11 +83,17 @@ def trace(
         return
     with suppress(KeyboardInterrupt):
         if full:
+            line = None
             for line in _stream("/export", query | {"follow": follow}):
                 _show_detail(msgspec.convert(line, TrafficDetail), as_json)
+            if line is None and not follow:
+                _say_none(follow)
         else:
-            for line in _stream("/live" if follow else "", query):
-                _show_page(msgspec.convert(line, TrafficPage), as_json)
+            for number, line in enumerate(_stream("/live" if follow else "", query)):
+                page = msgspec.convert(line, TrafficPage)
+                _show_page(page, as_json)
+                if not (number or page.exchanges):
+                    _say_none(follow)
         if follow:
             say("The hub has stopped.")
 
@@ -152,6 +158,10 @@ def _show_detail(detail: TrafficDetail, as_json: bool) -> None:
         lines.append(f"    {detail.dropped} messages from the middle were not kept.")
     for line in [*lines, *(f"    * {change}" for change in detail.changes), ""]:
         show(line.replace("\n", " "))
+
+
+def _say_none(follow: bool) -> None:
+    say("Waiting for traffic. Press Ctrl-C to finish." if follow else "No exchange matches.")
 
 
 def _say_missed(count: int) -> None:

@@ -25,6 +25,7 @@ class Exchange(Struct):
     outcome: Outcome | MCPError | None = None
     server: str | None = None  # The key of the server that it was resolved to.
     target: str | None = None  # That server's own name for the tool, prompt or resource.
+    stands_for: str | None = None  # The method that it came to, if it calls one of the hub's tools.
     forwarded: Call | None = None  # As the server was sent it.
     forwarded_after: float = 0.0
     answered_after: float = 0.0

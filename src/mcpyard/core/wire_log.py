@@ -34,15 +34,20 @@ def masked_message(masker: "Masker", data: bytes) -> tuple[str, bool]:
     return (text, False) if masked == compact.decode() else (masked, True)
 
 
+def environment_masker() -> "Masker":
+    from mcpyard.core.masking import Masker, is_secret_name
+
+    names = os.environ.keys() - {"PWD"}  # Here it is the working directory, and no password.
+    return Masker(os.environ[name] for name in names if is_secret_name(name))
+
+
 def wire_log(
     redact: Callable[[str], str] = str, masker: Callable[[], "Masker"] | None = None
 ) -> Echo | None:
     """None unless it is asked for. By default, the secrets to look for are the environment's."""
     if os.environ.get(TRACE_VARIABLE, "").strip().lower() in ("", "0", "false", "no", "off"):
         return None
-    from mcpyard.core.masking import Masker, is_secret_name
-
-    own = Masker(value for name, value in os.environ.items() if is_secret_name(name))
+    own = environment_masker()
 
     def echo(peer: str, data: bytes) -> None:
         text = redact(masked_message(masker() if masker else own, data)[0])

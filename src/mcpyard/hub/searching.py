@@ -1,6 +1,6 @@
 """A bundle with `"search": true`: two tools that stand for all of its others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec import Raw
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from mcpyard.core.call import Call, Handler, Outcome, Result, result_of, tool_error
 from mcpyard.hub.finding import ToolSearch
 from mcpyard.hub.fitting.arguments import ArgumentCheck, UnfitArguments
+from mcpyard.hub.view import View
 from mcpyard.hub.workspace import Window
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError
 from mcpyard.wire.fields import Fields, RawFields, encode, field, present, required
@@ -56,6 +57,22 @@ _DEFINITIONS: list[Fields] = [
 ]
 
 
+def search_list(view: View, definitions: Mapping[str, Fields]) -> list[Fields]:
+    """What such a bundle lists: the two tools, its pinned ones, and any of the hub's own."""
+    patterns = view.selection.pinned if view.selection else []
+    offers = view.offers[TOOLS]
+    beside = [
+        definition
+        for name, definition in definitions.items()
+        if name not in _CHECKS
+        and (
+            name not in offers
+            or any(p.matches(offers[name].key, offers[name].name) for p in patterns)
+        )
+    ]
+    return [*_DEFINITIONS, *beside]
+
+
 class Searching:
     """Stands in front of `inner`, so a call through it meets all that any other call does."""
 
@@ -91,18 +108,7 @@ class Searching:
     async def _list(self, call: Call) -> Result:
         definitions, view = await self._listed(call), self._window.view
         self._engine().prepare(view.searchable)
-        patterns = view.selection.pinned if view.selection else []
-        offers = view.offers[TOOLS]
-        beside = [
-            definition
-            for name, definition in definitions.items()
-            if name not in _CHECKS
-            and (
-                name not in offers
-                or any(p.matches(offers[name].key, offers[name].name) for p in patterns)
-            )
-        ]
-        return {TOOLS.key: [*_DEFINITIONS, *beside]}
+        return {TOOLS.key: search_list(view, definitions)}
 
     async def _find(self, call: Call, arguments: Fields) -> Result:
         definitions = await self._listed(call)

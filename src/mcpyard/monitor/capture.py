@@ -16,7 +16,7 @@ from mcpyard.wire.jsonrpc import encode_error, encode_request, encode_result
 from mcpyard.wire.methods import LISTEN
 
 _MAX_LINGERING = 1000
-_GATHER_SECONDS = 0.1
+GATHER_SECONDS = 0.1
 _PACKED_BYTES = 16 * 1024
 LONGEST_TARGET = 2048
 
@@ -44,7 +44,7 @@ class Follower:
 
     async def news(self) -> list[int]:
         await self.woken.wait()
-        await asyncio.sleep(_GATHER_SECONDS)  # Most calls then are told once, and with others.
+        await asyncio.sleep(GATHER_SECONDS)  # Most calls then are told once, and with others.
         self.woken.clear()
         news, self._news = self._news, set()
         return sorted(news)
@@ -91,6 +91,13 @@ class Capture(Tap):
             return self._lingering.get(number)
         kept = self._slots[number % MAX_KEPT]
         return Transcript(*_unpack(kept)) if isinstance(kept, bytes) else kept
+
+    def running(self, number: int) -> Transcript | None:
+        """Of those in the ring. Unlike `find`, it unpacks nothing."""
+        kept = self._slots[number % MAX_KEPT]
+        if isinstance(kept, Transcript) and kept.number == number and kept.is_running:
+            return kept
+        return None
 
     @contextmanager
     def followed(self) -> Iterator[Follower]:

@@ -8,6 +8,8 @@ from mcpyard.core.masking import Masker
 from mcpyard.core.transcript import Frame, Transcript
 from mcpyard.core.wire_log import masked_message
 from mcpyard.era.transcripts import own_params
+from mcpyard.hub.fitting.helpers import GET_PROMPT, READ_RESOURCE
+from mcpyard.hub.searching import CALL
 from mcpyard.monitor.capture import LONGEST_TARGET
 from mcpyard.monitor.traffic import (
     FAULTS,
@@ -61,10 +63,13 @@ class Describer:
             exchange_id=running.id if running else transcript.exchange_id,
         )
 
+    def target(self, transcript: Transcript) -> str | None:
+        return self._words(target_of(transcript))
+
     def detail(self, transcript: Transcript) -> TrafficDetail:
         summary, running = self.summary(transcript), transcript.exchange
         first = message_in(transcript.frames[0])
-        target = transcript.target or (running.target if running else None)
+        target = target_of(transcript)
         notes = *transcript.notes, *(running.notes if running else ())
         changes = [*_plain_changes(transcript, _name_in(first), target), *notes]
         is_request = first is not None and summary.kind == "request"
@@ -99,6 +104,10 @@ def is_cut(frame: Frame) -> bool:
 def message_in(frame: Frame) -> Message | None:
     message = decode(frame[2])
     return None if isinstance(message, Malformed | list) else message
+
+
+def target_of(transcript: Transcript) -> str | None:
+    return transcript.target or (transcript.exchange.target if transcript.exchange else None)
 
 
 def verdict_of(transcript: Transcript) -> Verdict:
@@ -153,7 +162,8 @@ def _plain_changes(transcript: Transcript, name: Any, target: str | None) -> lis
     """Those that show from the two legs alone."""
     changes = []
     if isinstance(name, str) and target and name[:LONGEST_TARGET] != target[:LONGEST_TARGET]:
-        changes.append(f"{name} is called {target} at its server.")
+        is_helper = name in (CALL, GET_PROMPT, READ_RESOURCE)
+        changes.append(f"{name} {'led to' if is_helper else 'is called'} {target} at its server.")
     if transcript.revision and transcript.server_revision not in (None, transcript.revision):
         revisions = f"{transcript.revision} and the server's {transcript.server_revision}"
         changes.append(f"Translated between the client's revision {revisions}.")

@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
+from time import perf_counter
 
 from msgspec.structs import replace
 
 from mcpyard.core.faults import Conflict, NotFound
 from mcpyard.core.masking import Masker
 from mcpyard.core.transcript import Transcript
-from mcpyard.monitor.capture import Capture, Follower
+from mcpyard.monitor.capture import GATHER_SECONDS, Capture, Follower
 from mcpyard.monitor.describing import Describer
 from mcpyard.monitor.traffic import (
     NOT_CAPTURING,
@@ -97,10 +98,21 @@ class Reader:
             found, _ = await self._find(self._capture.numbers(), wanted, wanted.limit, follower)
             yield found, 0
             while True:
-                news = await follower.news()
+                news = self._ripe(await follower.news(), follower)
                 found, gone = await self._find(news, wanted, len(news), follower)
                 missed, follower.missed = follower.missed + gone, 0
                 yield found, missed
+
+    def _ripe(self, news: list[int], follower: Follower) -> list[int]:
+        """One that has only just begun waits for the next batch, by when most have ended."""
+        ripe, just_now = [], perf_counter() - GATHER_SECONDS
+        for number in news:
+            running = self._capture.running(number)
+            if running and running.tick > just_now:
+                follower.note(number)
+            else:
+                ripe.append(number)
+        return ripe
 
     async def _find(
         self,
@@ -119,7 +131,7 @@ class Reader:
                 follower.forget(number)  # It is read as it is now, which makes that old news.
             if transcript := self._capture.find(number):
                 summary = describer.summary(transcript)
-                if wanted.admits(summary):
+                if wanted.admits(summary, wanted.name and describer.target(transcript)):
                     found.append((transcript, summary))
             else:
                 gone += 1

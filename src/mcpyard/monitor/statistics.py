@@ -120,7 +120,8 @@ class Statistics:
         self._slot = self._slot_ends = 0
 
     def count(self, exchange: Exchange) -> None:
-        method, seconds, verdict = exchange.call.method, exchange.seconds, exchange.verdict
+        method = exchange.stands_for or exchange.call.method
+        seconds, verdict = exchange.seconds, exchange.verdict
         if not self._slot <= (now := time()) < self._slot_ends:
             self._fold()
             step = self._histories[0].step

@@ -72,7 +72,7 @@ class TrafficFilter(Struct, rename="camel", omit_defaults=True, forbid_unknown_f
     """Each text is a pattern, in which * stands for anything."""
 
     server: str | None = None
-    name: str | None = None
+    name: str | None = None  # As the client named it, or as its server does.
     method: str | None = None
     client: str | None = None
     principal: str | None = None
@@ -81,13 +81,13 @@ class TrafficFilter(Struct, rename="camel", omit_defaults=True, forbid_unknown_f
     errors: bool = False  # Only those that went wrong.
     limit: Annotated[int, Meta(ge=0, le=MAX_KEPT)] = MAX_KEPT  # The latest of those that are kept.
 
-    def admits(self, summary: TrafficSummary) -> bool:
+    def admits(self, summary: TrafficSummary, target: str | None) -> bool:
         if self.errors and summary.verdict not in FAULTS:
             return False
         return (
             self.verdict in (None, summary.verdict)
             and _matches(summary.server, self.server)
-            and _matches(summary.name, self.name)
+            and (_matches(summary.name, self.name) or _matches(target, self.name))
             and _matches(summary.method, self.method)
             and _matches(summary.bundle, self.bundle)
             and _matches(summary.principal, self.principal)

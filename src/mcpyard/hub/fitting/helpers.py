@@ -75,6 +75,8 @@ async def browse(handler: Handler, call: Call, name: str, arguments: Fields) -> 
             "content": [_text(encode({key: page[key] for key, page in pages.items()}).decode())]
         }
     method = methods.READ_RESOURCE if name == READ_RESOURCE else methods.GET_PROMPT
+    if call.exchange:
+        call.exchange.stands_for = method
     outcome = await handler(replace(call, method=method, params=arguments, param_headers=None))
     if not isinstance(outcome, dict):
         return outcome

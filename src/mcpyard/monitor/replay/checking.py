@@ -1,6 +1,5 @@
 """Running a trace against a live server, to see what has changed."""
 
-import os
 from collections.abc import AsyncIterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, Literal
@@ -11,8 +10,9 @@ from msgspec.structs import replace
 from mcpyard.client.answering import typed
 from mcpyard.client.client import Client
 from mcpyard.core.call import Call, Question, Result
-from mcpyard.core.masking import MASK, Masker, is_secret_name
+from mcpyard.core.masking import MASK, is_secret_name
 from mcpyard.core.paging import read_list
+from mcpyard.core.wire_log import environment_masker
 from mcpyard.era.transcripts import TracedStep, answer_today, as_both_have_it, bare_result
 from mcpyard.monitor.replay.differences import Comparer, Difference
 from mcpyard.monitor.replay.trace_file import Trace, TracedCall
@@ -43,7 +43,7 @@ class Checker:
         self._current: TracedCall | None = None
         self._asked: list[TracedStep] = []
         # What the live server says ends up in a CI log.
-        self._masker = Masker(value for name, value in os.environ.items() if is_secret_name(name))
+        self._masker = environment_masker()
 
     async def run(self, client: Client) -> AsyncIterator[Finding]:
         for kind in methods.LISTS.values():
@@ -107,6 +107,10 @@ class Checker:
 
     def on_elicit(self, request: ElicitRequest) -> ElicitResult:
         answer = self._recorded_answer(methods.ELICIT, plain(request))
+        # The client would fill in defaults, and so send more than the recorded answer.
+        for schema in (request.requested_schema or {}).get("properties", {}).values():
+            if isinstance(schema, dict):
+                schema.pop("default", None)
         return ElicitResult("decline") if answer is None else typed(answer, ElicitResult)
 
     def on_sample(self, request: SamplingRequest) -> SamplingResult:

@@ -19,6 +19,7 @@ from mcpyard.era.transcripts import (
     own_params,
 )
 from mcpyard.hub.hub import Hub
+from mcpyard.hub.searching import CALL, FIND, search_list
 from mcpyard.monitor.describing import is_cut, message_in
 from mcpyard.monitor.reading import Reader
 from mcpyard.monitor.replay.trace_file import (
@@ -31,7 +32,7 @@ from mcpyard.monitor.replay.trace_file import (
 from mcpyard.monitor.traffic import TrafficFilter
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, encode_sorted, field, plain
-from mcpyard.wire.methods import LISTS
+from mcpyard.wire.methods import CALL_TOOL, LISTS, TOOLS
 from mcpyard.wire.ranges import RANGE_KEY
 
 _MAX_UNFINISHED = 256
@@ -44,7 +45,7 @@ async def trace_lines(
     reader.require_capture()
     offered = await _offered(hub, wanted.server, wanted.bundle)
     yield await asyncio.to_thread(_without_secrets, offered, masker())
-    joiner = _Joiner(of_server=wanted.server is not None)
+    joiner = _Joiner(wanted)
     async with aclosing(reader.ended(wanted, follow=follow)) as transcripts:
         async for transcript in transcripts:
             if isinstance(transcript, int):
@@ -66,6 +67,9 @@ async def _offered(hub: Hub, key: str | None, bundle: str | None) -> TracedServe
         window = workspace.window(None if bundle is None else frozenset([bundle]))
         await window.settle()
         lists = {kind.key: plain(page) for kind, page in window.view.pages.items()}
+        if window.view.selection and window.view.selection.searches:
+            tools = {tool["name"]: tool for tool in lists[TOOLS.key]}
+            lists[TOOLS.key] = search_list(window.view, tools)
         discovery = plain(window.view.discovery)
         return TracedServer(FORMAT_VERSION, None, bundle, lists=lists, **discovery)
     upstream = workspace.upstreams[key]
@@ -104,8 +108,9 @@ def _masked_texts(value: Any, masker: Masker) -> Any:
 class _Joiner:
     """Puts the rounds of a call together, which a stateless client sends as separate requests."""
 
-    def __init__(self, *, of_server: bool) -> None:
-        self._of_server = of_server
+    def __init__(self, wanted: TrafficFilter) -> None:
+        self._of_server = of_server = wanted.server is not None
+        self._of_whole_hub = not of_server and wanted.bundle is None
         self._ways = ("toServer", "fromServer") if of_server else ("fromClient", "toClient")
         self._unfinished: dict[bytes, Conversation] = {}
 
@@ -139,6 +144,10 @@ class _Joiner:
             return None  # It never reached the server.
         if conversation.result is None and conversation.error is None:
             return Untraced(f"{label} has no result: it failed on its way, or became a task.")
+        if self._of_whole_hub and _is_bundles_own(transcript, conversation):
+            return Untraced(
+                f"{label} holds only in its bundle. Save it with --bundle {transcript.bundle}."
+            )
         revision = transcript.server_revision if self._of_server else transcript.revision
         return _traced(conversation, revision, masker)
 
@@ -149,6 +158,13 @@ class _Joiner:
                     conversation.from_caller(message)
                 else:
                     conversation.from_callee(message)
+
+
+def _is_bundles_own(transcript: Transcript, conversation: Conversation) -> bool:
+    """The whole hub has no search tools, and may have what a bundle refused."""
+    is_search = conversation.method == CALL_TOOL and conversation.params.get("name") in (FIND, CALL)
+    is_unresolved = transcript.verdict == "refused" and transcript.server is None
+    return transcript.bundle is not None and (is_search or is_unresolved)
 
 
 def _state_given(frames: list[Frame]) -> str | None:

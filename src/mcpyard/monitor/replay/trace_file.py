@@ -1,5 +1,6 @@
 """The format of a saved trace: JSON Lines, with the server first and then one call a line."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,7 @@ def name_of(method: str, params: dict[str, Any]) -> str:
 def read_trace(path: Path) -> Trace:
     text = decoded(path, read_bytes(path, _MAX_FILE_BYTES))
     # Not `splitlines`, which also splits at characters that JSON allows inside a string.
-    lines = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    lines = [(n, line) for n, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
     _check_start(path, lines[0][1] if lines else "")
     entries: list[TraceLine] = []
     for number, line in lines:
@@ -98,8 +99,8 @@ def _check_start(path: Path, line: str) -> None:
             f"{path} does not begin as a trace does. `mcpyard trace --save` writes one, with one "
             "JSON object on each line."
         )
-    if first.get("version") != FORMAT_VERSION:
+    if type(version := first.get("version")) is int and version != FORMAT_VERSION:
         raise MCPError(
-            f"{path} has version {first.get('version')} of the format, and this mcpyard reads "
+            f"{path} has version {version} of the format, and this mcpyard reads "
             f"version {FORMAT_VERSION}. Upgrade mcpyard, or save the trace again."
         )
