@@ -1,114 +1,125 @@
-"""mcpyard beside its peers: CPU per call, start-up time and memory, as a Markdown table.
+"""mcpyard beside its peers: CPU per call, latency, start-up and memory, as tables and a chart.
 
-The contestants take turns within each round, and the median of the rounds is reported. Every reply
-is checked. Only ratios within one run mean anything.
+The contestants take turns within each round, and every reply is checked. The hub runs with a named
+token, a policy, validation and audit. Only ratios within one run mean anything.
 """
 
 import argparse
-import json
-import shlex
-import subprocess
-import sys
-from contextlib import contextmanager
-from statistics import median
+import asyncio
+import os
+from pathlib import Path
 
-from programs import AUTHORIZATION, HERE, PEERS, RAW_ECHO, SERVERS, entry, free_port, hub, listening
+import report
+from chart import chart
+from load import VERSIONS, LoadError
+from measuring import Effort, all_started, era_for, say, start_times, take_turns
+from programs import HERE
+from scaling import SCALES
+from works import WORKS
 
-OURS = [sys.executable, SERVERS / "echo_ours.py"]
-SDK = [PEERS / "sdk2/bin/python", SERVERS / "echo_sdk.py"]
-
-
-@contextmanager
-def on_stdio(argv):
-    yield ["--stdio", shlex.join(map(str, argv))]
+PAGE = HERE.parent / "docs/benchmarks.md"
 
 
-@contextmanager
-def on_http(argv, before_port=(), after_port=()):
-    port = free_port()
-    with listening([*argv, *before_port, port, *after_port], port) as process:
-        yield ["--url", f"http://127.0.0.1:{port}/mcp", "--pid", process.pid]
+def contestants_of(work):
+    return [work.ours, *(peer for peer, _ in work.peers)]
 
 
-@contextmanager
-def our_hub():
-    with hub({"echo": entry(RAW_ECHO, prefix="")}) as (process, url):
-        yield ["--url", url, "--pid", process.pid, "--header", AUTHORIZATION]
+async def compare(work, eras, effort):
+    matches = []
+    for era in eras:
+        async with all_started(contestants_of(work), era) as entrants:
+            for callers in work.callers:
+                say(f"  {VERSIONS[era]}, {callers} at once")
+                pairs = [(running, work.job) for running in entrants]
+                ours, *others = await take_turns(pairs, callers, effort)
+                for (peer, targets), theirs in zip(work.peers, others, strict=True):
+                    place = work.title, peer.name, era, era_for(peer, era), callers
+                    matches.append(report.Match(*place, ours, theirs, targets.get(callers)))
+    order = [peer.name for peer, _ in work.peers]
+    return sorted(matches, key=lambda match: order.index(match.peer))
 
 
-def mcp_proxy():
-    program = [PEERS / "proxy/bin/mcp-proxy", "--log-level", "WARNING", "--host", "127.0.0.1"]
-    return on_http(program, ["--port"], ["--", *RAW_ECHO])
+async def compare_starts(eras, effort):
+    rows = [["Work", "Program", "Launch to first result, ms", "Over ours", "MB"]]
+    for work in (work for work in WORKS.values() if work.times_start):
+        say(f"  {work.title}")
+        found = await start_times(contestants_of(work))
+        for contestant, (ms, mb) in zip(contestants_of(work), found, strict=True):
+            rows.append([work.title, contestant.name, ms, f"{ms / found[0][0]:.1f}x", mb])
+    return rows
 
 
-BOTH_ERAS = {"legacy": "legacy", "modern": "modern"}
-# For each work: the peer's name, ours and theirs, and the era that the peer takes for each of ours.
-WORKS = {
-    "stdio server": ("mcp 2.4", lambda: on_stdio(OURS), lambda: on_stdio(SDK), BOTH_ERAS),
-    "HTTP server": ("mcp 2.4", lambda: on_http(OURS), lambda: on_http(SDK), BOTH_ERAS),
-    "hub": ("mcp-proxy", our_hub, mcp_proxy, dict.fromkeys(BOTH_ERAS, "legacy")),
+OTHERS = {"start": ("Start-up", compare_starts), **SCALES}
+TITLES = {
+    "conditions": "Conditions",
+    "cpu": "CPU per call",
+    "latency": "Latency and memory",
+    **{name: title for name, (title, _) in OTHERS.items()},
 }
-REVISIONS = {"legacy": "2025-11-25", "modern": "2026-07-28"}
 
 
-def measure(target, era, callers, seconds):
-    words = [
-        *target,
-        "--era",
-        era,
-        "--concurrency",
-        callers,
-        "--calls",
-        20_000,
-        "--seconds",
-        seconds,
-    ]
-    command = [sys.executable, HERE / "load.py", *map(str, words)]
-    report = json.loads(subprocess.run(command, capture_output=True, text=True).stdout)
-    if "error" in report:
-        raise SystemExit(f"{shlex.join(map(str, words))}: {report['error']}")
-    return report
+async def run(chosen, eras, effort, folder):
+    """Gives the sections by name, and the matches."""
+    sections, matches = {"conditions": report.conditions(effort, os.getloadavg()[0])}, []
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, name in enumerate(chosen, 1):
+        say(f"[{number}/{len(chosen)}] {WORKS[name].title if name in WORKS else TITLES[name]}")
+        if name in WORKS:
+            matches += await compare(WORKS[name], eras, effort)
+            sections |= {"cpu": report.cpu_table(matches), "latency": report.latency_table(matches)}
+            (folder / "benchmarks.svg").write_text(chart(matches), encoding="utf-8")
+        else:
+            sections[name] = report.table(await OTHERS[name][1](eras, effort))
+        # After each part, so that a failure late in a long run loses nothing.
+        (folder / "benchmarks.md").write_text(titled(sections), encoding="utf-8")
+    return sections, matches
 
 
-def medians(reports):
-    numbers = [key for key, value in reports[0].items() if isinstance(value, int | float)]
-    return {key: median(report[key] for report in reports) for key in numbers}
+def titled(sections):
+    return "\n".join(f"## {TITLES[name]}\n\n{text}" for name, text in sections.items())
+
+
+def read_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=[*WORKS, *OTHERS], nargs="+", action="extend")
+    parser.add_argument("--era", choices=list(VERSIONS), action="append")
+    parser.add_argument("--rounds", type=int, default=6, help="after one that warms up")
+    parser.add_argument("--seconds", type=float, default=0.3, help="of each turn")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=HERE.parent / "build",
+        help="the folder for benchmarks.md and benchmarks.svg (default: build)",
+    )
+    parser.add_argument(
+        "--publish", action="store_true", help="also rewrite the tables and the chart in docs"
+    )
+    options = parser.parse_args()
+    if options.rounds < 1 or options.seconds <= 0:
+        parser.error("--rounds and --seconds must be above 0")
+    if options.publish and (options.only or options.era):
+        parser.error("--publish needs a whole run, so leave out --only and --era")
+    return options
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=list(WORKS), action="append")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=2, help="of each measurement")
-    options = parser.parse_args()
-    print(
-        "| Work | Revision | Callers | Ours, µs | Peer | Peer, µs | Ratio | Ours, MB | Peer, MB |"
-    )
-    print("|---|---|--:|--:|---|--:|--:|--:|--:|")
-    starts = []
-    for work in options.only or WORKS:
-        peer, start_ours, start_theirs, eras = WORKS[work]
-        with start_ours() as our_target, start_theirs() as their_target:
-            for era, callers in [(era, callers) for era in eras for callers in (1, 32)]:
-                print(f"Measuring: {work}, {REVISIONS[era]}, {callers} at once", file=sys.stderr)
-                contestants = (our_target, era), (their_target, eras[era])
-                rounds = [
-                    [measure(*contestant, callers, options.seconds) for contestant in contestants]
-                    for _ in range(options.rounds)
-                ]
-                ours, theirs = (medians(reports) for reports in zip(*rounds, strict=True))
-                mine, other = ours["cpu_us_per_call"], theirs["cpu_us_per_call"]
-                print(
-                    f"| {work} | {REVISIONS[era]} | {callers} | {mine:.0f} | {peer} | {other:.0f} "
-                    f"| {other / mine:.1f}x | {ours['rss_mb']:.0f} | {theirs['rss_mb']:.0f} |",
-                    flush=True,
-                )
-                if "startup_ms" in ours:
-                    starts.append((ours["startup_ms"], theirs["startup_ms"]))
-    if starts:
-        mine, other = map(median, zip(*starts, strict=True))
-        times = f"{mine:.0f} ms against {other:.0f} ms, {other / mine:.1f}x"
-        print(f"\nFrom launch to the first tools/list on stdio: {times}.")
+    options = read_options()
+    chosen, eras = options.only or [*WORKS, *OTHERS], options.era or list(VERSIONS)
+    effort = Effort(options.rounds, options.seconds)
+    if options.publish:  # A missing marker is better found before the run than after it.
+        report.filled_in(PAGE, dict.fromkeys(TITLES, ""))
+    try:
+        sections, matches = asyncio.run(run(chosen, eras, effort, options.out))
+    except FileNotFoundError as error:
+        raise SystemExit(f"{error}. Are the peers installed (`make peers`)?") from None
+    except (LoadError, OSError, EOFError) as error:
+        raise SystemExit(f"That measurement failed: {error!r}") from None
+    print(titled(sections), end="")
+    if options.publish:
+        PAGE.write_text(report.filled_in(PAGE, sections), encoding="utf-8")
+        PAGE.with_suffix(".svg").write_text(chart(matches), encoding="utf-8")
+    missed = sum(match.falls_short for match in matches)
+    say(f"Written to {PAGE.parent if options.publish else options.out}. Targets missed: {missed}.")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ SERVERS = HERE / "servers"
 RAW_ECHO = [sys.executable, "-S", str(SERVERS / "echo_raw.py")]
 TOKEN = "benchmark"
 AUTHORIZATION = f"Authorization: Bearer {TOKEN}"
+# The peers were compiled when they were installed, so a checkout must be allowed the same.
+ENVIRONMENT = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
 
 
 def free_port():
@@ -31,14 +33,14 @@ def entry(argv, **keys):
 def listening(argv, port, env=None):
     """Yields the process, once it takes connections."""
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(list(map(str, argv)), env=os.environ | (env or {}), **quiet) as process:
+    with subprocess.Popen(list(map(str, argv)), env=ENVIRONMENT | (env or {}), **quiet) as process:
         try:
             deadline = time.monotonic() + 60
             while process.poll() is None and time.monotonic() < deadline:
                 with socket.socket() as probe:
                     if probe.connect_ex(("127.0.0.1", port)) == 0:
                         break
-                time.sleep(0.05)
+                time.sleep(0.005)
             else:
                 raise SystemExit(f"{argv} did not start. Are the peers installed (`make peers`)?")
             yield process

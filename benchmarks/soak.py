@@ -45,7 +45,8 @@ async def call(client, key, text):
     """Says how it ended. Every client counts its ids from 1, so that they collide."""
     try:
         params = {"name": f"{key}__echo", "arguments": {"text": text}}
-        result = await asyncio.wait_for(client.request("tools/call", params), CALL_SECONDS)
+        async with asyncio.timeout(CALL_SECONDS):
+            result = await client.request("tools/call", params)
     except TimeoutError:
         return "unanswered"
     except LoadError as error:

@@ -7,7 +7,7 @@ from mcp.server import MCPServer
 server = MCPServer("echo", log_level="WARNING")
 
 
-@server.tool()
+@server.tool(structured_output=False)  # As on ours, the text is sent once.
 async def echo(text: str) -> str:
     """Return the text."""
     return text
