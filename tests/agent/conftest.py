@@ -1,10 +1,16 @@
-import time
+import os
+import sqlite3
+from contextlib import closing
 
 import pytest
 
+from tests.agent.hubs import Ledger, Office
 from tests.agent.scripted import Models
-from tests.store.databases import each_database, postgres  # noqa: F401
-from tests.support.programs import MCPYARD, PATIENCE, ROOT, entry
+from tests.store.databases import postgres  # noqa: F401
+from tests.support.programs import Hub
+
+# The A2A SDK warns, when it is imported, unless its tracing is turned off.
+os.environ["OTEL_INSTRUMENTATION_A2A_SDK_ENABLED"] = "false"
 
 
 @pytest.fixture(scope="session")
@@ -13,28 +19,73 @@ def models():
         yield models
 
 
-class Ledger:
-    def __init__(self, folder):
-        self._file = folder / "ledger"
-        self._file.touch()
-        program = ROOT / "tests" / "agent" / "programs" / "ledger.py"
-        self.server = entry([*MCPYARD, "run", program], env={"LEDGER": str(self._file)})
-
-    @property
-    def entries(self):
-        return self._file.read_text().splitlines()
-
-    def write(self, text):
-        with self._file.open("a") as file:
-            file.write(f"{text}\n")
-
-    def wait_for(self, *wanted):
-        deadline = time.monotonic() + PATIENCE
-        while not set(wanted) <= set(self.entries):
-            assert time.monotonic() < deadline, self.entries
-            time.sleep(0.02)
-
-
 @pytest.fixture
 def ledger(tmp_path):
     return Ledger(tmp_path)
+
+
+@pytest.fixture
+def shop_database(tmp_path):
+    path = tmp_path / "shop.db"
+    with closing(sqlite3.connect(path)) as connection, connection:
+        connection.execute("CREATE TABLE shop_users (name TEXT)")
+        connection.executemany("INSERT INTO shop_users VALUES (?)", "abcdefg")
+    return path
+
+
+@pytest.fixture(scope="session")
+def outside():
+    from tests.agent.outside import OutsideAgent
+
+    with OutsideAgent() as agent:
+        yield agent
+
+
+@pytest.fixture(scope="session")
+def office(tmp_path_factory, models, outside):
+    """One hub for all the tests that neither stop it nor change its file."""
+    folder = tmp_path_factory.mktemp("office")
+    ledger = Ledger(folder)
+    servers = {
+        "ledger": ledger.server,
+        "lent": ledger.server | {"samplingModel": "quick"},
+    }
+    clerk = {"model": "main", "bundle": "books"}
+    top_level = {
+        "models": {
+            "main": models.entry(),
+            "quick": models.entry(model="hare", speed=1, intelligence=0.1),
+            "wise": models.entry(model="owl", speed=0, intelligence=1),
+            "private": models.entry(model="kept", speed=1, intelligence=1, sampling=False),
+            "keyless": models.entry(apiKey="${KEY_THAT_IS_NOT_SET}"),
+        },
+        "bundles": {
+            "books": {"include": ["ledger__*"]},
+            "found": {"include": ["ledger__*"], "search": True},
+            "team": {"include": ["agents__*"]},
+            "front": {"include": ["agents__clerk"]},
+        },
+        "agents": {
+            "clerk": clerk | {"description": "Keeps the books."},
+            "single": clerk | {"concurrency": 1},
+            "poet": clerk | {"sampling": "allow"},
+            "finder": clerk | {"bundle": "found"},
+            "lead": {"model": "main", "bundle": "team", "maxDepth": 2, "maxSteps": 12},
+            "deputy": {"model": "main", "bundle": "team", "concurrency": 1},
+            "aide": {"model": "main", "bundle": "team", "concurrency": 1},
+            "locked": {"model": "keyless"},
+            "astray": {"model": "main", "bundle": "none"},
+            "partner": {"url": outside.origin, "headers": {"X-Key": "${PARTNER_KEY}"}},
+            "absent": {"url": f"{outside.origin}/nobody"},
+        },
+        "policy": [
+            {"match": "ledger__forbidden", "action": "deny"},
+            {"match": "ledger__guarded", "action": "ask"},
+            {"match": "agents__clerk", "action": "deny", "when": {"prompt": {"matches": "^Shred"}}},
+        ],
+        "search": {"keywordsOnly": True},
+    }
+    env = {"MCPYARD_HOME": str(folder / "home"), "MCPYARD_DATABASE_URL": ""}
+    env |= {"PARTNER_KEY": outside.key}
+    with Hub(folder, servers, top_level=top_level, env=env) as hub:
+        yield Office(hub, ledger, env)

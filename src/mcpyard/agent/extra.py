@@ -3,9 +3,16 @@
 import asyncio
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 from mcpyard.wire.errors import MCPError
+
+
+def require(package: str) -> None:
+    """Without importing it."""
+    if package not in sys.modules and find_spec(package) is None:
+        raise _missing(package)
 
 
 async def load(module: str) -> Any:
@@ -13,7 +20,11 @@ async def load(module: str) -> Any:
     try:
         return await asyncio.to_thread(import_module, module)
     except ModuleNotFoundError as error:
-        raise MCPError(
-            f"Agents need the package {(error.name or '').partition('.')[0]}, which is part of an "
-            f'extra. In mcpyard\'s checkout, run: {sys.executable} -m pip install ".[agents]"'
-        ) from None
+        raise _missing((error.name or "").partition(".")[0]) from None
+
+
+def _missing(package: str) -> MCPError:
+    return MCPError(
+        f"Agents need the package {package}, which is part of an extra. In mcpyard's checkout, "
+        f'run: {sys.executable} -m pip install ".[agents]"'
+    )

@@ -68,7 +68,11 @@ class Toolbox:
         entry: AgentEntry,
         search: Callable[[], ToolSearch],
         delegates: Sequence[tuple[Tool, Delegate]] = (),
+        *,
+        is_hub: bool = False,
     ) -> None:
+        """A hub is also sent calls of unlisted tools, so that it explains and audits them."""
+        self._is_hub = is_hub
         self._handler = handler or _nothing
         self._caller = caller
         self._entry = entry
@@ -154,7 +158,7 @@ class Toolbox:
                 result = await self._delegates[name][1](node, step, arguments)
             elif name in _CHECKS and name not in self._tools:
                 result = await self._own(call, name, plain(_CHECKS[name].apply(arguments)), answer)
-            elif name in self._tools or searching.FIND in self._tools:
+            elif self._is_hub or name in self._tools or searching.FIND in self._tools:
                 own_name = self._tools[name].name if name in self._tools else name
                 call.params = {"name": own_name, "arguments": arguments}
                 result = await carry_through(self._handler, call, answer)

@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 import click
 
+from mcpyard.agent.extra import require
 from mcpyard.cli.agent_steps import StepLog, duration, footer, tree_lines
 from mcpyard.cli.desk import Desk, at_desk, one_line, report
 from mcpyard.cli.terminal import json_option, say, show, verbose_option
@@ -106,6 +107,7 @@ def submit(name: str, prompt: str, config: Path | None, as_json: bool) -> None:
     async def work(desk: Desk) -> Run:
         file = (Source(config, desk.home) if config else desk.source).read_file()
         usable_agent(joined(file, await desk.database.run(read_additions)), name)
+        require("dbos")
         queue = queue_of(file.path)
         is_served = running_hub(desk.home) and queue_of(desk.source.path) == queue
         if not (is_served or desk.database.is_shared):

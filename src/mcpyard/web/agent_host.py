@@ -7,7 +7,7 @@ from msgspec import Struct
 from mcpyard.config.home import Home
 from mcpyard.core.call import Identity
 from mcpyard.hub.hub import Hub
-from mcpyard.hub.joining import agent_fault, usable_agent
+from mcpyard.hub.joining import usable_agent
 from mcpyard.store.runs import Job, Runs, queue_of
 from mcpyard.store.transcripts import Run
 from mcpyard.transport.http.asgi import Refused, Request
@@ -24,7 +24,7 @@ class AgentInfo(Struct, rename="camel"):
     model: str | None
     bundle: str | None
     is_outside: bool  # It is reached over A2A.
-    error: str | None  # A mistake in its entry, or an outside agent's last failed check.
+    error: str | None  # A mistake in its entry, a missing key, or a failed health check.
 
 
 class AgentHost:
@@ -74,7 +74,7 @@ class AgentHost:
                 entry.model,
                 entry.bundle,
                 bool(entry.url),
-                agent_fault(config, name) or crew.faults.get(name),
+                crew.fault(name),
             )
             for name, entry in config.settings.agents.items()
         ]
@@ -82,6 +82,9 @@ class AgentHost:
     async def submit(self, name: str, prompt: str, identity: Identity) -> Run:
         hub = self._hub
         usable_agent(hub.config, name)
+        from mcpyard.agent.extra import require
+
+        require("dbos")
         job = Job(prompt, identity, is_typed=True)
         run = await Runs(hub.database).submit(name, job, queue_of(hub.config.path))
         await hub.changes.catch_up()

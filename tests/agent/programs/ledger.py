@@ -34,6 +34,6 @@ server.tool(write, name="forbidden")
 
 
 @server.tool
-async def muse(ctx: Context, about: str) -> str:
-    """Ask the model."""
-    return (await ctx.sample(about)).text
+async def muse(ctx: Context, wishes: dict | None = None) -> str:
+    """Ask a model, and say which answered."""
+    return (await ctx.sample("Muse.", model_preferences=wishes)).model

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 from mcpyard.agent.extra import load
 from mcpyard.agent.hosting.dispatcher import Dispatcher
 from mcpyard.agent.hosting.offering import Offering
+from mcpyard.agent.models.endpoint import Endpoint
 from mcpyard.config.agents import AgentEntry
 from mcpyard.config.home import Home
 from mcpyard.core.background import Background, backoff, within
 from mcpyard.core.call import Identity
 from mcpyard.hub.hub import Hub
+from mcpyard.hub.joining import usable_agent
 from mcpyard.store.runs import RUNS
 from mcpyard.transport.http.asgi import Refused, Request
 from mcpyard.wire.errors import MCPError
@@ -31,7 +33,7 @@ class Crew:
     def __init__(self, hub: Hub, home: Home) -> None:
         self.dispatcher = Dispatcher(hub)
         self.offering = Offering(self.dispatcher, self._descriptions)
-        self.faults: dict[str, str | None] = {}  # From each outside agent's latest check.
+        self._faults: dict[str, str | None] = {}  # From each outside agent's latest check.
         self._hub = hub
         self._home = home
         self._cards: dict[str, str] = {}  # Their own descriptions.
@@ -102,6 +104,16 @@ class Crew:
         entry = self._hub.config.settings.agents[name]
         return entry.description or (self._cards.get(name) if entry.url else None)
 
+    def fault(self, name: str) -> str | None:
+        """What is known to keep the agent from working. No model is asked."""
+        config = self._hub.config
+        try:
+            if model := usable_agent(config, name).model:
+                Endpoint(model, config.settings.models[model], self.dispatcher.expand).check()
+        except MCPError as error:
+            return error.message
+        return self._faults.get(name)
+
     async def _descriptions(self) -> dict[str, str | None]:
         with suppress(TimeoutError):
             await within(_FIRST_CHECK_SECONDS, self._checked.wait())
@@ -109,7 +121,7 @@ class Crew:
 
     async def _keep_checking(self) -> None:
         outside = {n: e for n, e in self._hub.config.settings.agents.items() if e.url}
-        self.faults = {name: self.faults.get(name) for name in outside}
+        self._faults = {name: self._faults.get(name) for name in outside}
         while outside:
             await asyncio.gather(*map(self._check, outside, outside.values()))
             self._checked.set()
@@ -122,9 +134,9 @@ class Crew:
             self._cards[name] = await (await self.dispatcher.outside(name, entry)).check()
         except MCPError as error:
             fault = error.message
-        if fault != self.faults.get(name):
+        if fault != self._faults.get(name):
             log.warning("%s", fault or f'The outside agent "{name}" is back.')
-        self.faults[name] = fault
+        self._faults[name] = fault
 
     async def checked(self) -> None:
         await self._checked.wait()

@@ -1,6 +1,7 @@
 """Running a hub's agents: each with its caller's rights, in its turn, and on record."""
 
 import asyncio
+import logging
 import os
 import time
 from contextlib import suppress
@@ -37,6 +38,8 @@ from mcpyard.wire.types import SamplingMessage, Text
 
 if TYPE_CHECKING:
     from mcpyard.agent.a2a.outside import Outside
+
+log = logging.getLogger("mcpyard")
 
 _REMEMBERED_RUNS = 20  # Of an A2A conversation.
 _DRAIN_POLL_SECONDS = 0.05
@@ -85,9 +88,8 @@ class Dispatcher:
             upstreams = [window.workspace.upstreams.get(key) for key in window.view.servers]
             await asyncio.gather(*(u.settled() for u in upstreams if u and u.unsettled))
         caller = Caller(identity, capabilities(entry, tree), INFO)
-        return Conversation(
-            Toolbox(self.hub if entry.bundle else None, caller, entry, self.hub._engine)
-        )
+        hub = self.hub if entry.bundle else None
+        return Conversation(Toolbox(hub, caller, entry, self.hub._engine, is_hub=bool(hub)))
 
     async def outside(self, name: str, entry: AgentEntry) -> "Outside":
         module = await load("mcpyard.agent.a2a.outside")
@@ -210,6 +212,8 @@ class Dispatcher:
         kept = [node for run_id, node in self._roots.items() if run_id in self._resumed]
         for node in kept:
             node.tree.is_halting = node.tree.will_resume = True
+        if any(node.tree.is_calling for node in kept):
+            log.info("The agents are finishing their calls, for up to %g s.", DRAIN_SECONDS)
         deadline = time.monotonic() + DRAIN_SECONDS
         while any(node.tree.is_calling for node in kept) and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_DRAIN_POLL_SECONDS)

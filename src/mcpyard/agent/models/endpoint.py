@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from mcpyard.agent.extra import load
+from mcpyard.agent.extra import load, require
 from mcpyard.agent.models.api import Api, ModelFailed, OnText, Reply
 from mcpyard.config.agents import ModelEntry
 from mcpyard.core.background import backoff
@@ -75,6 +75,11 @@ class Endpoint:
                 if shown or failures > entry.retries or not _broke_off(error):
                     raise ModelFailed(self._explained(error)) from None
             await asyncio.sleep(backoff(failures))
+
+    def check(self) -> None:
+        """Raises what would fail before any request is sent."""
+        require(self.entry.api)
+        self._resolved()
 
     async def _opened(self) -> Api:
         async with self._opening:

@@ -1,0 +1,137 @@
+"""Runs that are submitted: their turns, and what survives the end of a hub."""
+
+from collections import Counter
+
+import pytest
+
+from tests.agent.hubs import Runs, calls_in, until
+from tests.agent.scripted import REPORT, Refusal, call, together
+from tests.support.programs import Hub, write_config
+
+
+def write(entry, until=None, tool="write"):
+    return call(f"ledger__{tool}", entry=entry, until=until)
+
+
+def test_runs_take_turns_and_can_be_cancelled(office, models):
+    runs, ledger = office.runs, office.ledger
+    first, second, third = [
+        runs.submit("single", models.script(write(name, f"end of {name}"), REPORT))
+        for name in ("first", "second", "third")
+    ]
+    ledger.wait_for("first")
+    assert runs.ended(runs.submit("clerk", "Hello."))["answer"] == "You said: Hello."
+    queued = runs.ok("GET", "/api/runs?status=queued&agent=single")
+    assert [run["id"] for run in queued] == [third, second]
+    for run_id in (second, first):
+        assert runs.ok("POST", f"/api/runs/{run_id}/cancel")["status"] == "cancelled"
+    ledger.wait_for("first cancelled", "third")
+    ledger.write("end of third")
+    assert runs.ended(third)["answer"] == "wrote third"
+    assert list(calls_in(runs.get(first))) == [("ledger__write", "unknown")]
+    assert "second" not in ledger.entries
+
+
+def test_with_nobody_to_ask_an_administrator_approves(office, models):
+    run_id = office.runs.submit("clerk", models.script(write("signed", tool="guarded"), REPORT))
+    [waiting] = until(lambda: office.runs.ok("GET", "/api/approvals"))
+    assert "signed" not in office.ledger.entries
+    office.runs.ok("POST", f"/api/approvals/{waiting['id']}", {"approve": True})
+    assert office.runs.ended(run_id)["answer"] == "wrote signed"
+
+
+def test_a_failed_run_keeps_its_transcript(office, models):
+    prompt = models.script(write("kept"), Refusal(429, "Slow down."))
+    run = office.runs.ended(office.runs.submit("clerk", prompt))
+    assert (run["status"], "rate limit" in run["error"]) == ("failed", True)
+    assert run["steps"][1]["text"] == "wrote kept"
+
+
+@pytest.mark.parametrize(
+    ("verb", "path", "body", "status", "words"),
+    [
+        ("POST", "/api/runs", {"agent": "nobody", "prompt": "Hi."}, 404, "The agents are: clerk"),
+        ("POST", "/api/runs", {"agent": "astray", "prompt": "Hi."}, 400, 'no bundle "none"'),
+        ("POST", "/api/runs", {"agent": "clerk", "prompt": ""}, 400, "prompt"),
+        ("GET", "/api/runs/0123", None, 404, "There is no run"),
+        ("GET", "/api/runs/%C3%A9/follow", None, 404, "There is no run"),
+        ("POST", "/api/runs/0123/cancel", None, 404, "There is no run"),
+    ],
+)
+def test_bad_requests_are_explained(office, verb, path, body, status, words):
+    answer = office.runs.send(verb, path, body)
+    assert (answer[0], words in answer[1]["error"]) == (status, True), answer
+
+
+@pytest.fixture
+def start(tmp_path, cleanup, models, ledger, outside):
+    worker = {"model": "main", "bundle": "books", "concurrency": 1}
+    config = write_config(
+        tmp_path,
+        {"ledger": ledger.server},
+        models={"main": models.entry()},
+        bundles={"books": {"include": ["ledger__*"]}, "team": {"include": ["agents__*"]}},
+        agents={
+            "lead": {"model": "main", "bundle": "team"},
+            "north": worker,
+            "south": worker,
+            "partner": {"url": outside.origin, "headers": {"X-Key": outside.key}},
+        },
+    )
+    return lambda **env: cleanup.enter_context(Hub(tmp_path, None, config, env=env))
+
+
+def test_a_team_finishes_although_its_hub_is_killed_halfway(start, models, ledger, outside):
+    north = models.script(write("n1"), write("n2", "go"), write("n3"), REPORT)
+    south = models.script(write("s1"), write("s2", "go", "set"), write("s3"), REPORT)
+    parts = {"north": north, "south": south, "partner": "Wait for the crash."}
+    prompt = models.script(
+        together(*(call(f"agents__{name}", prompt=part) for name, part in parts.items())), REPORT
+    )
+    hub = start()
+    run_id = Runs(hub).submit("lead", prompt)
+    waiting = Runs(hub).submit("north", "Hello.")
+    ledger.wait_for("n2", "s2")
+    until(lambda: parts["partner"] in outside.polled)
+    hub.process.kill()
+    hub.process.wait()
+    ledger.write("go")
+    outside.released.add(parts["partner"])
+
+    runs = Runs(start())
+    run = runs.ended(run_id)
+    assert run["status"] == "completed", run
+    n1, n2, n3, *rest = run["answer"].split(" | ")
+    assert (n1, n3) == ("wrote n1", "wrote n3")
+    assert "outcome of this call is unknown" in n2
+    assert rest == ["wrote s1", "wrote s2", "wrote s3", "WAIT FOR THE CRASH."]
+    made = Counter(entry for entry in ledger.entries if len(entry) == 2 and entry != "go")
+    assert made == {"n1": 1, "n2": 1, "n3": 1, "s1": 1, "s2": 2, "s3": 1}
+    assert [len(models.asked(each)) for each in (prompt, north, south)] == [2, 4, 4]
+    assert outside.jobs.count(parts["partner"]) == 1
+    assert [call for call in calls_in(run) if call[1] != "ok"] == [("ledger__write", "unknown")]
+    assert run["inputTokens"] == 1000
+    assert runs.ended(waiting)["status"] == "completed"
+
+
+def test_replicas_share_a_queue_and_take_over(start, models, ledger, postgres, tmp_path):
+    url = postgres.new_database()
+    old = start(MCPYARD_DATABASE_URL=url)
+    prompt = models.script(write("a1"), write("a2", "go"), write("a3"), REPORT)
+    run_id = Runs(old).submit("north", prompt)
+    ledger.wait_for("a2")
+
+    runs = Runs(start(MCPYARD_DATABASE_URL=url, MCPYARD_HOME=str(tmp_path / "elsewhere")))
+    behind = runs.submit("north", models.script(write("b"), REPORT))
+    dropped = runs.submit("south", models.script(write("c", "never")))
+    ledger.wait_for("c")
+    Runs(old).ok("POST", f"/api/runs/{dropped}/cancel")
+    ledger.wait_for("c cancelled")
+    assert runs.get(behind)["status"] == "queued"
+
+    old.process.terminate()
+    until(lambda: "finishing" in old.output)
+    ledger.write("go")
+    assert runs.ended(run_id)["answer"] == "wrote a1 | wrote a2 | wrote a3"
+    assert runs.ended(behind)["answer"] == "wrote b"
+    assert [entry for entry in ledger.entries if entry[0] == "a"] == ["a1", "a2", "a3"]
