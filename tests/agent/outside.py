@@ -33,7 +33,14 @@ class OutsideAgent(AgentExecutor):
             url=f"{self.origin}/rpc", protocol_binding="JSONRPC", protocol_version="1.0"
         )
         card = types.AgentCard(
-            name="crier", description="Shouts.", version="1", supported_interfaces=[door]
+            name="crier",
+            description="Shouts.",
+            version="1",
+            supported_interfaces=[door],
+            capabilities=types.AgentCapabilities(streaming=False),
+            default_input_modes=["text/plain"],
+            default_output_modes=["text/plain"],
+            skills=[types.AgentSkill(id="cry", name="cry", description="Capitals.", tags=["cry"])],
         )
         handler = _Handler(self, InMemoryTaskStore(), card)
         routes = [*create_agent_card_routes(card), *create_jsonrpc_routes(handler, "/rpc")]

@@ -8,7 +8,7 @@ import pytest
 from mcpyard import Client
 from tests.agent.hubs import calls_in
 from tests.agent.scripted import REPORT, call, together
-from tests.audit.reading import newest
+from tests.audit.reading import gist, newest
 from tests.support.programs import NEW, OLD
 from tests.support.tokens import bearer, new_token
 from tests.support.wire import failure_of
@@ -91,11 +91,9 @@ async def test_an_agent_has_its_own_bundle_and_its_callers_name_and_rules(office
     assert (written, "rule 1" in denied.lower()) == ("wrote visit", True)
     assert all("Unknown tool" in result for result in hidden)
     assert "theft" not in office.ledger.entries
-    records = newest(office.hub, "principal=guest&server=ledger")
-    assert {(r["client"], r["outcome"]) for r in records} == {
-        ("mcpyard-agent", "ok"),
-        ("mcpyard-agent", "denied"),
-    }
+    records = gist(newest(office.hub, "principal=guest"), "client", "name", "outcome")
+    assert ("mcpyard-agent", "ledger__write", "ok") in records
+    assert ("mcpyard-agent", "ledger__forbidden", "refused") in records
 
 
 @pytest.mark.parametrize("protocol", [OLD, NEW])

@@ -11,7 +11,7 @@ from mcpyard.wire.errors import MCPError
 
 def require(package: str) -> None:
     """Without importing it."""
-    if package not in sys.modules and find_spec(package) is None:
+    if find_spec(package) is None:
         raise _missing(package)
 
 

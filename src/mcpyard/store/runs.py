@@ -19,6 +19,7 @@ from mcpyard.store.clock import begin_writing
 from mcpyard.store.database import Database
 from mcpyard.store.tables.agents import agent_runs as runs
 from mcpyard.store.tables.agents import agent_steps as steps
+from mcpyard.store.tables.tokens import tokens
 from mcpyard.store.transcripts import UNFINISHED, Run, RunStatus, Step, close_below
 from mcpyard.wire.fields import encode
 
@@ -28,6 +29,7 @@ MAX_UNFINISHED = 1000
 MAX_KEPT = 2000
 _LISTED_CHARACTERS = 200
 _POLL_SECONDS = 0.1
+_TOKEN_ENDED = "Its caller's token has ended."  # noqa: S105
 
 _cancellation = sa.select(runs.c.is_cancelled, runs.c.id)
 _is_root = runs.c.id == runs.c.root
@@ -145,7 +147,7 @@ def disown_runs(connection: sa.Connection, principal: str) -> None:
     for row in connection.execute(
         unfinished.where(own, _is_root, runs.c.status.in_(UNFINISHED))
     ).all():
-        _cancel(connection, _run_in(row), moment, "Its caller's token has ended.")
+        _cancel(connection, _run_in(row), moment, _TOKEN_ENDED)
     connection.execute(runs.update().where(own).values(principal="", context=None))
 
 
@@ -242,6 +244,13 @@ class Runs:
         query = sa.select(runs.c.id, runs.c.agent).where(_is_waiting, runs.c.queue == queue)
         query = query.order_by(runs.c.created_at)
         return await self._database.run(lambda db: {r.id: r.agent for r in db.execute(query)})
+
+    async def cancel_expired(self) -> None:
+        """No work goes on in the name of a token that has expired."""
+        query = sa.select(runs.c.id).join(tokens, tokens.c.name == runs.c.principal)
+        query = query.where(_is_waiting, tokens.c.expires_at <= int(time.time() * 1e6))
+        for run_id in await self._database.run(lambda db: db.scalars(query).all()):
+            await self.cancel(run_id, _TOKEN_ENDED)
 
     async def last_seen(self, runner: str) -> float | None:
         """0 if it has stopped in good order, and None if it has yet to take a run."""

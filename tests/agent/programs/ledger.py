@@ -37,3 +37,16 @@ server.tool(write, name="forbidden")
 async def muse(ctx: Context, wishes: dict | None = None) -> str:
     """Ask a model, and say which answered."""
     return (await ctx.sample("Muse.", model_preferences=wishes)).model
+
+
+@server.resource("ledger://rules")
+def rules() -> str:
+    return "Every entry is made once."
+
+
+@server.prompt
+def check(month: str) -> str:
+    return f"Check {month}."
+
+
+server.completion("check", "month")(lambda typed: ["March"])

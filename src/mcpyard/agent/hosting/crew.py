@@ -92,6 +92,7 @@ class Crew:
 
     async def _tend(self) -> bool:
         """Whether any run is waiting. A hub that never gets one never starts DBOS."""
+        await self.dispatcher.runs.cancel_expired()
         waiting = await self.dispatcher.runs.waiting(self.dispatcher.queue)
         if waiting and self._queue is None:
             module = await load("mcpyard.agent.hosting.queue")

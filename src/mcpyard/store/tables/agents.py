@@ -14,15 +14,16 @@ agent_runs = Table(
     Column("principal", String, nullable=False),
     Column("status", String(16), nullable=False),
     Column("created_at", BigInteger, nullable=False, index=True),
-    Column("summary", LargeBinary, nullable=False),  # JSON: the run without its steps.
-    Column("job", LargeBinary, nullable=False),  # JSON: what it was asked, and by whom.
-    # The rest are kept for a root, and stand for its whole tree.
+    # These are kept for a root, and stand for its whole tree.
     Column("updated_at", BigInteger, nullable=False),
     Column("queue", String(32)),  # The hubs that may take it. None if it is tied to its caller.
     Column("context", String(128)),  # The A2A conversation.
     Column("runner", String(32)),  # The one process that may write to it.
     Column("seen_at", Float, nullable=False),  # When that last showed life, in seconds.
     Column("is_cancelled", Boolean, nullable=False),
+    # Last, since SQLite reads through a large value to reach the columns after it.
+    Column("summary", LargeBinary, nullable=False),  # JSON: the run without its steps.
+    Column("job", LargeBinary, nullable=False),  # JSON: what it was asked, and by whom.
 )
 
 agent_steps = Table(
