@@ -36,6 +36,7 @@ _COMMANDS = {
     "trace": "trace:trace",
     "replay": "replay:replay",
     "agent": "agent:agent",
+    "database": "database:database",
 }
 
 

@@ -15,6 +15,7 @@ from mcpyard.config.model import BundleEntry, Config
 from mcpyard.config.search import SearchSettings
 from mcpyard.core.call import OWNER, Call, Identity, Outcome
 from mcpyard.core.roots import other_than_roots
+from mcpyard.core.stamps import new_stamp
 from mcpyard.core.sealing import Sealer
 from mcpyard.era.inbound.service import Service
 from mcpyard.hub.bundles import Bundles, unknown_bundle
@@ -68,6 +69,7 @@ class Hub:
         self.own_scope = Scope(OWNER.principal, os.getcwd())
         self.workspaces: dict[Scope, Workspace] = {}
         self.database = Database(home.database_file)
+        self.stamp = self.service.stamp = new_stamp() if self.database.is_shared else ""
         self.changes = Changes(self.database)
         self.recorder = Recorder()
         self.logins = Logins(self.database, self.changes, home)
@@ -80,7 +82,7 @@ class Hub:
             self.database, self.changes, self.recorder, lambda: self.config, self._changed
         )
         approving = Approving(self.database, self.changes, self.recorder)
-        self._guards = Guards(self.recorder, approving, lambda: self.sampler)
+        self._guards = Guards(self.recorder, approving, lambda: self.sampler, self.stamp)
         self._on_state = on_state
         self._on_note = on_note
         self._home = home
@@ -91,10 +93,18 @@ class Hub:
         self._reported: set[Note] = set()
 
     async def __aenter__(self) -> Self:
-        with suppress(StoreError):  # Then seals are good only while this process runs.
-            key = await self.database.run(partial(shared_key, name="sealing"))
-            self._guards.sealer = Sealer(key)
+        try:
+            await self._load_key()
+        except StoreError:  # Until the database is back, seals are good only in this process.
+            self.changes.on("keys", self._load_key)
         return self
+
+    async def _load_key(self) -> None:
+        self._guards.sealer = Sealer(await self.database.run(partial(shared_key, name="sealing")))
+
+    @property
+    def sealer(self) -> Sealer:
+        return self._guards.sealer
 
     async def __aexit__(self, *exc_info: object) -> None:
         async with self._changing:
@@ -150,7 +160,7 @@ class Hub:
         workspace = await self.open(scope, None if scope.principal == OWNER.principal else bundles)
         if (scope, bundles) not in self._entrances:
             window = workspace.window(bundles)
-            fitter = Fitter(workspace, Router(window, self._guards))
+            fitter = Fitter(workspace, Router(window, self._guards), self.stamp)
             searching = Searching(window, fitter, self._engine)
             self._entrances[scope, bundles] = _Entrance(window, fitter, searching)
         return self._entrances[scope, bundles]

@@ -5,6 +5,7 @@ import hmac
 from msgspec.structs import replace
 
 from mcpyard.core.call import Call, Outcome, Question, Result
+from mcpyard.core.stamps import unstamped
 from mcpyard.hub.guards.guards import Guards
 from mcpyard.hub.guards.questions import as_shown, check_questions
 from mcpyard.hub.upstream import Upstream
@@ -27,12 +28,14 @@ class Tasks:
 
     def publish(self, upstream: Upstream, task: Result) -> None:
         """The server's process must live as long as the task does."""
-        task["taskId"] = self._public_id(upstream.key, required(task, "taskId", str))
+        own_id = required(task, "taskId", str)
+        task["taskId"] = self._guards.stamp + self._public_id(upstream.key, own_id)
         if field(task, "status", str) in ("working", "input_required"):
             lifetime = field(task, "ttlMs", float, _LONGEST_TASK_SECONDS * 1000) / 1000
             upstream.keep_for(min(lifetime, _LONGEST_TASK_SECONDS))
 
     def _locate(self, task_id: str) -> tuple[Upstream, str]:
+        task_id = unstamped(task_id)
         for key, marker in self._window.view.markers.items():
             own_id = task_id.removeprefix(marker).rpartition(".")[0]
             if hmac.compare_digest(task_id.encode(), self._public_id(key, own_id).encode()):

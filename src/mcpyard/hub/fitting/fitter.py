@@ -23,11 +23,11 @@ _CACHED_LISTS = 16
 
 
 class Fitter:
-    def __init__(self, workspace: Workspace, router: Router) -> None:
+    def __init__(self, workspace: Workspace, router: Router, stamp: str) -> None:
         self._workspace = workspace
         self._router = router
-        self._previews = Previews()
-        self._handles = Handles(self._forward)
+        self._previews = Previews(stamp)
+        self._handles = Handles(self._forward, stamp)
         self._lists: dict[bytes, tuple[Raw, Raw]] = {}  # By profile: the original, and the fitted.
 
     async def __call__(self, call: Call) -> Outcome:

@@ -21,9 +21,8 @@ class _Job:
         self.call = call
         self.watcher: Call | None = call
         self.progress = ""
-        self.attempt: asyncio.Task[Outcome | MCPError] | None = (
-            None  # None while it awaits answers.
-        )
+        # None while it awaits answers.
+        self.attempt: asyncio.Task[Outcome | MCPError] | None = None
         self.asked: InputRequired | None = None
         self.expiry: asyncio.TimerHandle | None = None
 
@@ -38,7 +37,8 @@ class _Job:
 
 
 class Handles:
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, stamp: str) -> None:
+        self._stamp = stamp
         self._handler = handler
         self._jobs: dict[str, _Job] = {}
         self._background = Background()
@@ -55,7 +55,7 @@ class Handles:
             raise
         if attempt.done():
             return _outcome(attempt)
-        handle = os.urandom(12).hex()
+        handle = self._stamp + os.urandom(12).hex()
         self._jobs[handle] = job
         if call.exchange:
             call.exchange.continues = attempt

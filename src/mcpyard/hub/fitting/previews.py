@@ -18,7 +18,8 @@ KEPT_SECONDS = 3600
 
 
 class Previews:
-    def __init__(self) -> None:
+    def __init__(self, stamp: str) -> None:
+        self._stamp = stamp
         self._kept: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
 
     def shorten(self, result: Result, limit: int) -> Result:
@@ -35,7 +36,7 @@ class Previews:
             if len(structured) <= limit:
                 return result
             whole = b"\n".join(filter(None, [whole, structured]))
-        name = os.urandom(12).hex()
+        name = self._stamp + os.urandom(12).hex()
         self._keep(name, whole)
         link = {"type": "resource_link", "uri": SCHEME + name, "name": "The whole result"}
         others = [block for block in blocks if _text_of(block) is None]

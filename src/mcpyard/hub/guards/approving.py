@@ -61,7 +61,8 @@ class Approving:
         if len(sent) > MAX_ARGUMENT_BYTES:
             raise Refusal("This call needs approval, so its arguments are limited to 1 MiB.")
         params = _decode(sent)
-        subject = (ascii(scope), key, call.method, rule.admin, params)
+        place = ascii((call.caller.identity.project, scope.roots))
+        subject = (scope.principal, place, key, call.method, rule.admin, params)
         fingerprint = hashlib.sha256(_canonical(subject)).hexdigest()
         request = _request(call, key, params, rule, settings)
         claimant = os.urandom(12).hex()

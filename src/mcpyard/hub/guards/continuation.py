@@ -5,6 +5,8 @@ from msgspec import Struct
 
 from mcpyard.core.call import Call
 from mcpyard.core.sealing import Sealer
+from msgspec.structs import replace
+from mcpyard.core.stamps import unstamped
 from mcpyard.wire.fields import Fields, encode
 
 
@@ -34,7 +36,7 @@ _decode = msgspec.json.Decoder(Continuation).decode
 def continuation_of(call: Call, sealer: Sealer) -> Continuation | None:
     if call.state is None:
         return None
-    continuation = _decode(sealer.open(call))
+    continuation = _decode(sealer.open(replace(call, state=unstamped(call.state))))
     if call.exchange:
         call.exchange.id, call.exchange.round = continuation.exchange, continuation.round + 1
     return continuation

@@ -22,8 +22,9 @@ from mcpyard.wire.methods import SEPARATOR
 
 class Guards:
     def __init__(
-        self, recorder: Recorder, approving: Approving, sampler: Callable[[], Sampler | None]
+        self, recorder: Recorder, approving: Approving, sampler: Callable[[], Sampler | None], stamp: str
     ) -> None:
+        self.stamp = stamp
         self.sealer = Sealer()
         self._recorder = recorder
         self._approving = approving
@@ -82,7 +83,7 @@ class Guards:
             seconds = entry.question_timeout
             after = Continuation(exchange.id, exchange.round, key, outcome.state, answers=answers)
             after.approved = ticket and await self._approving.expect_round(ticket.id, seconds)
-            outcome.state = after.sealed(self.sealer, call, seconds)
+            outcome.state = self.stamp + after.sealed(self.sealer, call, seconds)
         return outcome
 
     async def _clear(

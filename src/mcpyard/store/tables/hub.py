@@ -48,3 +48,11 @@ keys = Table(
     Column("name", String(32), primary_key=True),
     Column("secret", LargeBinary, nullable=False),
 )
+
+replicas = Table(
+    "replicas",
+    metadata,
+    Column("stamp", String(32), primary_key=True),
+    Column("url", String, nullable=False),
+    Column("seen_at", Float, nullable=False),
+)

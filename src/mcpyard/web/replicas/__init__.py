@@ -1,0 +1,1 @@
+"""Several hubs on one PostgreSQL, acting as one behind a balancer."""
