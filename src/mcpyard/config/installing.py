@@ -212,7 +212,8 @@ class Installation:
             launch = Launch(None, key, entry, os.getcwd())
             with suppress(ConfigError):
                 if not entry.disabled:
-                    launch.target()
+                    launch.unconfined_target()
+            launch.sandbox()
             inherited |= launch.inherited
         if names := ", ".join(sorted(inherited - {"HOME", "PATH", "USER"})):
             self._report.notes.append(

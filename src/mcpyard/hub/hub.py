@@ -15,8 +15,8 @@ from mcpyard.config.model import BundleEntry, Config
 from mcpyard.config.search import SearchSettings
 from mcpyard.core.call import OWNER, Call, Identity, Outcome
 from mcpyard.core.roots import other_than_roots
-from mcpyard.core.stamps import new_stamp
 from mcpyard.core.sealing import Sealer
+from mcpyard.core.stamps import new_stamp
 from mcpyard.era.inbound.service import Service
 from mcpyard.hub.bundles import Bundles, unknown_bundle
 from mcpyard.hub.catalogue import Note

@@ -2,10 +2,10 @@
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mcpyard.core.call import Call
 from mcpyard.core.sealing import Sealer
-from msgspec.structs import replace
 from mcpyard.core.stamps import unstamped
 from mcpyard.wire.fields import Fields, encode
 

@@ -22,7 +22,11 @@ from mcpyard.wire.methods import SEPARATOR
 
 class Guards:
     def __init__(
-        self, recorder: Recorder, approving: Approving, sampler: Callable[[], Sampler | None], stamp: str
+        self,
+        recorder: Recorder,
+        approving: Approving,
+        sampler: Callable[[], Sampler | None],
+        stamp: str,
     ) -> None:
         self.stamp = stamp
         self.sealer = Sealer()

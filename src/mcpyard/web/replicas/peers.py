@@ -85,7 +85,9 @@ class Peers:
 
     async def is_there(self, stamp: str, peer: Peer) -> bool:
         """A caller's token goes only to an address that has just proved to be that replica's."""
-        if peer.check is None or (peer.check.done() and time.monotonic() - peer.checked_at > CHECK_SECONDS):
+        if peer.check is None or (
+            peer.check.done() and time.monotonic() - peer.checked_at > CHECK_SECONDS
+        ):
             was_there = peer.check is None or peer.check.result()
             peer.check = self._background.spawn(self._challenge(stamp, peer, was_there))
         return await asyncio.shield(peer.check)
@@ -95,7 +97,11 @@ class Peers:
         try:
             async with (
                 asyncio.timeout(_PATIENCE_SECONDS),
-                self.http.get(f"{peer.url}/healthz", headers={_CHALLENGE: nonce, "Host": "localhost"}, allow_redirects=False) as response,
+                self.http.get(
+                    f"{peer.url}/healthz",
+                    headers={_CHALLENGE: nonce, "Host": "localhost"},
+                    allow_redirects=False,
+                ) as response,
             ):
                 proof = response.headers.get(_PROOF, "").encode(errors="replace")
         except (aiohttp.ClientError, TimeoutError) as error:
@@ -105,7 +111,9 @@ class Peers:
         if was_there and not is_there:
             log.warning(
                 "The replica at %s cannot be reached (%s), so its clients must start again. If it "
-                "is running, give it --advertise.", peer.url, reason,
+                "is running, give it --advertise.",
+                peer.url,
+                reason,
             )
         return is_there
 

@@ -25,7 +25,9 @@ from mcpyard.wire.errors import MCPError
 from mcpyard.wire.jsonrpc import Message, decode, encode_error
 
 _RELAYED = "mcpyard-relayed"
-_HOP_BY_HOP = frozenset({"connection", "content-length", "expect", "keep-alive", "te", "transfer-encoding", "upgrade"})
+_HOP_BY_HOP = frozenset(
+    {"connection", "content-length", "expect", "keep-alive", "te", "transfer-encoding", "upgrade"}
+)
 _LOST = "The replica that had this request is gone. A call may or may not have had its effect."
 
 
@@ -49,13 +51,17 @@ def _holder_of(body: bytes) -> str | None:
 
 
 class RelayingEndpoint(Endpoint):
-    def __init__(self, service: Service, session_timeout: Callable[[], float], peers: Peers) -> None:
+    def __init__(
+        self, service: Service, session_timeout: Callable[[], float], peers: Peers
+    ) -> None:
         super().__init__(service, session_timeout)
         self._peers = peers
         self._relays: dict[asyncio.Task[None], bool] = {}  # Whether each is a standing stream.
 
     async def streamable(self, request: Request, identity: Identity) -> None:
-        if not await self._relayed(request, identity, request.headers.get(SESSION_HEADER, "").encode()):
+        if not await self._relayed(
+            request, identity, request.headers.get(SESSION_HEADER, "").encode()
+        ):
             await super().streamable(request, identity)
 
     async def legacy_sse(self, request: Request, identity: Identity) -> None:
@@ -87,7 +93,11 @@ class RelayingEndpoint(Endpoint):
         gone = asyncio.create_task(Request(request.scope, receive, request.send).disconnected())
         self._relays[work] = request.scope["method"] == "GET"
         try:
-            while not (await asyncio.wait([work, gone], timeout=CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED))[0]:
+            while not (
+                await asyncio.wait(
+                    [work, gone], timeout=CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                )
+            )[0]:
                 if not await self._peers.is_there(stamp, peer):
                     break
         finally:
@@ -132,14 +142,26 @@ class _Passage:
 
     async def run(self, http: aiohttp.ClientSession, peer: Peer) -> None:
         scope, send = self._request.scope, self._request.send
-        url = URL(peer.url).with_path(self._request.path).with_query(scope["query_string"].decode("latin-1"))
-        async with http.request(scope["method"], url, headers=self._headers, data=self._body or None, allow_redirects=False) as response:
+        url = (
+            URL(peer.url)
+            .with_path(self._request.path)
+            .with_query(scope["query_string"].decode("latin-1"))
+        )
+        async with http.request(
+            scope["method"],
+            url,
+            headers=self._headers,
+            data=self._body or None,
+            allow_redirects=False,
+        ) as response:
             pairs = [(name.lower(), value) for name, value in response.raw_headers]
             head = [pair for pair in pairs if pair[0].decode("latin-1") not in _HOP_BY_HOP]
             if response.content_type != "text/event-stream":
                 body = await response.read()
                 self._stage = "done"
-                await self._request.reply(response.status, body, [p for p in head if p[0] != b"content-type"])
+                await self._request.reply(
+                    response.status, body, [p for p in head if p[0] != b"content-type"]
+                )
                 return
             self._stage = "streaming"
             await send({"type": "http.response.start", "status": response.status, "headers": head})
@@ -157,5 +179,9 @@ class _Passage:
         request_id = message.request_id if is_call and isinstance(message, Message) else None
         if self._stage == "waiting":
             raise Refused(502, MCPError(_LOST), request_id)
-        last = b"" if request_id is None else b"\n\n" + sse.frame(encode_error(request_id, MCPError(_LOST)))
+        last = (
+            b""
+            if request_id is None
+            else b"\n\n" + sse.frame(encode_error(request_id, MCPError(_LOST)))
+        )
         await self._request.send({"type": "http.response.body", "body": last})
