@@ -1,10 +1,9 @@
 """Keeping the audit log of a running hub."""
 
 import asyncio
-import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import Self
+from typing import Any, Self
 
 from mcpyard.audit.admin import Attempt, Change
 from mcpyard.audit.refusals import Refusal, Refusals
@@ -21,10 +20,8 @@ from mcpyard.store.database import Database, StoreError
 from mcpyard.wire import methods
 from mcpyard.wire.errors import MCPError
 
-log = logging.getLogger("mcpyard")
-
 _GATHER_SECONDS = 0.06  # With the time to write, it bounds what a killed hub loses.
-_MOST_GATHERED = 1000  # Until they are worded, exchanges keep their results in memory.
+_MOST_GATHERED = 1000
 _PRUNE_SECONDS = 3600
 _ALWAYS = frozenset({*KINDS, methods.UPDATE_TASK, methods.CANCEL_TASK})
 
@@ -39,7 +36,8 @@ class AuditLog:
         self._writer = Writer(self._database)
         self._refusals = Refusals(self._note_refusal)
         self._background = Background()
-        self._ended: list[Exchange] = []
+        self._ended: list[tuple[Row, Any]] = []  # With arguments that are not yet masked.
+        self._superseded: list[Row] = []
         self._started: dict[int, Row] = {}  # In strict mode, by the identity of the exchange.
         self._timer: asyncio.TimerHandle | None = None
         self._grown = asyncio.Event()
@@ -117,14 +115,18 @@ class AuditLog:
         self._grown.set()
 
     def _note_exchange(self, exchange: Exchange) -> None:
+        """Keeping the exchange for later would keep its whole request and result alive."""
+        started = self._started.pop(id(exchange), None) if self._started else None
         matters = exchange.forwarded or exchange.call.method in _ALWAYS
-        if (matters or exchange.verdict == "refused") and (self._settings.enabled or self._started):
-            self._ended.append(exchange)
-            if self._timer is None:
-                loop = asyncio.get_running_loop()
-                self._timer = loop.call_later(_GATHER_SECONDS, self._hand_over)
-            elif len(self._ended) >= _MOST_GATHERED:
-                self._hand_over()
+        if started:
+            self._superseded.append(started)
+        elif not ((matters or exchange.verdict == "refused") and self._settings.enabled):
+            return
+        self._ended.append(self._wording.of_exchange(exchange, exchange.verdict))
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._hand_over)
+        elif len(self._ended) >= _MOST_GATHERED:
+            self._hand_over()
 
     def _note_event(self, event: Event) -> None:
         if self._settings.enabled:
@@ -140,8 +142,9 @@ class AuditLog:
 
     async def _commit_first(self, exchange: Exchange) -> None:
         if not self.fault and id(exchange) not in self._started:
-            row = self._started[id(exchange)] = self._wording.of_exchange(exchange, "started")
-            self._hand_over(row)
+            self._ended.append(first := self._wording.of_exchange(exchange, "started"))
+            self._started[id(exchange)] = first[0]
+            self._hand_over()
         if not await self._writer.committed():
             raise MCPError("The audit log cannot be written, so the hub forwards nothing.")
 
@@ -150,19 +153,11 @@ class AuditLog:
             self._timer.cancel()
             self._timer = None
         ended, self._ended = self._ended, []
-        word, started = self._wording.of_exchange, self._started
-        new, superseded = [], []
-        for exchange in ended:
-            first = started.pop(id(exchange), None) if started else None
-            try:
-                new.append(word(exchange, exchange.verdict))
-            except Exception:  # It must not take the rest of the batch with it.
-                log.exception("Unexpected error while making the audit record %s.", exchange.id)
-                continue
-            if first:
-                superseded.append(first)
-        if new or more:
-            self._writer.add([*new, *more], superseded)
+        superseded, self._superseded = self._superseded, []
+        for row, arguments in ended:
+            row.arguments = self._wording.arguments(arguments)
+        if ended or more:
+            self._writer.add([*(row for row, _ in ended), *more], superseded)
             slack = min(self._settings.max_megabytes / 20, 1) * 1e6
             if self._writer.written_bytes - self._pruned_at > slack:
                 self._grown.set()

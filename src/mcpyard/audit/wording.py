@@ -29,8 +29,8 @@ class Wording:
         self._argument_bytes = argument_bytes
         self._familiar = lru_cache(maxsize=1024)(self._describe)
 
-    def of_exchange(self, exchange: Exchange, outcome: str) -> Row:
-        """The name and arguments are those that the server got, if it got any."""
+    def of_exchange(self, exchange: Exchange, outcome: str) -> tuple[Row, Any]:
+        """The row, and what is left to go through `arguments`: those that the server got, if any."""
         call = exchange.call
         sent, params, caller = exchange.forwarded or call, call.params, call.caller
         kind = KINDS.get(sent.method)
@@ -40,7 +40,7 @@ class Wording:
         principal, client, server, name, details = describe(
             kind, caller.identity, client, asked, exchange.server, exchange.target, exchange.notes
         )
-        return Row(
+        row = Row(
             int(exchange.began * 1e6),
             exchange.id,
             kind or "request",
@@ -52,9 +52,10 @@ class Wording:
             server,
             int(exchange.seconds * 1e6),
             "" if outcome == "ok" else self.text(_reason(exchange)),
-            self._arguments(sent.params.get("arguments") if kind else sent.params),
+            "",
             details,
         )
+        return row, sent.params.get("arguments") if kind else sent.params
 
     def _describe(
         self,
@@ -81,7 +82,7 @@ class Wording:
         arguments, reason = details.pop("arguments", None), str(details.pop("reason", None) or "")
         who, what = event.principal, event.subject
         row = self.row(event.kind, who, what, event.outcome, reason, details=details)
-        row.id, row.arguments = event.exchange_id or row.id, self._arguments(arguments)
+        row.id, row.arguments = event.exchange_id or row.id, self.arguments(arguments)
         server, separator, _ = row.name.partition(methods.SEPARATOR)
         row.server = server if separator else ""
         return row
@@ -105,11 +106,11 @@ class Wording:
             name=self.text(name),
             outcome=self.text(outcome),
             reason=self.text(reason),
-            arguments=self._arguments(arguments),
+            arguments=self.arguments(arguments),
             details=self._details(details),
         )
 
-    def _arguments(self, arguments: Any) -> str:
+    def arguments(self, arguments: Any) -> str:
         if arguments is None or not self._argument_bytes:
             return ""
         return self._masker.json(arguments, self._argument_bytes)

@@ -113,7 +113,10 @@ class Masker:
 
     def json(self, value: Any, limit: int = _UNLIMITED) -> str:
         """The same as JSON on one line. A `Raw` that cannot be decoded becomes a string."""
-        raw = as_raw(value)
+        try:
+            raw = as_raw(value)
+        except (ValueError, RecursionError):  # It has text that is no Unicode, or has no bottom.
+            return f'"{MASK}"'
         try:
             value = _decode(raw)
             if len(raw) <= limit:

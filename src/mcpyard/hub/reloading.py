@@ -5,11 +5,15 @@ import logging
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import fields
+
 from mcpyard.config.following import edits, fingerprint
 from mcpyard.config.home import Home
 from mcpyard.config.launch import variables_file
 from mcpyard.config.model import Config, default_config
 from mcpyard.config.reading import read_config
+from mcpyard.core.call import OWNER
+from mcpyard.core.exchange import Event
 from mcpyard.hub.hub import Hub
 from mcpyard.hub.joining import joined
 from mcpyard.store.additions import ADDITIONS, Additions, read_additions
@@ -58,17 +62,25 @@ class Source:
     async def follow(self, hub: Hub) -> None:
         async for _ in edits(self._files, self._read_at):
             try:
+                before = self.file
                 await asyncio.to_thread(self.read_file)
+                # First, since the edit may be the one that turns the audit log off.
+                self._announce(hub, "ok", changed=_differences(before, self.file))
                 async with self._changing:
                     await self._apply(hub)
             except ConfigError as error:
                 self.fault = error
+                self._announce(hub, "refused", reason=error.message)
                 log.error("%s The last good configuration stays in force.", error.message)
             except Exception:  # The next edit must still be noticed.
                 log.exception("Unexpected error while reloading %s.", self.path)
             else:
                 self.fault = None
                 log.info("%s was reloaded.", self.path)
+
+    def _announce(self, hub: Hub, outcome: str, **details: object) -> None:
+        details["file"] = str(self.path).encode(errors="replace").decode()
+        hub.recorder.announce(Event("admin", OWNER.principal, "reload", outcome, details))
 
     async def _refresh(self, hub: Hub) -> None:
         async with self._changing:
@@ -82,3 +94,16 @@ class Source:
             if warning not in hub.config.warnings:
                 log.warning("%s", warning)
         await hub.reconfigure(config)
+
+
+def _differences(old: Config, new: Config) -> list[str]:
+    """Only the keys, since any value may be a secret."""
+    keys = old.servers | new.servers
+    return [
+        *(f"mcpServers.{key}" for key in keys if old.servers.get(key) != new.servers.get(key)),
+        *(
+            key.encode_name
+            for key in fields(new.settings)
+            if getattr(old.settings, key.name) != getattr(new.settings, key.name)
+        ),
+    ]
