@@ -15,6 +15,7 @@ from msgspec import Struct
 from mcpyard.config.home import Home
 from mcpyard.config.search import SearchSettings
 from mcpyard.core.background import Background, backoff
+from mcpyard.core.extras import installing
 from mcpyard.hub.finding import Found, Searchable, ToolSearch
 from mcpyard.search.documents import MAX_TOOLS
 from mcpyard.search.shelf import Shelf
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("mcpyard")
 
 _EXTRA = ("zvec", "numpy", "onnxruntime", "tokenizers", "huggingface_hub")
-_NO_EXTRA = 'Search by meaning needs an extra: run pip install ".[search]" in mcpyard\'s checkout.'
 _TURNED_OFF = '"keywordsOnly" is set.'
 _NOT_YET = "The embeddings are still being prepared."
 _UNREADABLE = "The embedding model does not read this language."
@@ -70,7 +70,8 @@ class Engine:
         if settings.keywords_only:
             self._fault, self._retry_at = _TURNED_OFF, math.inf
         elif not all(map(find_spec, _EXTRA)):
-            self._fault, self._retry_at = _NO_EXTRA, math.inf
+            self._fault = f"Search by meaning needs an extra. Run: {installing('search')}"
+            self._retry_at = math.inf
 
     def prepare(self, tools: Sequence[Searchable]) -> None:
         if tools:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.exc import SQLAlchemyError
 
+from mcpyard.core.extras import installing
 from mcpyard.store.sqlite import SQLite
 from mcpyard.store.tables import metadata
 from mcpyard.store.tables.base import clock
@@ -61,10 +62,8 @@ class Database:
         try:
             from mcpyard.store.postgres import Postgres
         except ImportError:
-            raise ConfigError(
-                "MCPYARD_DATABASE_URL needs an extra: "
-                'run pip install ".[postgres]" in mcpyard\'s checkout.'
-            ) from None
+            reason = f"MCPYARD_DATABASE_URL needs an extra. Run: {installing('postgres')}"
+            raise ConfigError(reason) from None
         return Postgres(url, self._pass_on_news)
 
     def _pass_on_news(self) -> None:
