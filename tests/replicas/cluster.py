@@ -4,13 +4,12 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
-from tests.support.programs import AUTH, PATIENCE, ROOT, Hub
+from tests.support.programs import AUTH, ROOT, Hub, Served
 
 _AROUND = """
 daemon off; master_process off; pid nginx.pid; error_log stderr notice; events {{}}
@@ -50,24 +49,20 @@ class Cluster(ExitStack):
         return Hub(folder, self._servers, top_level=self._top_level, env=env)
 
     def _balance(self):
-        listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
-        port = listener.getsockname()[1]
+        reserved = self.enter_context(socket.socket())
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        reserved.bind(("127.0.0.1", 0))
+        port = reserved.getsockname()[1]
         site = re.search(r"```nginx\n(.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S)[1]
         ports = iter(replica.port for replica in self.replicas)
         site = re.sub(r"10\.0\.0\.\d+:7337", lambda _: f"127.0.0.1:{next(ports)}", site)
-        site = re.sub(r"listen .*;", f"listen 127.0.0.1:{port};", site)
+        site = re.sub(r"listen .*;", f"listen 127.0.0.1:{port} reuseport;", site)
         site = re.sub(r"ssl_\w+ .*;", "", site)
         (self._folder / "nginx.conf").write_text(_AROUND.format(site=site))
-        process = subprocess.Popen(
-            [self._nginx, "-p", self._folder, "-c", "nginx.conf", "-e", "nginx.log"],
-            env={
-                "NGINX": f"{listener.fileno()};"
-            },  # How it inherits a socket that already listens.
-            pass_fds=[listener.fileno()],
-            stderr=subprocess.DEVNULL,
-        )
-        self.callback(process.wait, PATIENCE)
-        self.callback(process.terminate)
+        argv = [self._nginx, "-p", self._folder, "-c", "nginx.conf", "-e", "stderr"]
+        nginx = Served(argv)
+        self.callback(nginx.stop)
+        nginx.wait_for("getrlimit")  # It says so once it listens.
         self.origin = f"http://127.0.0.1:{port}"
         self.url = f"{self.origin}/mcp"
         self.headers = AUTH

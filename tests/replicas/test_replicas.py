@@ -5,7 +5,7 @@ import re
 import signal
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -142,17 +142,15 @@ def test_leaving_a_relayed_request_cancels_the_call(cluster, cleanup):
     )
     sample = {"role": "assistant", "model": "m", "content": {"type": "text", "text": "Hm."}}
     again = retry("old__hang", asked, sample, ask=True)
-    response = second.post(again)  # It streams once the hub has waited a while.
-    response.close()
-    assert (
-        text_of(first.ask(stateless("tools/call", tool("old__wait_for", event="hang ended"))))
-        == "1"
-    )
+    with closing(second.start("POST", again)):
+        first.ask(stateless("tools/call", tool("old__wait_for", event="hang answered")))
+    ended = first.ask(stateless("tools/call", tool("old__wait_for", event="hang ended")))
+    assert text_of(ended) == "1"
 
 
 async def test_one_is_killed_under_load(doomed):
     """Each call gets its own answer or an error, and every client then carries on."""
-    outcomes, killed = Counter(), asyncio.Event()
+    outcomes, failures, killed = Counter(), set(), asyncio.Event()
 
     async def use(number, revision):
         async with Client(doomed.url, headers=AUTH, protocol=revision, timeout=PATIENCE) as client:
@@ -163,7 +161,7 @@ async def test_one_is_killed_under_load(doomed):
                 try:
                     assert (await client.call_tool("old__echo", {"text": text})).text == text
                 except MCPError as error:
-                    assert "did not answer" not in error.message
+                    failures.add(error.message)
                     outcomes[number, "failed"] += 1
                 else:
                     outcomes["answered"] += 1
@@ -175,6 +173,7 @@ async def test_one_is_killed_under_load(doomed):
     together = asyncio.Barrier(12)
     await asyncio.gather(*(use(number, (OLD, NEW)[number % 2]) for number in range(12)))
     assert all(count <= 2 for key, count in outcomes.items() if key != "answered"), outcomes
+    assert not [message for message in failures if "did not answer" in message]
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])

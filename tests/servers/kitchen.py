@@ -108,6 +108,7 @@ async def hang(ctx: Context, ask: bool = False):
     try:
         if ask:
             await ctx.sample("Never mind.")
+            await count("hang answered")
         await asyncio.Event().wait()
     finally:
         await count("hang ended")

@@ -30,7 +30,7 @@ class Wording:
         self._familiar = lru_cache(maxsize=1024)(self._describe)
 
     def of_exchange(self, exchange: Exchange, outcome: str) -> tuple[Row, Any]:
-        """The row, and what is left to go through `arguments`: those that the server got, if any."""
+        """The row, and the arguments to be masked: those that the server got, if any."""
         call = exchange.call
         sent, params, caller = exchange.forwarded or call, call.params, call.caller
         kind = KINDS.get(sent.method)

@@ -86,6 +86,10 @@ class NamedTokens:
             self._confirming = self._background.spawn(self._confirm_while_in_use())
         return grant.identity
 
+    def knows(self, token: str) -> bool:
+        """Whether it has been let in before."""
+        return digest_of(token) in self._leases
+
     async def _read_soon(self) -> None:
         """Waits for a read that starts after now, and shares it with all who wait."""
 

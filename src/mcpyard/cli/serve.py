@@ -1,6 +1,7 @@
 """`mcpyard serve`."""
 
 import logging
+import re
 import socket
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -47,6 +48,12 @@ log = logging.getLogger("mcpyard")
 @allow_host_option
 @tls_cert_option
 @tls_key_option
+@click.option(
+    "--advertise",
+    metavar="URL",
+    callback=lambda _context, _option, url: url and _origin(url),
+    help="Where other hubs on the same PostgreSQL reach this one.",
+)
 @click.option("--stdio", is_flag=True, help="Serve one client on standard input and output.")
 @click.option("--bundle", metavar="NAME", help="With --stdio, offer only this bundle.")
 @click.option("--background", is_flag=True, hidden=True)  # How `connect` starts it.
@@ -60,6 +67,7 @@ def serve(
     allowed_hosts: tuple[str, ...],
     tls_cert: Path | None,
     tls_key: Path | None,
+    advertise: str | None,
     stdio: bool,
     bundle: str | None,
     background: bool,
@@ -96,7 +104,14 @@ def serve(
         no_auth=no_auth,
         background=background,
         tls=(tls_cert, tls_key),
+        advertised=advertise,
     )
+
+
+def _origin(url: str) -> str:
+    if not re.fullmatch(r"https?://[^/?#@\s]+/?", url):
+        raise click.BadParameter("Give a scheme, a host and a port, as in http://10.0.0.1:7337.")
+    return url.rstrip("/")
 
 
 def assemble(source: Source, home: Home) -> Station:
@@ -117,6 +132,7 @@ def serve_http(
     background: bool = False,
     private: bool = False,
     tls: tuple[Path | None, Path | None] = (None, None),
+    advertised: str | None = None,
 ) -> None:
     """Until a signal comes. A `private` hub is never the one that the user's commands find."""
     from mcpyard.transport.http.listener import certificate_in
@@ -131,7 +147,9 @@ def serve_http(
         names = [host, *allowed_hosts, *(certificate.names if certificate else ())]
         guard = SiteGuard(names, "If it is yours, start the hub with --allow-host.")
         log_file = home.log_file if background else None
-        site = Site(listening, guard, owner_token(home), no_auth, log_file, private, certificate)
+        site = Site(
+            listening, guard, owner_token(home), no_auth, log_file, private, certificate, advertised
+        )
         loop.run(run_on_http(station, site, greet))
 
 

@@ -33,6 +33,7 @@ class Launch:
 
     def __init__(self, source: Path | None, key: str, entry: ServerEntry, project: str) -> None:
         self.where = f'{source}: server "{key}"' if source else f'server "{key}"'
+        self.source = source
         self._sources = [source] if source else []  # The files that settings came from.
         self._key = key
         self._entry = entry

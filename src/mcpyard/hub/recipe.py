@@ -35,7 +35,7 @@ def recipe_for(config: Config, key: str, scope: Scope) -> Recipe:
     entry = config.servers[key]
     settings: list[object] = [entry.builtin, entry.protocol, entry.sampling, entry.elicitation]
     if entry.builtin == "agents":
-        settings.append(config.settings.agents)
+        settings.append([(n, a.description, a.url) for n, a in config.settings.agents.items()])
     uses_project = False
     try:
         launch = Launch(config.path, key, entry, scope.project)

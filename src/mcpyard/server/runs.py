@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from mcpyard.core.background import Background
+from mcpyard.core.background import Background, within
 from mcpyard.core.call import Call, InputRequired, Outcome, Question, Result, tool_error
 from mcpyard.core.parking import LiveCall, Parking
 from mcpyard.core.questions import refusal
@@ -102,7 +102,7 @@ class Run:
         self._set_clock(running=False)
         try:
             if isinstance(self.live, Task):  # Nothing else ends a task whose client has left.
-                return await asyncio.wait_for(answer, self._runner.question_timeout)
+                return await within(self._runner.question_timeout, answer)
             return await answer
         except MCPError as error:
             return error.message

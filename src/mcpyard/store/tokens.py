@@ -18,6 +18,7 @@ from mcpyard.store.changes import announce
 from mcpyard.store.clock import begin_writing
 from mcpyard.store.credentials import forget_principal
 from mcpyard.store.database import Database
+from mcpyard.store.runs import disown_runs
 from mcpyard.store.tables.tokens import tokens
 
 TOKENS = "tokens"  # The topic of changes.
@@ -104,6 +105,7 @@ class Tokens:
             found = _find(connection, name)
             connection.execute(tokens.delete().filter_by(name=name))
             forget_principal(connection, name)  # Or the next token of this name would have them.
+            disown_runs(connection, name)
             announce(connection, TOKENS)
             return found
 

@@ -13,7 +13,7 @@ from typing import Any, Literal, cast
 import msgspec
 from msgspec import Struct
 
-from mcpyard.core.background import Background
+from mcpyard.core.background import Background, within
 from mcpyard.core.call import OWNER
 from mcpyard.era.inbound.duplex import Duplex
 from mcpyard.era.inbound.service import Service
@@ -154,7 +154,7 @@ async def knock(
     reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=MAX_UNREAD_BYTES)
     try:
         writer.write(encode(greeting) + b"\n")
-        reply = await asyncio.wait_for(reader.readline(), 3 * _GREETING_SECONDS)
+        reply = await within(3 * _GREETING_SECONDS, reader.readline())
         if not reply:
             raise ConnectionResetError("The hub hung up.")
     except BaseException:

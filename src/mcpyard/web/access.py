@@ -68,6 +68,8 @@ class Access:
         if hmac.compare_digest(token.encode(), self._owner_token):
             identity = as_owner(request, admin=True)
         elif token.startswith(PREFIX):
+            if self._hub.database.fault and not self._named.knows(token):
+                admit_newcomer(self._hub)
             identity = await self._named.check(token, request)
         elif provider := self.provider:
             if self._hub.database.fault and not provider.knows(token):

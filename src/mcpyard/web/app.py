@@ -20,6 +20,7 @@ from mcpyard.wire.fields import encode
 
 if TYPE_CHECKING:
     from mcpyard.transport.http.tls import Certificate
+    from mcpyard.web.replicas.peers import Peers
 
 _API = ("/api/", "/v0.1/")
 
@@ -32,16 +33,20 @@ class Site(Struct):
     log_file: Path | None = None  # Set for the background hub, which has no project of its own.
     is_private: bool = False  # The user's commands do not find it.
     certificate: "Certificate | None" = None
+    advertised: str | None = None  # Where other replicas reach it, if not where it listens.
 
 
 class HubApp(McpApp):
-    def __init__(self, endpoint: Endpoint, site: Site, station: Station, origin: str) -> None:
+    def __init__(
+        self, endpoint: Endpoint, site: Site, station: Station, origin: str, peers: "Peers | None"
+    ) -> None:
         access = self._access = Access(station.hub, site.owner_token, origin, site.guard)
         super().__init__(
             endpoint, site.guard, access.identify_if_able if site.is_open else access.identify
         )
         self._hub = station.hub
         self._station = station
+        self._peers = peers
 
     @cached_property
     def _api(self) -> App:
@@ -66,7 +71,8 @@ class HubApp(McpApp):
         elif path == "/readyz" and (self._station.audit.fault or self._hub.database.fault):
             await request.reply(503, b'{"status":"failing"}')
         elif path in ("/healthz", "/readyz"):
-            await request.reply(200, b'{"status":"ok"}')
+            proof = self._peers.proof_for(request) if self._peers else []
+            await request.reply(200, b'{"status":"ok"}', proof)
         else:
             await super().route(request, path)
 

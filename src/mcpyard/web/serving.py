@@ -5,11 +5,13 @@ import os
 from collections.abc import Callable
 from contextlib import aclosing, nullcontext, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from mcpyard.config.running import RunningHub, announced
 from mcpyard.core.call import OWNER
+from mcpyard.hub.hub import Hub
 from mcpyard.hub.status import statuses
 from mcpyard.store.database import StoreError
 from mcpyard.transport.http.endpoint import Endpoint
@@ -20,8 +22,12 @@ from mcpyard.web.access import admit_newcomer
 from mcpyard.web.app import HubApp, Site
 from mcpyard.web.station import Station
 
+if TYPE_CHECKING:
+    from mcpyard.web.replicas.peers import Peers
+
 
 async def run_on_stdio(station: Station, bundle: str | None) -> None:
+    station.agents.takes_queue = False
     async with station.running(open_own=True):
         if bundle is not None:
             station.hub.bundle(bundle)
@@ -33,13 +39,12 @@ async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool],
     from mcpyard.transport.http.listener import HttpServer, bind, origin_of
 
     hub, source = station.hub, station.source
+    station.agents.takes_queue = not site.is_private
     origin = origin_of(site.listening, site.certificate)
     # This machine's commands may neither reach the certificate's name nor trust its signer.
     plain = bind("127.0.0.1", 0) if site.certificate else None
     local_origin = origin_of(plain or site.listening)
-    endpoint = Endpoint(
-        hub.service, lambda: hub.config.settings.session_timeout, partial(admit_newcomer, hub)
-    )
+    endpoint, peers = _endpoint(hub)
 
     async def status() -> dict[str, object]:
         return {
@@ -70,7 +75,7 @@ async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool],
         station.stopping.set()
         await asyncio.gather(endpoint.drain(seconds), door.drain(seconds))
 
-    app = HubApp(endpoint, site, station, origin)
+    app = HubApp(endpoint, site, station, origin, peers)
     server: HttpServer = HttpServer(app, drain, site.certificate)
     door: LocalDoor = LocalDoor(
         hub.service, {"status": status, "refresh": refresh, "stop": stop, "link": link}
@@ -79,5 +84,29 @@ async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool],
     with nullcontext(False) if site.is_private else announced(station.home, record) as is_the_one:
         if site.log_file and not is_the_one:
             return
-        async with station.running(open_own=site.log_file is None), aclosing(app):
+        async with (
+            station.running(open_own=site.log_file is None),
+            aclosing(app),
+            peers.joined(site.advertised or _own_url(site)) if peers else nullcontext(),
+        ):
             await server.serve_on(site.listening, lambda: greet(origin, is_the_one), plain)
+
+
+def _endpoint(hub: Hub) -> tuple[Endpoint, "Peers | None"]:
+    def timeout() -> float:
+        return hub.config.settings.session_timeout
+
+    admit = partial(admit_newcomer, hub)
+    if not hub.database.is_shared:
+        return Endpoint(hub.service, timeout, admit), None
+    from mcpyard.web.replicas.peers import Peers
+    from mcpyard.web.replicas.relay import RelayingEndpoint
+
+    peers = Peers(hub)
+    return RelayingEndpoint(hub.service, timeout, admit, peers), peers
+
+
+def _own_url(site: Site) -> str:
+    host, port = site.listening.getsockname()[:2]
+    scheme = "https" if site.certificate else "http"
+    return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -18,7 +18,7 @@ KEPT_SECONDS = 3600
 
 
 class Previews:
-    def __init__(self, stamp: str) -> None:
+    def __init__(self, stamp: str = "") -> None:
         self._stamp = stamp
         self._kept: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
 

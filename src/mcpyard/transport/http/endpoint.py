@@ -247,7 +247,7 @@ class Endpoint:
         self._admit_session()
         if len(self._duplexes) >= MAX_SESSIONS:
             raise Refused(503, f"{MAX_SESSIONS} sessions are in use, which is the limit.")
-        stream, session_id = EventStream(), os.urandom(16).hex()
+        stream, session_id = EventStream(), self.service.stamp + os.urandom(16).hex()
         duplex = Duplex(self.service, identity, stream)
         path = quote(request.scope.get("root_path", "") + request.path)
         stream.send(f"{path}?session={session_id}".encode(), b"endpoint")

@@ -47,7 +47,7 @@ class HttpSession(Session):
     def __init__(self, service: Service, identity: Identity) -> None:
         self.standing = EventStream(_STANDING, _STANDING_BYTES)
         super().__init__(service, identity, self.standing)
-        self.id = os.urandom(16).hex()
+        self.id = service.stamp + os.urandom(16).hex()
         self.last_used = self.last_seen = time.monotonic()
         self._streams = {_STANDING: self.standing}
         self._last_stream = 0

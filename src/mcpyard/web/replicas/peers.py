@@ -5,7 +5,8 @@ import hmac
 import logging
 import os
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from functools import cached_property, partial
 from urllib.parse import urlsplit
 
@@ -49,10 +50,17 @@ class Peers:
             auto_decompress=False,
         )
 
-    async def join(self, url: str) -> None:
+    @asynccontextmanager
+    async def joined(self, url: str) -> AsyncIterator[None]:
         """The hub may start while the database is away, and enlists when it is back."""
-        pause = await self._enlist(url)
-        self._background.spawn(self._stay(url, pause))
+        self._background.spawn(self._stay(url, await self._enlist(url)))
+        try:
+            yield
+        finally:
+            await self._background.close()
+            with suppress(StoreError):
+                await self._hub.database.run(partial(replicas.leave, stamp=self._hub.stamp))
+            await self.http.close()
 
     async def _stay(self, url: str, pause: float) -> None:
         while True:
@@ -69,12 +77,6 @@ class Peers:
         except StoreError:
             return _RETRY_SECONDS
         return RENEWAL_SECONDS
-
-    async def close(self) -> None:
-        await self._background.close()
-        with suppress(StoreError):
-            await self._hub.database.run(partial(replicas.leave, stamp=self._hub.stamp))
-        await self.http.close()
 
     async def _load(self) -> None:
         found = await self._hub.database.run(replicas.addresses)

@@ -52,9 +52,13 @@ def _holder_of(body: bytes) -> str | None:
 
 class RelayingEndpoint(Endpoint):
     def __init__(
-        self, service: Service, session_timeout: Callable[[], float], peers: Peers
+        self,
+        service: Service,
+        session_timeout: Callable[[], float],
+        admit_session: Callable[[], None],
+        peers: Peers,
     ) -> None:
-        super().__init__(service, session_timeout)
+        super().__init__(service, session_timeout, admit_session)
         self._peers = peers
         self._relays: dict[asyncio.Task[None], bool] = {}  # Whether each is a standing stream.
 
