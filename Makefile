@@ -21,8 +21,10 @@ lint: $(VENV)/installed-dev
 # The published servers, clients and suites that some tests and the benchmarks run against.
 peers:
 	PYTHON=$(PYTHON) tests/peers/install
+	PYTHON=$(PYTHON) tests/agent/install
 
-bench: $(VENV)/installed peers
+bench: $(VENV)/installed
+	PYTHON=$(PYTHON) tests/peers/install
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 $(BIN)/python:
