@@ -60,6 +60,12 @@ export function shell(signal) {
   /** @type {{entry: Entry, view: View} | undefined} */
   let current;
 
+  /** A waiting call shows in the tab too, since its caller will not wait for long. */
+  function entitle() {
+    const waiting = waitingCalls().length;
+    document.title = `${waiting ? `(${waiting}) ` : ""}${current?.entry.title} · mcpyard`;
+  }
+
   function route() {
     const [key, ...parts] = currentParts();
     const entry =
@@ -69,7 +75,8 @@ export function shell(signal) {
     if (current?.entry !== entry) {
       current = { entry, view: entry.open(nextTurn()) };
       fill(main, current.view.element);
-      document.title = `${entry.title} · mcpyard`;
+      main.focus();
+      entitle();
       for (const link of nav.querySelectorAll("a"))
         link.ariaCurrent = link.hash === addressOf(entry.key) ? "page" : null;
     }
@@ -79,6 +86,7 @@ export function shell(signal) {
   addEventListener("hashchange", route, { signal });
   addEventListener("keydown", (event) => goToSearch(event, main), { signal });
   route();
+  onLook(signal, entitle);
   const skip = h("button.skip", { onclick: () => main.focus() }, "Skip to the content");
   const toasts = h("div.toasts", { role: "status" });
   return [skip, h("div.shell", {}, nav, h("div.body", {}, warnings(signal), main)), toasts];

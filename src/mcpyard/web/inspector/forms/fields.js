@@ -83,7 +83,8 @@ function labelled(name, { schema, required, id }, element) {
   const label = h("label", { for: id, id: `${id}-label`, title: title ? name : null }, visible(asText(title || name)));
   const hints = [required && h("span.required", {}, "required"), h("span.type", {}, summary(schema))];
   const about = h("p.help", { id: `${id}-about` }, visible(asText(schema.description)));
-  return h("div.field", {}, h("div.label", {}, label, hints), element, about);
+  const below = element.matches(".group") ? [about, element] : [element, about];
+  return h("div.field", {}, h("div.label", {}, label, hints), below);
 }
 
 /** @param {Place} place @param {Child[]} children */

@@ -96,7 +96,7 @@ export function split(title, actions, ...side) {
   const content = h("div.page");
   const detail = h("div.scroll.detail", {}, back, content);
   const top = h("header.top", {}, h("h1", {}, title), h("div.actions", {}, actions));
-  const element = h("div.split", {}, h("div.side", {}, top, side), detail);
+  const element = h("div.split", {}, h("div.side", { onkeydown: leaveFilter }, top, side), detail);
   return {
     element,
     /** @param {Child} child @param {string | null} backTo Null if the user has opened nothing. */
@@ -107,6 +107,19 @@ export function split(title, actions, ...side) {
       detail.scrollTop = 0;
     },
   };
+}
+
+/** In a list's filter, Down and Enter go on to its first row. @param {KeyboardEvent & {target: HTMLElement}} event */
+function leaveFilter(event) {
+  const { key, target, isComposing } = event;
+  const rows = target.closest(".side")?.querySelector("[role=listbox]");
+  if (!target.matches("[type=search]") || isComposing || !(rows instanceof HTMLElement)) return;
+  if (key !== "ArrowDown" && key !== "Enter") return;
+  event.preventDefault();
+  rows.focus();
+  for (const each of ["Home", ...(key === "Enter" ? [key] : [])]) {
+    rows.dispatchEvent(new KeyboardEvent("keydown", { key: each }));
+  }
 }
 
 /**

@@ -5,7 +5,7 @@ import { badge } from "./blocks.js";
 /** @type {Partial<Record<Tone, string[]>>} */
 const WORDS = {
   good: ["ok", "ready", "completed", "approved", "accepted"],
-  busy: ["running", "starting", "queued", "asked"],
+  busy: ["running", "starting", "queued"],
   warn: ["unhealthy", "refused", "stopped", "unknown", "waiting", "withheld", "denied", "deprecated"],
   bad: ["error", "failed", "lost"],
 };

@@ -70,7 +70,7 @@ export function timeline() {
       drawn = new Map(
         messages.map((message, n) => {
           const key = `${n} ${message.ms}`;
-          return [key, before.get(key) ?? line(message, !before.size && (n === 0 || n === messages.length - 1))];
+          return [key, before.get(key) ?? line(message, !before.size && n === messages.length - 1)];
         }),
       );
       for (const [key, { element }] of before) if (!drawn.has(key)) element.remove();
