@@ -1,13 +1,17 @@
 """Chromium, and a tab of it that is used as a person would use it."""
 
-from contextlib import contextmanager
+import json
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.programs import PATIENCE, TOKEN
+from tests.support.programs import TOKEN
+from tests.support.wire import Http
 
 LAPTOP = {"width": 1280, "height": 800}
 PHONE = {"width": 375, "height": 720}
+SETTINGS = {"viewport": LAPTOP, "locale": "en-GB", "reduced_motion": "reduce"}
 OTHER_SITE = "elsewhere.test"
 _STAYING_LOCAL = [
     "--disable-gpu",
@@ -18,14 +22,25 @@ _STAYING_LOCAL = [
 
 @contextmanager
 def chromium(program):
-    expect.set_options(timeout=PATIENCE * 1000 / 2)
+    expect.set_options(timeout=8000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=_STAYING_LOCAL)
+
+
+def fill_traffic(hub, messages):
+    """Over one connection, which is much quicker."""
+    with Http(hub.url) as client, closing(HTTPConnection("127.0.0.1", hub.port)) as connection:
+        client.handshake(name="busy-client")
+        headers = client.headers | {"Content-Type": "application/json", "Accept": "*/*"}
+        for message in messages:
+            connection.request("POST", "/mcp", json.dumps(message).encode(), headers)
+            assert b'"result"' in connection.getresponse().read()
 
 
 class Tab:
     def __init__(self, page, origin):
         self.page, self.origin = page, origin
+        page.set_default_timeout(8000)
         self.errors, self.requests = [], []
         page.on("console", lambda line: line.type == "error" and self.errors.append(line.text))
         page.on("pageerror", lambda error: self.errors.append(str(error)))
@@ -66,3 +81,12 @@ class Tab:
         for label, text in typed.items():
             self.fill(label, text)
         self.press("Call")
+
+    def json_result(self):
+        self.press("JSON", self.result)
+        return json.loads(self.result.locator("pre").inner_text())
+
+    def copied(self, button):
+        self.press(button)
+        expect(self.page.get_by_text("Copied.")).to_be_visible()
+        return self.page.evaluate("navigator.clipboard.readText()")

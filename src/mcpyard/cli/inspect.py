@@ -8,12 +8,12 @@ import webbrowser
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from urllib.parse import urlsplit
 
 import click
 from msgspec.structs import replace
 
-from mcpyard.auth.owner import TOKEN_VARIABLE
+from mcpyard.auth.oauth.encryption import KEY_VARIABLE
+from mcpyard.auth.owner import TOKEN_VARIABLE, owner_token
 from mcpyard.cli.reaching import _header, _names_config
 from mcpyard.cli.terminal import json_option, log_to_stderr, show, show_json, verbose_option
 from mcpyard.cli.visiting import errand
@@ -77,13 +77,19 @@ def inspect(
     if is_file:
         _serve(Path(target), home, target, port, offer)
         return
-    servers = _servers_for(target, dict(map(_header, headers)), protocol)
-    # What is learned of a passing server must not mix with the records of one with the same key.
+    key, entry = _server_for(target, dict(map(_header, headers)), protocol)
     with TemporaryDirectory(prefix="mcpyard-") as folder:
         file = Path(folder, "mcp.json")
-        write_private(file, encode({"mcpServers": servers}))
-        os.environ.pop("MCPYARD_DATABASE_URL", None)
-        _serve(file, replace(home, state=Path(folder)), target, port, offer)
+        write_private(file, encode({"mcpServers": {key: entry}}))
+        _serve(file, home if entry.url else _apart(home, Path(folder)), target, port, offer)
+
+
+def _apart(home: Home, folder: Path) -> Home:
+    """What is learned of a passing command must not mix with the records of a like-named server."""
+    apart = replace(home, state=folder)
+    write_private(apart.token_file, owner_token(home).encode())
+    os.environ.pop("MCPYARD_DATABASE_URL", None)
+    return apart
 
 
 def _link_of_running_hub(home: Home) -> str:
@@ -107,9 +113,9 @@ def _serve(file: Path, home: Home, target: str, port: int, offer: Callable[[str]
     serve_http(station, greet, port=port, private=True)
 
 
-def _servers_for(
+def _server_for(
     target: str, headers: dict[str, str], protocol: str | None
-) -> dict[str, ServerEntry]:
+) -> tuple[str, ServerEntry]:
     """Its tools keep their own names, and get their arguments exactly as they were typed."""
     try:
         place = resolve(target, headers, {}, None, None, protocol).place
@@ -117,17 +123,19 @@ def _servers_for(
         raise click.BadParameter(str(error), param_hint="TARGET") from None
     entry = ServerEntry(prefix="", protocol=protocol, keep_alive=True, validate=False)
     if isinstance(place, Address):
-        entry.url, name = _literal(place.url), urlsplit(place.url).hostname
+        from mcpyard.auth.oauth.attaching import stored_name
+
+        entry.url = _literal(place.url)
         entry.headers = {header: _literal(value) for header, value in headers.items()}
-    else:
-        assert isinstance(place, Command)
-        entry.command, *entry.args = map(_literal, place.argv)
-        # As with `mcpyard call`, a command that the person typed gets their whole environment.
-        names = filter(str.isidentifier, os.environ.keys() - {TOKEN_VARIABLE})
-        entry.env = {variable: f"${{env:{variable}}}" for variable in names}
-        words = (Path(word).name for word in place.argv)
-        name = next((Path(w).stem for w in words if not _RUNNERS.fullmatch(w)), None)
-    return {legal(name or "").strip("_")[:40] or "server": entry}
+        return stored_name(place.url), entry  # The key under which `mcpyard login URL` stores.
+    assert isinstance(place, Command)
+    entry.command, *entry.args = map(_literal, place.argv)
+    # As with `mcpyard call`, a command that the person typed gets their whole environment.
+    names = filter(str.isidentifier, os.environ.keys() - {TOKEN_VARIABLE, KEY_VARIABLE})
+    entry.env = {variable: f"${{env:{variable}}}" for variable in names}
+    words = (Path(word).name for word in place.argv)
+    name = next((Path(word).stem for word in words if not _RUNNERS.fullmatch(word)), "")
+    return legal(name).strip("_")[:40] or "server", entry
 
 
 def _literal(text: str) -> str:

@@ -1,0 +1,112 @@
+"""One browser and one hub for all these tests. The console of `tab` must stay free of errors.
+
+Playwright's own event loop runs for as long as the browser does, so no test here can be async.
+"""
+
+import re
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.inspector.browsing import SETTINGS, Tab, chromium
+from tests.support import peers
+from tests.support.programs import MCPYARD, Hub, entry, kitchen, scripted
+from tests.support.registry import Api
+from tests.support.wire import Http
+
+MARKUP = '<img src=x onerror="alert(1)"><b>bold</b></script>'
+MANY = 1000
+
+
+@pytest.fixture(scope="package")
+def browser():
+    with chromium(peers.system_program("chromium")) as browser:
+        yield browser
+
+
+@pytest.fixture(scope="package")
+def hub(browser, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inspected")
+    schema = {"type": "object", "properties": {MARKUP: {"type": "string", "description": MARKUP}}}
+    marked_up = scripted(
+        tools=[{"name": MARKUP, "title": MARKUP, "description": MARKUP, "inputSchema": schema}],
+        initialize={"instructions": MARKUP, "serverInfo": {"name": MARKUP, "version": "1"}},
+        results={"tools/call": {"content": [{"type": "text", "text": MARKUP}]}},
+    )
+    many = [{"name": f"tool{n:04}", "inputSchema": {"type": "object"}} for n in range(MANY)]
+    servers = {
+        "everything": entry(peers.everything()),
+        "system": {"builtin": "system"},
+        "kitchen": kitchen(),
+        "shop": entry([*MCPYARD, "run", Path(__file__).with_name("shop.py")], pin=True),
+        "markup": marked_up,
+        "broken": scripted(die=f"No key. {MARKUP}"),
+        "many": scripted(tools=many),
+    }
+    settings = {"policy": [{"match": "shop__refund", "action": "ask", "admin": True}]}
+    with Hub(folder, servers, top_level=settings, env={"MCPYARD_HOME": str(folder)}) as hub:
+        hub.home = folder
+        for key in servers.keys() - {"broken"}:
+            hub.wait_for(f"{key}: ready")
+        yield hub
+
+
+@pytest.fixture(scope="package")
+def api(hub):
+    return Api(hub)
+
+
+@pytest.fixture(scope="package")
+def is_described(api):
+    """Whether a request is for a route of the OpenAPI description."""
+    routes = [
+        verb.upper() + " " + re.sub(r"\{\w+\}", "[^/]+", path)
+        for path, verbs in api.ok("GET", "/api/openapi.json")["paths"].items()
+        for verb in verbs
+    ]
+    return lambda verb, path: any(re.fullmatch(route, f"{verb} {path}") for route in routes)
+
+
+@pytest.fixture(scope="package")
+def first_tab(browser, hub):
+    """It has opened the link that the hub printed."""
+    clipboard = ["clipboard-read", "clipboard-write"]
+    with browser.new_context(**SETTINGS, permissions=clipboard) as profile:
+        tab = Tab(profile.new_page(), hub.origin)
+        tab.page.goto(hub.wait_for(r"The inspector is at (\S+)")[1])
+        tab.see("everything")
+        yield tab
+
+
+@pytest.fixture
+def tab(first_tab, hub, is_described, request):
+    """Shared, since loading the page takes longer than most tests."""
+    tab, failures = first_tab, request.session.testsfailed
+    tab.go("servers")
+    yield tab
+    errors, requests = tab.errors[:], tab.requests[:]
+    if request.session.testsfailed > failures:
+        tab.page.reload()
+    tab.errors.clear()
+    tab.requests.clear()
+    assert errors == []
+    for verb, url in requests:
+        path = urlsplit(url).path
+        assert url.startswith((f"{hub.origin}/", "data:"))
+        assert re.match("/$|/inspector/|[^/]", path) or is_described(verb, path), url
+
+
+@pytest.fixture
+def stranger(browser, hub):
+    """A tab that has never signed in."""
+    with browser.new_context(**SETTINGS) as profile:
+        yield Tab(profile.new_page(), hub.origin)
+
+
+@pytest.fixture
+def editor(hub):
+    """Another client of the hub."""
+    with Http(hub.url) as client:
+        client.handshake(name="some-editor")
+        yield client
