@@ -6,7 +6,7 @@ from http.client import HTTPConnection
 
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.programs import TOKEN
+from tests.support.programs import PATIENCE, TOKEN
 from tests.support.wire import Http
 
 LAPTOP = {"width": 1280, "height": 800}
@@ -22,7 +22,7 @@ _STAYING_LOCAL = [
 
 @contextmanager
 def chromium(program):
-    expect.set_options(timeout=8000)
+    expect.set_options(timeout=PATIENCE * 1000 / 2)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=_STAYING_LOCAL)
 
@@ -40,7 +40,6 @@ def fill_traffic(hub, messages):
 class Tab:
     def __init__(self, page, origin):
         self.page, self.origin = page, origin
-        page.set_default_timeout(8000)
         self.errors, self.requests = [], []
         page.on("console", lambda line: line.type == "error" and self.errors.append(line.text))
         page.on("pageerror", lambda error: self.errors.append(str(error)))

@@ -53,6 +53,7 @@ def test_only_an_admin_token_signs_in_and_only_until_it_is_revoked(stranger, hub
     stranger.press("Sign in")
     stranger.see("deputy", stranger.page.get_by_role("navigation"))
     revoke(hub, "deputy")
+    stranger.go("runs")
     stranger.see("Sign in to mcpyard")
 
 
@@ -145,9 +146,8 @@ def test_inspect_gives_a_command_the_environment_and_keeps_no_records_of_it(home
     monkeypatch.setenv("MCPYARD_CREDENTIALS_KEY", "k" * 32)
     with inspecting(shlex.join(kitchen_command())) as link:
         call = {"method": "tools/call", "params": {"name": "process"}}
-        env = as_owner(link, home).ok("POST", "/api/try", call)["result"]["structuredContent"][
-            "env"
-        ]
+        result = as_owner(link, home).ok("POST", "/api/try", call)["result"]
+    env = result["structuredContent"]["env"]
     assert env["SEASON"] == "${spring}"
     assert "MCPYARD_CREDENTIALS_KEY" not in env
     assert [file.name for file in home.iterdir() if file.is_file()] == ["token"]

@@ -177,14 +177,16 @@ def test_the_overview_counts_by_server_and_tool(tab, editor):
 
 def test_a_waiting_call_is_approved_and_another_denied(tab, editor):
     tab.go("approvals")
-    for order, decision, outcome in [(1, "Approve", "is refunded"), (2, "Deny", "Too late.")]:
-        tab.see("Nothing is waiting")
-        waiting = editor.start("POST", calling("shop__refund", order=order))
-        tab.see(f'"order": {order}')
-        expect(tab.page).to_have_title("(1) Approvals · mcpyard")
-        tab.fill("Comment", "Too late.")
-        tab.press(decision)
-        assert outcome in text_of(Response(waiting).json())
+    tab.see("Nothing is waiting")
+    waiting = [editor.start("POST", calling("shop__refund", order=order)) for order in (1, 2)]
+    expect(tab.page).to_have_title("(2) Approvals · mcpyard")
+    first, second = (tab.main.locator("article", has_text=f'"order": {n}') for n in (1, 2))
+    tab.press("Approve", first)
+    assert text_of(Response(waiting[0]).json()) == "Order 1 is refunded."
+    second.get_by_label("Comment").fill("Too late.")
+    tab.press("Deny", second)
+    assert "Too late." in text_of(Response(waiting[1]).json())
+    tab.see("Nothing is waiting")
 
 
 def test_a_changed_definition_is_shown_and_accepted(tab, editor):

@@ -74,7 +74,9 @@ export function shell(signal) {
         .find((each) => each.key === key) ?? SERVERS;
     if (current?.entry !== entry) {
       current = { entry, view: entry.open(nextTurn()) };
+      for (const dialog of document.querySelectorAll("dialog")) dialog.close();
       fill(main, current.view.element);
+      hub.refresh();
       main.focus();
       entitle();
       for (const link of nav.querySelectorAll("a"))
