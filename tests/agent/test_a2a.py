@@ -84,6 +84,8 @@ async def test_a_task_is_its_callers_alone_and_can_be_cancelled(office, connect,
             await send(own, "Shred it.")
     card = Api(office.hub, headers).ok("GET", f"/a2a/clerk/{CARD}")
     assert card["description"] == "Keeps the books."
+    card = Api(office.hub, headers | {"X-Forwarded-Proto": "https"}).ok("GET", f"/a2a/clerk/{CARD}")
+    assert card["supportedInterfaces"][0]["url"].startswith("https://127.0.0.1:")
     assert Api(office.hub, headers).send("GET", f"/a2a/lead/{CARD}")[0] == 404
     assert Api(office.hub, {}).send("GET", f"/a2a/clerk/{CARD}")[0] == 401
 

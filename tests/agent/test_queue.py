@@ -116,7 +116,7 @@ def test_a_team_finishes_although_its_hub_is_killed_halfway(start, models, ledge
 def test_replicas_share_a_queue_and_take_over(start, models, ledger, postgres, tmp_path):
     url = postgres.new_database()
     old = start(MCPYARD_DATABASE_URL=url)
-    prompt = models.script(write("a1"), write("a2", "go"), write("a3"), REPORT)
+    prompt = models.script(write("a1"), write("a2", "go"), write("a3", "on"), REPORT)
     run_id = Runs(old).submit("north", prompt)
     ledger.wait_for("a2")
 
@@ -128,9 +128,14 @@ def test_replicas_share_a_queue_and_take_over(start, models, ledger, postgres, t
     ledger.wait_for("c cancelled")
     assert runs.get(behind)["status"] == "queued"
 
+    with postgres.stopped():
+        ledger.write("go")
+        old.wait_for("cannot be used")
+    ledger.wait_for("a3")
+
     old.process.terminate()
-    until(lambda: "finishing" in old.output)
-    ledger.write("go")
+    old.wait_for("finishing their calls")
+    ledger.write("on")
     assert runs.ended(run_id)["answer"] == "wrote a1 | wrote a2 | wrote a3"
     assert runs.ended(behind)["answer"] == "wrote b"
     assert [entry for entry in ledger.entries if entry[0] == "a"] == ["a1", "a2", "a3"]

@@ -154,6 +154,8 @@ def follow(run_id: str, as_json: bool) -> None:
     async def work(desk: Desk) -> Run:
         steps = StepLog()
         async for latest in Runs(desk.database).follow(run_id):
+            if latest.status == "queued":
+                say("It waits for its turn, or for a hub that serves its agent.")
             steps.catch_up(latest)
         return latest
 

@@ -79,7 +79,8 @@ class _Session:
         self._dispatcher = dispatcher
         self._name = name
         self._streams = streams
-        self._person = Answering(Person(nullcontext).elicit, None, ())
+        self._steps = StepLog()
+        self._person = Answering(Person(self._steps.quiet).elicit, None, ())
 
     def tree(self) -> Tree:
         tree = Tree()
@@ -87,7 +88,7 @@ class _Session:
         return tree
 
     async def send(self, prompt: str, conversation: Conversation | None = None) -> Run:
-        tree, steps = self.tree(), StepLog()
+        tree, steps = self.tree(), self._steps
         tree.on_step = steps.step
         if self._streams:
             tree.on_text = steps.text
@@ -99,8 +100,11 @@ class _Session:
                 chat.cancel()
 
         chat, job = asyncio.current_task(), Job(prompt, OWNER, is_typed=True)
-        with _on_signals(cancel):
-            run = await self._dispatcher.run(self._name, job, tree, conversation)
+        try:
+            with _on_signals(cancel):
+                run = await self._dispatcher.run(self._name, job, tree, conversation)
+        finally:
+            steps.stop_spinning()
         steps.end_line()
         steps.catch_up(run)
         if self._streams and run.answer and not any(step.kind == "model" for step in run.steps):

@@ -1,10 +1,13 @@
 """A run's steps as lines of text: while they happen, and as a tree afterwards."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import click
 
 from mcpyard.cli.desk import one_line
+from mcpyard.cli.progress import Display
 from mcpyard.cli.terminal import printable, say
 from mcpyard.store.transcripts import Run, Step
 
@@ -49,8 +52,29 @@ class StepLog:
     def __init__(self) -> None:
         self._shown: set[tuple[str, str, bool]] = set()
         self._is_in_a_line = False
+        self._thinking: dict[int, str] = {}  # The agent of each model turn that has shown nothing.
+        self._spinner = ExitStack()
+        self._hushes = 0
+
+    @contextmanager
+    def quiet(self) -> Iterator[None]:
+        """Without the spinner, which would overwrite what is printed or typed."""
+        self._spinner.close()
+        self._hushes += 1
+        try:
+            yield
+        finally:
+            self._hushes -= 1
+            if self._thinking and not self._hushes:
+                names = ", ".join(dict.fromkeys(self._thinking.values()))
+                self._spinner.enter_context(Display(f"Waiting for the model of {names}"))
+
+    def stop_spinning(self) -> None:
+        with self.quiet():
+            self._thinking.clear()
 
     def text(self, text: str) -> None:
+        self.stop_spinning()
         click.echo(printable(text), nl=False)
         self._is_in_a_line = not text.endswith("\n")
 
@@ -60,6 +84,13 @@ class StepLog:
             click.echo()
 
     def step(self, run: Run, step: Step, depth: int) -> None:
+        with self.quiet():
+            self._thinking.pop(id(step), None)
+            if step.kind != "tool" and step.status == "running":
+                self._thinking[id(step)] = run.agent
+            self._show(run, step, depth)
+
+    def _show(self, run: Run, step: Step, depth: int) -> None:
         who = "    " * depth + (f"{run.agent}: " if depth else "")
         if step.kind == "model":
             if step.status != "running":
@@ -76,9 +107,9 @@ class StepLog:
     def catch_up(self, run: Run, depth: int = 0) -> None:
         for step in run.steps:
             if step.run:
-                self.step(run, Step(step.id, step.kind, step.name, step.arguments), depth)
+                self._show(run, Step(step.id, step.kind, step.name, step.arguments), depth)
                 self.catch_up(step.run, depth + 1)
-            self.step(run, step, depth)
+            self._show(run, step, depth)
 
     def _say(self, line: str) -> None:
         self.end_line()

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from mcpyard.core.call import Identity
+from mcpyard.core.call import OWNER, Identity
 from mcpyard.core.faults import Conflict, NotFound
 from mcpyard.store.changes import announce
 from mcpyard.store.clock import begin_writing
@@ -26,6 +26,7 @@ from mcpyard.wire.fields import encode
 RUNS = "runs"  # The topic: a run was submitted or cancelled.
 LEASE_SECONDS = 30.0  # A runner that is silent for this long counts as gone.
 MAX_UNFINISHED = 1000
+MAX_UNFINISHED_EACH = 100  # For a caller who is no administrator, so that none fills the queue.
 MAX_KEPT = 2000
 _LISTED_CHARACTERS = 200
 _POLL_SECONDS = 0.1
@@ -123,6 +124,16 @@ def _read(connection: sa.Connection, run_id: str, *, with_memos: bool = False) -
     return stored
 
 
+def _check_room(connection: sa.Connection, identity: Identity) -> None:
+    callers = connection.scalars(sa.select(runs.c.principal).where(_is_waiting)).all()
+    remedy = "are queued or running, which is the limit. Wait for some to end, or cancel them."
+    if len(callers) >= MAX_UNFINISHED:
+        raise Conflict(f"{MAX_UNFINISHED} runs {remedy}")
+    is_limited = not (identity.admin or identity.principal == OWNER.principal)
+    if is_limited and callers.count(identity.principal) >= MAX_UNFINISHED_EACH:
+        raise Conflict(f"{MAX_UNFINISHED_EACH} of your runs {remedy}")
+
+
 def _drop_oldest(connection: sa.Connection) -> None:
     is_live = runs.c.status.in_(UNFINISHED) & (runs.c.seen_at > time.time() - LEASE_SECONDS)
     done = sa.select(runs.c.id).where(_is_root, ~_is_waiting, ~is_live)
@@ -162,12 +173,8 @@ class Runs:
 
         def write(connection: sa.Connection) -> None:
             moment = begin_writing(connection)
-            count = sa.select(sa.func.count()).select_from(runs).where(_is_waiting)
-            if queue and connection.execute(count).scalar_one() >= MAX_UNFINISHED:
-                raise Conflict(
-                    f"{MAX_UNFINISHED} runs are queued or running, which is the limit. Wait for "
-                    "some to end, or cancel them."
-                )
+            if queue:
+                _check_room(connection, job.identity)
             _drop_oldest(connection)
             row = _row(run, job, run.id, moment)
             connection.execute(runs.insert().values(**row, queue=queue, runner=runner))

@@ -28,8 +28,8 @@ class AgentInfo(Struct, rename="camel"):
 
 
 class AgentHost:
-    def __init__(self, hub: Hub, home: Home) -> None:
-        self.takes_queue = True  # Not a hub that lives only as long as one editor or command.
+    def __init__(self, hub: Hub, home: Home, *, takes_queue: bool = True) -> None:
+        self.takes_queue = takes_queue  # Not if it lives only as long as an editor or command.
         self._hub = hub
         self._home = home
         self._crew: Crew | None = None
@@ -57,8 +57,9 @@ class AgentHost:
         return self._crew
 
     async def _reconfigured(self) -> None:
-        settings = self._hub.config.settings
-        if self._crew or settings.agents or settings.models:
+        config = self._hub.config
+        samples = any(entry.sampling_model for entry in config.servers.values())
+        if self._crew or config.settings.agents or samples:
             self.crew.reconfigured()
 
     async def described(self) -> list[AgentInfo]:

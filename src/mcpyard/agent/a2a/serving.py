@@ -81,7 +81,10 @@ async def _tool_for(dispatcher: Dispatcher, identity: Identity, name: str) -> st
 
 def _card(name: str, description: str | None, request: Request) -> types.AgentCard:
     scope, about = request.scope, description or f"The agent {name}."
-    url = f"{scope['scheme']}://{request.headers['host']}{scope.get('root_path', '')}/a2a/{name}"
+    # Behind a proxy that ends TLS, a plain address would have the token sent in clear.
+    is_proxied = request.headers.get("x-forwarded-proto", "").startswith("https")
+    scheme = "https" if is_proxied else scope["scheme"]
+    url = f"{scheme}://{request.headers['host']}{scope.get('root_path', '')}/a2a/{name}"
     bearer = types.HTTPAuthSecurityScheme(scheme="Bearer")
     return types.AgentCard(
         name=name,

@@ -1,9 +1,11 @@
 """Running a hub's agents: each with its caller's rights, in its turn, and on record."""
 
 import asyncio
+import itertools
 import logging
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -22,7 +24,7 @@ from mcpyard.agent.tree import Node, Tree
 from mcpyard.config.agents import AgentEntry
 from mcpyard.config.launch import Launch
 from mcpyard.config.model import ServerEntry
-from mcpyard.core.background import Background
+from mcpyard.core.background import Background, backoff
 from mcpyard.core.call import Call, Caller, Identity, Question
 from mcpyard.hub.hub import Hub
 from mcpyard.hub.joining import usable_agent
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("mcpyard")
 
 _REMEMBERED_RUNS = 20  # Of an A2A conversation.
+_LONGEST_RETRY_SECONDS = 2
 _DRAIN_POLL_SECONDS = 0.05
 
 
@@ -132,7 +135,8 @@ class Dispatcher:
         return await self._execute(node)
 
     async def _root(self, node: Node, conversation: Conversation | None = None) -> Run:
-        node.tree.save = partial(self.runs.save, self.runner)
+        is_queued = node.run.id in self._resumed
+        node.tree.save = self._save_patiently if is_queued else partial(self.runs.save, self.runner)
         self._roots[node.run.id] = node
         if not self._renewing:
             self._renewing.spawn(self._keep_renewing())
@@ -141,6 +145,18 @@ class Dispatcher:
         finally:
             if self._roots.get(node.run.id) is node:
                 del self._roots[node.run.id]
+
+    async def _save_patiently(
+        self, line: Sequence[Run], step: Step | None, memo: bytes | None, job: Job
+    ) -> None:
+        """A run of the queue waits out an outage of the database, with its results in hand."""
+        for failures in itertools.count(1):
+            try:
+                return await self.runs.save(self.runner, line, step, memo, job)
+            except StoreError:
+                if self._is_closing:
+                    raise
+            await asyncio.sleep(backoff(failures, longest=_LONGEST_RETRY_SECONDS))
 
     async def _execute(self, node: Node, conversation: Conversation | None = None) -> Run:
         """In a task of its own, so that cancelling the run leaves its caller with an answer."""
