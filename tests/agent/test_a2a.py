@@ -1,7 +1,9 @@
 """A2A in both directions, with the official SDK at the other end."""
 
 import asyncio
-from contextlib import asynccontextmanager
+import sqlite3
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
 
 import httpx
 import pytest
@@ -15,7 +17,7 @@ from tests.agent.hubs import calls_in, until
 from tests.agent.scripted import REPORT, Refusal, call, together
 from tests.support.programs import AUTH, PATIENCE
 from tests.support.registry import Api
-from tests.support.tokens import bearer, new_token
+from tests.support.tokens import bearer, new_token, revoke
 
 CARD = ".well-known/agent-card.json"
 
@@ -88,6 +90,27 @@ async def test_a_task_is_its_callers_alone_and_can_be_cancelled(office, connect,
     assert card["supportedInterfaces"][0]["url"].startswith("https://127.0.0.1:")
     assert Api(office.hub, headers).send("GET", f"/a2a/lead/{CARD}")[0] == 404
     assert Api(office.hub, {}).send("GET", f"/a2a/clerk/{CARD}")[0] == 401
+
+
+async def test_a_revoked_tokens_tasks_end_and_are_not_its_successors(office, connect, models):
+    prompt = models.script(call("ledger__write", entry="leaving", until="never"))
+    async with connect(headers=bearer(new_token(office.hub, "temp")), polling=True) as client:
+        task = await send(client, prompt)
+    await asyncio.to_thread(office.ledger.wait_for, "leaving")
+    revoke(office.hub, "temp")
+    assert "token has ended" in office.runs.ended(task.id)["error"]
+    async with connect(headers=bearer(new_token(office.hub, "temp"))) as client:
+        assert not (await client.list_tasks(types.ListTasksRequest())).tasks
+
+
+async def test_an_expired_tokens_tasks_end(office, connect, models):
+    headers = bearer(new_token(office.hub, "brief", expires="1h"))
+    async with connect(headers=headers, polling=True) as client:
+        task = await send(client, models.script(models.silence))
+    [file] = Path(office.env["MCPYARD_HOME"]).rglob("*.db")
+    with closing(sqlite3.connect(file, PATIENCE)) as database, database:  # In place of an hour.
+        database.execute("UPDATE tokens SET expires_at = 1 WHERE name = 'brief'")
+    assert "token has ended" in office.runs.ended(task.id)["error"]
 
 
 def rpc(method, **params):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from mcpyard.agent import Agent, Model
 from tests.agent.hubs import Runs, calls_in
 from tests.agent.scripted import REPORT, Refusal, Turn, call
 from tests.support.programs import MCPYARD, PATIENCE, ROOT, kitchen, mcpyard, write_config
@@ -147,13 +148,34 @@ def test_a_run_is_submitted_listed_cancelled_and_followed(office, models):
     assert "<- agents__clerk (ok" in done.stderr
 
 
+def test_other_commands_know_the_agents(office):
+    found = office.command("search", "keeps the books", "--config", office.hub.config, "--json")
+    assert json.loads(found.stdout)["tools"][0]["name"] == "agents__clerk"
+    assert "agents__clerk" in office.command("bundle", "show", "front").stdout
+    status = office.command("agent", "status")
+    assert status.returncode == 1
+    assert re.search(r"partner \(outside\) Shouts.*\nabsent .*\n .*404", status.stdout)
+
+
+async def test_a_private_hub_takes_no_run_of_the_queue(config, models, home):
+    submitted = mcpyard("agent", "submit", "clerk", "For later.", "--config", config)
+    assert "It waits until a hub serves that file" in submitted.stderr
+    model = Model("scripted", base_url=models.entry()["baseUrl"])
+    prompt = models.script(call("agents__clerk", prompt="Hello."), REPORT)
+    assert (
+        await Agent(model, tools=config, bundle="team").run(prompt)
+    ).answer == "You said: Hello."
+    assert not models.asked("For later.")
+    assert not list(home.rglob("runners"))  # Where a hub that takes runs keeps its lock.
+
+
 def test_a_missing_extra_gives_the_command_that_installs_it(config):
     without = "import sys; sys.modules.update(openai=None, dbos=None); import mcpyard.__main__"
     for command, package in [("run", "openai"), ("submit", "dbos")]:
         argv = [sys.executable, "-c", without, "agent", command, "clerk", "Hi.", "--config", config]
         done = subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE)
         assert done.returncode == 1
-        assert re.search(rf'package {package}.*pip install "\.\[agents\]"', done.stderr)
+        assert re.search(rf"need {package}.*pip install .*\[agents\]", done.stderr)
 
 
 async def test_a_hub_imports_none_of_this_until_it_has_agents(start_hub, models):

@@ -24,7 +24,7 @@ class Llama(Served):
 def llama():
     server, weights = PEERS / "llama" / "bin" / "llama-server", PEERS / "model.gguf"
     if not (server.exists() and weights.exists()):
-        pytest.skip("the model is not installed; run tests/agent/install")
+        pytest.skip("the model is not installed; run `make peers`")
     argv = [server, "-m", weights, "--host", "127.0.0.1", "--port", 0, "--offline", "--no-ui"]
     argv += ["-c", 2048, "-np", 1, "--threads", 1, "--jinja"]
     with Llama([*argv, "--chat-template-file", PROGRAMS / "tools.jinja"]) as served:

@@ -1,11 +1,11 @@
 """Loading what needs the extra `agents`, when it is first used."""
 
 import asyncio
-import sys
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from mcpyard.core.extras import installing
 from mcpyard.wire.errors import MCPError
 
 
@@ -24,7 +24,4 @@ async def load(module: str) -> Any:
 
 
 def _missing(package: str) -> MCPError:
-    return MCPError(
-        f"Agents need the package {package}, which is part of an extra. In mcpyard's checkout, "
-        f'run: {sys.executable} -m pip install ".[agents]"'
-    )
+    return MCPError(f"Agents need {package}, which is in an extra. Run: {installing('agents')}")

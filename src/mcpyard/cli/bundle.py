@@ -11,6 +11,7 @@ from mcpyard.config.model import BundleEntry
 from mcpyard.core.faults import converted
 from mcpyard.hub.hub import Hub
 from mcpyard.registry.bundles import Bundle, Publication
+from mcpyard.web.agent_host import with_its_agents
 from mcpyard.wire.fields import present
 
 
@@ -48,7 +49,8 @@ def show(name: str, as_json: bool) -> None:
 
     async def work(desk: Desk) -> tuple[Bundle, dict[str, list[str]]]:
         found = await desk.bundles.get(name)
-        async with Hub(desk.source.read(), desk.home, on_note=lambda note: say(str(note))) as hub:
+        hub = Hub(desk.source.read(), desk.home, on_note=lambda note: say(str(note)))
+        async with with_its_agents(hub, desk.home):
             return found, await hub.bundle_contents(name)
 
     found, contents = at_desk(work, only_reads=True)

@@ -16,6 +16,7 @@ from mcpyard.hub.hub import Hub
 from mcpyard.hub.reloading import Source
 from mcpyard.search.engine import Engine
 from mcpyard.transport import loop
+from mcpyard.web.agent_host import with_its_agents
 from mcpyard.wire.fields import present
 
 
@@ -71,7 +72,7 @@ def search(
 async def _search(
     config: Config, home: Home, bundle: str | None, query: str, limit: int, display: Display
 ) -> dict[str, Any]:
-    async with Hub(config, home) as hub:
+    async with with_its_agents(Hub(config, home), home) as hub:
         tools = await hub.searchable(bundle)
     engine = Engine(config.settings.search, home, display.update if sys.stderr.isatty() else None)
     try:

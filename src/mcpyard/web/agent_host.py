@@ -1,5 +1,7 @@
 """The agents of a running hub. Their code is imported only if there are any."""
 
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, Self
 
 from msgspec import Struct
@@ -95,3 +97,10 @@ class AgentHost:
         if not self._hub.config.settings.agents:
             raise Refused(404, "This hub has no agents.")
         await self.crew.a2a(request, identity)
+
+
+@asynccontextmanager
+async def with_its_agents(hub: Hub, home: Home) -> AsyncIterator[Hub]:
+    """Open a hub for a command that only looks at what it offers."""
+    async with hub, AgentHost(hub, home, takes_queue=False):
+        yield hub

@@ -81,7 +81,7 @@ class Crew:
                     pause = _TEND_SECONDS if await self._tend() else None
                 failures, last_fault = 0, None
             except Exception as error:
-                fault = error.message if isinstance(error, MCPError) else type(error).__name__
+                fault = _described(error)
                 if fault != last_fault:
                     log.error("Submitted runs have to wait. %s", fault)
                 failures, last_fault = failures + 1, fault
@@ -141,3 +141,11 @@ class Crew:
 
     async def checked(self) -> None:
         await self._checked.wait()
+
+
+def _described(error: Exception) -> str:
+    """SQLAlchemy's own text would add the statement and its values."""
+    if isinstance(error, MCPError):
+        return error.message
+    cause = str(getattr(error, "orig", None) or error).partition("\n")[0]
+    return f"{type(error).__name__}: {cause}"

@@ -60,7 +60,7 @@ class Queue:
                     "enable_otlp": False,
                     "use_listen_notify": False,
                     "sys_db_pool_size": 4,
-                    "log_level": "ERROR",
+                    "log_level": "CRITICAL",  # It logs tracebacks for what `tend` reports.
                 }
             )
             DBOS.launch()

@@ -27,14 +27,14 @@ def upgrade() -> None:
         sa.Column("principal", sa.String(), nullable=False),
         sa.Column("status", sa.String(16), nullable=False),
         sa.Column("created_at", sa.BigInteger(), nullable=False),
-        sa.Column("summary", sa.LargeBinary(), nullable=False),
-        sa.Column("job", sa.LargeBinary(), nullable=False),
         sa.Column("updated_at", sa.BigInteger(), nullable=False),
         sa.Column("queue", sa.String(32), nullable=True),
         sa.Column("context", sa.String(128), nullable=True),
         sa.Column("runner", sa.String(32), nullable=True),
         sa.Column("seen_at", sa.Float(), nullable=False),
         sa.Column("is_cancelled", sa.Boolean(), nullable=False),
+        sa.Column("summary", sa.LargeBinary(), nullable=False),
+        sa.Column("job", sa.LargeBinary(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("ix_agent_runs_created_at", "agent_runs", ["created_at"])
