@@ -137,4 +137,4 @@ def test_a_missing_extra_gives_the_command_that_installs_it(start_hub, collector
     (tmp_path / "opentelemetry.py").write_text("raise ModuleNotFoundError('opentelemetry')")
     settings = {"monitor": {"otlpEndpoint": collector.url}}
     hub = start_hub(SYSTEM, top_level=settings, env={"PYTHONPATH": str(tmp_path)})
-    assert 'pip install ".[otel]"' in hub.output
+    hub.wait_for(r"needs an extra. Run: .*pip install .*\[otel\]")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 from mcpyard.config.home import Home
 from mcpyard.config.secrets import known_secrets
 from mcpyard.core.background import Background
+from mcpyard.core.extras import installing
 from mcpyard.core.masking import Masker
 from mcpyard.core.transcript import Tap
 from mcpyard.core.wire_log import wire_log
@@ -22,9 +23,6 @@ log = logging.getLogger("mcpyard")
 
 _MEGABYTE = 1024 * 1024
 _OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-_NO_EXTRA = (
-    'No spans are sent, as that needs an extra: run pip install ".[otel]" in mcpyard\'s checkout.'
-)
 
 
 class Monitor:
@@ -88,7 +86,7 @@ class Monitor:
 
             self._spans = Spans(endpoint, self.masker)
         except ImportError:
-            log.warning("%s", _NO_EXTRA)
+            log.warning("No spans are sent, as that needs an extra. Run: %s", installing("otel"))
         except ValueError as error:
             log.warning("No spans are sent. See the OTEL_ variables: %s", error)
         else:
