@@ -1,6 +1,6 @@
 """The Model Context Protocol, whole: a server and client library, and a hub for all your servers.
 
-The public API is the names in `__all__` and in `mcpyard.types`. Every other module is private.
+The public API is `__all__` here, in `mcpyard.types` and in `mcpyard.agent`. The rest is private.
 """
 
 from importlib import import_module
