@@ -206,3 +206,26 @@ def test_the_capture_is_bounded_and_can_be_turned_off(start_hub, tmp_path):
         http.ask(stateless("tools/call", tool("unseen")))
     assert summaries(hub) == []
     assert get(hub, "/api/traffic/statistics")["total"]["calls"] == 32
+
+
+def test_of_a_flood_that_nobody_watches_faults_are_kept_and_the_rest_is_counted(start_hub):
+    hub, sent = start_hub({"system": {"builtin": "system"}}), 0
+    with Http(hub.url) as http:
+        http.handshake("2025-03-26")
+
+        def flood(*more):
+            http.ask([*(request("prompts/list") for _ in range(250)), *more])
+            return 250
+
+        while not get(hub, "/api/traffic", limit=0)["missed"]:
+            sent += flood()
+            assert sent < 50_000
+        assert sent > 10_000 - 250
+        flood(request("tools/call", tool("no_such_tool")))
+        assert latest(hub, errors="true")["params"]["name"] == "no_such_tool"
+
+        missed = get(hub, "/api/traffic", limit=0)["missed"]
+        with following(hub, method="tools/call") as watched:
+            flood(request("tools/call", tool("system__list_files", directory_path=".")))
+            assert not get(hub, f"/api/traffic/{next(watched)['id']}")["rebuilt"]
+        assert get(hub, "/api/traffic", limit=0)["missed"] == missed

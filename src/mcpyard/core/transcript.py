@@ -25,6 +25,7 @@ class Tap:
 
     def __init__(self, echo: Callable[[str, bytes], None] | None = None) -> None:
         self.echo = echo
+        self.is_resting = False  # No transcript is to be begun just now.
         self.held = 0  # The size of all the transcripts that have not been let go.
         self.room = 0  # The size that one may reach. Beyond it, only the heads of messages count.
 
@@ -70,7 +71,7 @@ class Transcript(Struct, gc=False, array_like=True):
     server_revision: str | None = None
     # The rest is for the tap to fill in.
     number: int = 0
-    rebuilt: bool = False  # The caller was in this process, so its messages crossed no wire.
+    rebuilt: bool = False  # Its client's messages crossed no wire, or were not taken down.
     exchange: Exchange | None = None  # While a round is running.
     method: str | None = None
     exchange_id: str | None = None

@@ -3,19 +3,21 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import monotonic
 
 import msgspec
 
 from mcpyard.core.call import InputRequired
 from mcpyard.core.exchange import Exchange
 from mcpyard.core.transcript import Tap, Transcript, client_label
-from mcpyard.monitor.traffic import MAX_KEPT
+from mcpyard.monitor.traffic import FAULTS, MAX_KEPT
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import present
 from mcpyard.wire.jsonrpc import encode_error, encode_request, encode_result
 from mcpyard.wire.methods import LISTEN
 
 _MAX_LINGERING = 1000
+_UNWATCHED_PER_SECOND = 100
 GATHER_SECONDS = 0.1
 _PACKED_BYTES = 16 * 1024
 LONGEST_TARGET = 2048
@@ -55,6 +57,9 @@ class Capture(Tap):
 
     A small one that has ended is packed into one string of bytes. Its twenty objects would take
     twice the memory, and scatter the heap so that every call met more cache misses.
+
+    A flood that nobody watches would only overwrite itself. So after a ringful, the capture rests
+    for most of each second, and takes only what goes wrong meanwhile.
     """
 
     def __init__(self) -> None:
@@ -64,6 +69,13 @@ class Capture(Tap):
         self._first, self._last = 1, 0  # The numbers that are in the ring.
         self._lingering: dict[int, Transcript] = {}  # Still running when the ring let them go.
         self._followers: list[Follower] = []
+        self._allowance, self._allowed_at = MAX_KEPT, monotonic()
+        self._skipped = self._skipped_after = 0  # How many, and after which number the latest.
+
+    @property
+    def skipped(self) -> int:
+        """How many calls came while it rested, unless the ring has since moved on."""
+        return self._skipped if self._skipped_after >= self._first else 0
 
     @property
     def is_on(self) -> bool:
@@ -103,6 +115,7 @@ class Capture(Tap):
     def followed(self) -> Iterator[Follower]:
         follower = Follower()
         self._followers.append(follower)
+        self.is_resting = False
         try:
             yield follower
         finally:
@@ -117,6 +130,23 @@ class Capture(Tap):
             follower.note(number)
         if self.held > self._budget:
             self._trim()
+        if not (self._followers or self.echo or self.is_resting):
+            self._allowance -= 1
+            if self._allowance <= 0:
+                self._renew_allowance()
+
+    def _renew_allowance(self) -> None:
+        earned = int((monotonic() - self._allowed_at) * _UNWATCHED_PER_SECOND)
+        self.is_resting = earned < _UNWATCHED_PER_SECOND
+        if self.is_resting:
+            self._skipped, self._skipped_after = self.skipped, self._last
+            asyncio.get_running_loop().call_later(1, self._wake)
+        else:
+            self._allowance, self._allowed_at = min(earned, MAX_KEPT), monotonic()
+
+    def _wake(self) -> None:
+        if self.is_resting:
+            self._renew_allowance()
 
     def changed(self, transcript: Transcript) -> None:
         number, size = transcript.number, transcript.size
@@ -164,25 +194,31 @@ class Capture(Tap):
 
     def exchange_began(self, exchange: Exchange) -> None:
         call = exchange.call
-        if call.transcript is None:
-            if call.method == LISTEN or not self._budget:
-                return
-            answers = {k: a for k, a in (call.answers or {}).items() if isinstance(a, dict)}
-            extra = present(
-                _meta=call.meta, inputResponses=answers or None, requestState=call.state
-            )
-            request = encode_request(exchange.id, call.method, call.params | extra)
-            client = client_label(call.caller.info)
-            call.transcript = self.begin(call.caller.identity, client, None, request)
-            call.transcript.rebuilt = True
-        transcript = call.transcript
-        transcript.exchange = exchange
-        if transcript.method is None:
-            transcript.method = call.method[:LONGEST_TARGET]
+        transcript = call.transcript or (None if self.is_resting else self._rebuild(exchange))
+        if transcript:
+            transcript.exchange = exchange
+            if transcript.method is None:
+                transcript.method = call.method[:LONGEST_TARGET]
+
+    def _rebuild(self, exchange: Exchange) -> Transcript | None:
+        call = exchange.call
+        if call.method == LISTEN or not self._budget:
+            return None
+        answers = {k: a for k, a in (call.answers or {}).items() if isinstance(a, dict)}
+        extra = present(_meta=call.meta, inputResponses=answers or None, requestState=call.state)
+        request = encode_request(exchange.id, call.method, call.params | extra)
+        client = client_label(call.caller.info)
+        transcript = call.transcript = self.begin(call.caller.identity, client, None, request)
+        transcript.began, transcript.tick = exchange.began, exchange.tick
+        transcript.method, transcript.rebuilt = call.method[:LONGEST_TARGET], True
+        return transcript
 
     def exchange_ended(self, exchange: Exchange) -> None:
         transcript = exchange.call.transcript
+        if transcript is None and exchange.verdict in FAULTS:
+            transcript = self._rebuild(exchange)
         if transcript is None:
+            self._skipped += exchange.call.method != LISTEN
             return
         transcript.exchange = None
         transcript.exchange_id, transcript.verdict = exchange.id, exchange.verdict

@@ -45,7 +45,9 @@ class Reader:
 
     async def page(self, wanted: TrafficFilter) -> TrafficPage:
         found, _ = await self._find(self._capture.numbers(), wanted, wanted.limit)
-        return TrafficPage([summary for _, summary in found], self._capture.is_on)
+        return TrafficPage(
+            [summary for _, summary in found], self._capture.is_on, self._capture.skipped
+        )
 
     async def pages(self, wanted: TrafficFilter) -> AsyncIterator[TrafficPage]:
         was_on = None
@@ -96,7 +98,7 @@ class Reader:
     async def _follow(self, wanted: TrafficFilter) -> AsyncGenerator[tuple[Found, int], None]:
         with self._capture.followed() as follower:
             found, _ = await self._find(self._capture.numbers(), wanted, wanted.limit, follower)
-            yield found, 0
+            yield found, self._capture.skipped if wanted.limit else 0
             while True:
                 news = self._ripe(await follower.news(), follower)
                 found, gone = await self._find(news, wanted, len(news), follower)

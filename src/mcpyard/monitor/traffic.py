@@ -56,7 +56,7 @@ class TrafficDetail(Struct, rename="camel", kw_only=True):
     server_revision: str | None
     server_ms: float | None  # The part of `ms` that was spent waiting for the server.
     dropped: int  # Messages that were left out of the middle of a very long exchange.
-    rebuilt: bool  # The client is inside the hub, so its leg shows what it would have sent.
+    rebuilt: bool  # The client's leg comes from the hub's record of the call, and not from a wire.
     missed: int = 0  # In a stream: how many before this one were let go unread.
 
 
@@ -65,7 +65,7 @@ class TrafficPage(Struct, rename="camel"):
 
     exchanges: list[TrafficSummary]
     capturing: bool
-    missed: int = 0  # Those that were let go before a slow reader of a stream got to them.
+    missed: int = 0  # Not kept in a flood that nobody watched, or let go before they were read.
 
 
 class TrafficFilter(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):

@@ -106,8 +106,11 @@ class Session:
         return response
 
     def _transcribe(self, data: bytes, way: Way = "fromClient") -> Transcript | None:
-        tap, revision = self.service.tap, self.revision.name if self.revision else None
-        return tap.begin(self.caller.identity, self._client, revision, data, way) if tap else None
+        tap = self.service.tap
+        if tap is None or tap.is_resting:
+            return None
+        revision = self.revision.name if self.revision else None
+        return tap.begin(self.caller.identity, self._client, revision, data, way)
 
     def turn_away(
         self, message: Message | Malformed, request_id: RequestId | None, error: MCPError

@@ -68,7 +68,7 @@ async def respond(
 ) -> tuple[bytes, int]:
     """The response, and the status that it takes on HTTP."""
     transcript = call = None
-    if service.tap:
+    if service.tap and not service.tap.is_resting:
         transcript = service.tap.begin(identity, None, None, request.data)
         outlet = TappedOutlet(outlet, transcript)
     try:

@@ -72,7 +72,7 @@ class Handles:
             if job.asked and not (call.answers or call.state):
                 return job.asked
             again = replace(job.call, answers=call.answers, state=call.state)
-            again.exchange = call.exchange
+            again.exchange, again.transcript = call.exchange, call.transcript
             self._begin(job, again)
         attempt, job.watcher = job.attempt, call
         assert attempt is not None

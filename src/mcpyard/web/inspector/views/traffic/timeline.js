@@ -78,7 +78,7 @@ export function timeline() {
       fill(
         notes,
         dropped > 0 && notice("warn", `${count(dropped, "message")} in the middle were not kept.`),
-        rebuilt && h("p.help", {}, "This client is inside the hub, so its leg shows what it would have sent."),
+        rebuilt && h("p.help", {}, "The client's leg is rebuilt: it is inside the hub, or called in a flood."),
       );
       element.hidden = false;
     },
