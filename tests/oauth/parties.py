@@ -5,6 +5,8 @@ import hashlib
 import json
 import re
 import secrets
+import shlex
+import sys
 import threading
 import urllib.request
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -14,6 +16,9 @@ from urllib.parse import parse_qsl, unquote_plus, urlencode, urlsplit
 from joserfc import jwt
 
 from tests.support.programs import MCPYARD, OLD, PATIENCE, Served
+
+_VISIT = "import sys, urllib.request; urllib.request.urlopen(sys.argv[1])"
+BROWSER = {"BROWSER": f"{shlex.join([sys.executable, '-c', _VISIT])} %s", "no_proxy": "*"}
 
 
 class Site:

@@ -15,7 +15,7 @@ from joserfc.jwk import ECKey, RSAKey
 
 from mcpyard import Client, ClientGroup, ConnectionFailed, MCPError, OAuth
 from tests.oauth.parties import Issuer, Site, browse, landing_of
-from tests.support.programs import PATIENCE, ROOT, write_config
+from tests.support.programs import NEW, OLD, PATIENCE, ROOT, TOKEN, write_config
 
 SECRET = "a secret: +/=%é"
 
@@ -206,6 +206,16 @@ async def test_client_credentials_with_a_key(server, issuer, kind):
     assert await visit(server, robot(issuer, client_secret=None, private_key=pem)) == "robot"
     with pytest.raises(ConnectionFailed, match="must be the text of a PEM file"):
         await visit(server, robot(issuer, client_secret=None, private_key="key.pem"))
+
+
+async def test_tokens_travel_on_every_transport_and_in_both_eras(issuer, start_hub):
+    hub = start_hub({"system": {"builtin": "system"}})
+    for path, protocol in (("/mcp", NEW), ("/mcp", OLD), ("/sse", None)):
+        tokens = iter(["one-that-has-expired", TOKEN])
+        issuer.pages["/token"] = lambda _, tokens=tokens: (200, {"access_token": next(tokens)})
+        auth = robot(issuer, issuer=issuer.origin)
+        async with Client(hub.origin + path, auth=auth, protocol=protocol) as client:
+            assert await client.list_tools()
 
 
 async def test_listed_scopes_are_a_limit_where_no_person_is_asked(server, issuer):

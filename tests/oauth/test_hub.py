@@ -8,17 +8,17 @@ import shlex
 import sqlite3
 import stat
 import subprocess
-import sys
 import threading
 import time
 from contextlib import closing
+from functools import partial
 
 import pytest
 from click.testing import CliRunner
 
 from mcpyard import Client, MCPError
 from mcpyard.cli.main import main
-from tests.oauth.parties import Site, landing_of, log_in
+from tests.oauth.parties import BROWSER, Site, landing_of, log_in
 from tests.support.programs import MCPYARD, PATIENCE, TOKEN, mcpyard, write_config
 from tests.support.tokens import bearer, new_token
 
@@ -47,10 +47,13 @@ def advised(text):
     return shlex.split(re.search(r"`mcpyard login (.*?)`", text)[1])
 
 
-def run(*words, status=0):
-    result = CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False)
+def run(*words, status=0, env=None):
+    result = CliRunner().invoke(main, [*map(str, words)], catch_exceptions=False, env=env)
     assert result.exit_code == status, result.output
     return result.output
+
+
+in_process = partial(asyncio.to_thread, run)
 
 
 def own_file(home, servers):
@@ -67,8 +70,8 @@ async def test_from_the_first_refusal_to_logging_out(server, issuer, start_hub, 
     own_file(home, {"notes": {"url": server.url}})
     hub, advice = start_hub(None), "notes needs a login. Run `mcpyard login notes`."
     hub.wait_for(re.escape(advice))
-    assert advice in mcpyard("status").stdout
-    assert advice in mcpyard("doctor").stdout
+    assert advice in await in_process("status")
+    assert advice in await in_process("doctor", status=1)
     async with hub.client() as client, client.watch() as changes:
         assert advice in await failure(client)
 
@@ -85,12 +88,12 @@ async def test_from_the_first_refusal_to_logging_out(server, issuer, start_hub, 
             assert token.encode() not in stored
             assert token not in hub.output
         assert stat.S_IMODE((home / "credentials.key").stat().st_mode) == 0o600
-        (standing,) = json.loads(mcpyard("login", "--json").stdout)
+        (standing,) = json.loads(await in_process("login", "--json"))
         assert (standing["state"], standing["scopes"]) == ("active", ["read", "write"])
 
         newest = list(issuer.refresh)[-1]
         del issuer.pages["/revoke"]  # So that only the hub's forgetting can end the login.
-        assert "did not confirm" in mcpyard("login", "notes", "--logout").stdout
+        assert "did not confirm" in await in_process("login", "notes", "--logout")
         assert issuer.asked("/revoke")[0].fields["token"] == newest
         assert advice in await failure(client)
 
@@ -136,9 +139,9 @@ async def test_two_hubs_and_their_parallel_calls_refresh_once(server, issuer, st
         issuer.refresh.clear()
         assert "The login to notes has ended. Run `mcpyard login notes`." in await failure(one)
     assert not (home / "credentials.key").exists()
-    assert "the login has ended" in mcpyard("login", env=os.environ | KEY).stdout
-    assert "another key" in mcpyard("login").stdout
-    assert "not encrypted with the key in" in mcpyard("doctor").stdout
+    assert "the login has ended" in await in_process("login", env=KEY)
+    assert "another key" in await in_process("login")
+    assert "not encrypted with the key in" in await in_process("doctor", status=1)
 
 
 async def test_client_credentials_need_no_login_and_follow_an_edit(server, issuer, start_hub):
@@ -171,11 +174,9 @@ def test_a_url_without_a_hub_and_a_browser_on_another_machine(server, issuer, ho
 
 
 def test_the_browser_is_opened(server, tmp_path):
-    code = "import sys, urllib.request; urllib.request.urlopen(sys.argv[1])"
-    browser = shlex.join([sys.executable, "-c", code]) + " %s"
     file = write_config(tmp_path, {"my notes": {"url": server.url}})
-    words = advised(mcpyard("doctor", file).stdout)
-    done = mcpyard("login", *words, env=os.environ | {"BROWSER": browser, "no_proxy": "*"})
+    words = advised(run("doctor", file, status=1))
+    done = mcpyard("login", *words, env=os.environ | BROWSER)
     assert done.stdout.startswith("Logged in to my notes."), done.stderr
 
 
@@ -206,6 +207,14 @@ def test_a_login_that_cannot_work_says_why(server, cleanup, home, words, said):
     }
     own_file(home, servers)
     assert said in run("login", *words.split(), status=1)
+
+
+def test_a_server_that_wants_a_key_is_quoted(cleanup):
+    plain = cleanup.enter_context(Site())
+    plain.pages["/mcp"] = (401, "That key has expired.")
+    said = mcpyard("list", "-s", f"{plain.origin}/mcp", "-H", "X-Key: old").stderr
+    assert "If it takes an API key" in said
+    assert "That key has expired." in said
 
 
 def test_a_weak_key_is_refused_before_the_browser_opens(server, issuer, monkeypatch):

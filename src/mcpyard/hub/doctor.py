@@ -98,8 +98,8 @@ def _remedy(failure: MCPError, upstream: Upstream) -> str | None:
         )
         return f'Check that {cause}. If it is only slow, raise its "startTimeout".'
     if isinstance(failure, HttpRefusal) and failure.status in (401, 403):
-        key = "oauth" if upstream.entry.oauth else "headers"
-        return f'Check the credentials in its "{key}", and what they allow.'
+        key = "oauth" if upstream.entry.oauth else "headers" if upstream.entry.headers else None
+        return key and f'Check the credentials in its "{key}", and what they allow.'
     if upstream.entry.url and isinstance(failure, ConnectionFailed):
         return 'Check that the server is running, and that its "url" is right, path included.'
     return None

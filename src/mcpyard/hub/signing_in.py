@@ -54,7 +54,7 @@ def _standing(row: Row, cipher: Cipher) -> Standing:
         login = msgspec.json.decode(row.decrypted(cipher) or "", type=Login)
     except ValueError:
         return Standing(row.server, row.principal, "unreadable")
-    is_renewed = login.refresh_token or not row.logged_in_at
+    is_renewed = login.refresh_token or login.is_unattended
     end = None if is_renewed else login.expires_at
     return Standing(
         row.server,

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -45,10 +45,15 @@ class Target(Struct, frozen=True):
     authorizer: Authorizer | None = None  # For an address.
 
     def redact(self, text: str) -> str:
-        for secret in self.secrets:
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, "***")
+        text = masked(text, self.secrets)
         return self.authorizer.redact(text) if self.authorizer else text
+
+
+def masked(text: str, secrets: Iterable[str]) -> str:
+    for secret in secrets:
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return text
 
 
 async def dial(target: Target, introduction: Introduction, cache: Path | None) -> Connection:

@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import secrets
 from typing import Any
+from urllib.parse import quote, urlencode
 
 from yarl import URL
 
@@ -50,7 +51,9 @@ async def ask_consent(options: OAuth, authority: Authority, scopes: list[str]) -
             request["scope"] = " ".join(scopes)
         if _OFFLINE in scopes:
             request["prompt"] = "consent"  # OpenID Connect ignores that scope otherwise.
-        answer = await _answer(options, str(endpoint.update_query(request)), landing)
+        query = urlencode({**endpoint.query, **request}, quote_via=quote)
+        link = f"{endpoint.with_query(None).with_fragment(None)}?{query}"
+        answer = await _answer(options, link, landing)
     return await issuing.with_tokens(
         Login(authority, client, scopes),
         options,

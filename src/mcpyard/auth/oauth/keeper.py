@@ -18,6 +18,7 @@ from mcpyard.auth.oauth.records import Authority, Login
 from mcpyard.auth.oauth.storage import FolderStorage
 from mcpyard.era.outbound.channel import HttpRefusal
 from mcpyard.transport.authorizing import Challenge, LoginRequired
+from mcpyard.transport.dialing import masked
 from mcpyard.transport.http.fence import FETCH_SECONDS
 from mcpyard.wire.errors import MCPError
 
@@ -126,9 +127,7 @@ class Keeper:
         )
 
     def redact(self, text: str) -> str:
-        for token in self._masked:
-            text = text.replace(token, "***")
-        return text
+        return masked(text, self._masked)
 
     async def settle(self) -> None:
         await self._renewals.join(FETCH_SECONDS)
@@ -230,7 +229,7 @@ class Keeper:
         if client is None:
             raise MCPError("The issuer takes no client metadata document, so give a client id.")
         fields = {"scope": " ".join(scopes)} if scopes else {}
-        login = Login(authority, client, scopes)
+        login = Login(authority, client, scopes, is_unattended=True)
         return await issuing.with_tokens(login, options, "client_credentials", **fields)
 
     def _allow_move(self, old: Authority, new: Authority) -> None:

@@ -43,6 +43,7 @@ class Login(Struct, omit_defaults=True):
     authority: Authority
     client: Registration
     scopes: list[str]  # Those that were asked for.
+    is_unattended: bool = False  # Of the client itself, which can always get another token.
     settings: str = ""  # A digest of the options that it was made with.
     access_token: str | None = None  # None once the issuer has ended the login.
     refresh_token: str | None = None

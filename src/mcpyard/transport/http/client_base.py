@@ -10,7 +10,7 @@ from yarl import URL
 
 from mcpyard.core.background import Background
 from mcpyard.era.outbound.channel import Channel, HttpRefusal, Receiver
-from mcpyard.transport.authorizing import Authorizer, Challenge
+from mcpyard.transport.authorizing import Authorizer, Challenge, LoginRequired
 from mcpyard.transport.http.fence import USER_AGENT, Fence, same_origin, shown
 from mcpyard.transport.http.fence import proxy_for as proxy_for
 from mcpyard.wire.errors import ConnectionFailed
@@ -84,16 +84,24 @@ class HttpChannel(Channel):
             fields = _challenge_fields(response.headers.getall("www-authenticate", []))
             if response.status == 403 and fields.get("error") != "insufficient_scope":
                 return response
-            response.release()
             scopes, metadata = (
                 tuple(fields.get("scope", "").split()),
                 fields.get("resource_metadata"),
             )
             challenge = Challenge(response.status, scopes, metadata, self._fence.zone, token)
-            if renewals == _MAX_RENEWALS:
-                raise authorizer.refusal(challenge)
-            renewals += 1
-            await authorizer.renew(challenge)
+            async with response:
+                try:
+                    if renewals == _MAX_RENEWALS:
+                        raise authorizer.refusal(challenge)
+                    renewals += 1
+                    await authorizer.renew(challenge)
+                except LoginRequired as demand:
+                    if metadata:
+                        raise
+                    # It may not be OAuth that the server wants, and then only it can say what is.
+                    said = self._words(response, await read_body(response))
+                    reason = demand.message + f" It said: {said}" * bool(said)
+                    raise LoginRequired(reason, challenge) from None
 
     async def _follow(
         self, method: str, headers: dict[str, str], data: bytes | None, url: URL | None
@@ -133,18 +141,21 @@ class HttpChannel(Channel):
             return ConnectionFailed(self.redact(reason), sent=False)
         return ConnectionFailed(f"The connection to {self._name} broke ({type(error).__name__}).")
 
-    def _refusal(self, response: aiohttp.ClientResponse, body: bytes) -> HttpRefusal:
+    def _words(self, response: aiohttp.ClientResponse, body: bytes) -> str:
         message = decode(body)
         if isinstance(message, Message) and message.error:
             said = message.error.message
         else:
             said = "" if "html" in response.content_type else body[:4096].decode(errors="replace")
-        said = " ".join(self.redact(said).split())[:_REASON_CHARACTERS]
+        return " ".join(self.redact(said).split())[:_REASON_CHARACTERS]
+
+    def _refusal(self, response: aiohttp.ClientResponse, body: bytes) -> HttpRefusal:
+        said = self._words(response, body)
         reason = f"{self._name} answered HTTP {response.status} at {shown(self._url)}"
         if response.status < 300:
             reason += f" with {response.content_type}, which is not MCP"
         elif response.status == 401:
-            reason += ", so it needs a valid Authorization header"
+            reason += ", so it needs a valid Authorization header or a login"
         return HttpRefusal(f"{reason}: {said}" if said else f"{reason}.", response.status)
 
 
