@@ -13,6 +13,7 @@ from mcpyard import Client, MCPError, OAuth
 
 METHOD_NOT_FOUND = -32601
 CLIENT_METADATA = "https://conformance-test.local/client-metadata.json"
+SCHEMA_ECHO = "json_schema_echo"  # It wants the other tool's schema back, as it was read.
 EXAMPLES = {"number": 2, "integer": 2, "boolean": True, "string": "example"}
 
 
@@ -50,6 +51,8 @@ async def main(url):
     async with Client(url, auth=sign_in(context), roots=["."], **answers) as client:
         tools = await client.list_tools()
         calls = [{"name": t.name, "arguments": example_arguments(t.input_schema)} for t in tools]
+        if tools and tools[-1].name == SCHEMA_ECHO:
+            calls[-1]["arguments"] = {"schema": tools[0].input_schema}
         for call in given_calls or calls:
             try:
                 await client.call_tool(call["name"], call["arguments"])

@@ -20,11 +20,12 @@ REQUIRED_OF_SERVERS = {OLD: 30, NEW: 37}
 TASK_SCENARIOS = 9
 REQUIRED_OF_CLIENTS = {OLD: 18, NEW: 32}
 OPTIONAL_OF_CLIENTS = [
-    ("2025-03-26", "auth/2025-03-26-oauth-metadata-backcompat"),
-    ("2025-03-26", "auth/2025-03-26-oauth-endpoint-fallback"),
-    (None, "auth/client-credentials-basic"),
-    (None, "auth/client-credentials-jwt"),
+    "client-credentials-basic",
+    "client-credentials-jwt",
+    "json-schema-2020-12-preservation",
 ]
+NOT_SUPPORTED = ["dpop", "dpop-nonce", "enterprise-managed-authorization", "wif-jwt-bearer"]
+CLIENT_SECONDS = 300  # For all of a revision's scenarios.
 
 
 def required_scenarios(revision, role):
@@ -91,29 +92,31 @@ def loopback_only():
     return wrapper
 
 
-def run_client_scenario(revision, scenario, wrapper, folder):
-    command = shlex.join([sys.executable, str(HERE / "client.py")])
-    words = ["client", "--command", command, "--scenario", scenario]
-    words += ["--spec-version", revision] if revision else []
-    (checks,) = run_suite(folder, *words, wrapper=wrapper).values()
-    return checks
+def run_client(folder, wrapper, *words):
+    """The suite starts all its clients at once, and times some, so a lock makes them take turns."""
+    command = shlex.join(["flock", str(folder / "turn"), sys.executable, str(HERE / "client.py")])
+    words = ["client", "--command", command, "--timeout", str(CLIENT_SECONDS * 1000), *words]
+    return run_suite(folder / "out", *words, wrapper=wrapper)
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(CLIENT_SECONDS + 30)
 @pytest.mark.parametrize("revision", [OLD, NEW])
-def test_required_client_scenarios(revision, loopback_only, tmp_path):
-    found = {
-        name: run_client_scenario(revision, name, loopback_only, tmp_path / str(number))
-        for number, name in enumerate(required_scenarios(revision, "client"))
-    }
+def test_client_scenarios(revision, loopback_only, tmp_path):
+    required = [name.removeprefix("auth/") for name in required_scenarios(revision, "client")]
 
+    found = run_client(tmp_path, loopback_only, "--requirements", revision)
+
+    found = {name: checks for name, checks in found.items() if name not in NOT_SUPPORTED}
     assert {name: faults(checks) for name, checks in found.items() if faults(checks)} == {}
-    assert sum(map(passed, found.values())) == REQUIRED_OF_CLIENTS[revision]
+    assert sum(passed(found[name]) for name in required) == REQUIRED_OF_CLIENTS[revision]
+    assert [name for name in OPTIONAL_OF_CLIENTS if not passed(found[name])] == []
 
 
-@pytest.mark.parametrize(("revision", "scenario"), OPTIONAL_OF_CLIENTS)
-def test_optional_client_scenarios(revision, scenario, loopback_only, tmp_path):
-    checks = run_client_scenario(revision, scenario, loopback_only, tmp_path / "out")
+@pytest.mark.parametrize("scenario", ["metadata-backcompat", "endpoint-fallback"])
+def test_client_scenarios_of_the_first_revision_with_oauth(scenario, loopback_only, tmp_path):
+    words = "--scenario", f"auth/2025-03-26-oauth-{scenario}", "--spec-version", "2025-03-26"
+
+    (checks,) = run_client(tmp_path, loopback_only, *words).values()
 
     assert faults(checks) == []
     assert passed(checks)

@@ -1,6 +1,9 @@
 import pytest
 
 from tests.oauth.parties import Issuer, Protected
+from tests.store.databases import each_database, postgres
+
+__all__ = ["each_database", "postgres"]
 
 
 @pytest.fixture

@@ -8,14 +8,16 @@ import stat
 import subprocess
 import sys
 import threading
+from contextlib import nullcontext
 from urllib.error import HTTPError
 
 import pytest
 from joserfc.jwk import ECKey, RSAKey
 
 from mcpyard import Client, ClientGroup, ConnectionFailed, MCPError, OAuth
+from tests.access.issuer import Provider
 from tests.oauth.parties import Issuer, Site, browse, landing_of
-from tests.support.programs import NEW, OLD, PATIENCE, ROOT, TOKEN, write_config
+from tests.support.programs import NEW, OLD, PATIENCE, ROOT, write_config
 
 SECRET = "a secret: +/=%é"
 
@@ -110,14 +112,51 @@ async def test_giving_up_on_a_call_does_not_lose_the_refresh_token(server, issue
 async def test_an_outage_keeps_the_login_and_a_revocation_ends_it(server, issuer):
     async with Client(server.url, auth=person()) as client:
         issuer.access.clear()
-        working, issuer.pages["/token"] = issuer.pages["/token"], (503, "Back soon.")
-        with pytest.raises(ConnectionFailed, match="did not give a token: it answered HTTP 503"):
-            await whoami(client)
+        working = issuer.pages["/token"]
+        for status, body in ((503, "Back soon."), (429, {"error": "rate_limited"})):
+            issuer.pages["/token"] = (status, body)
+            with pytest.raises(ConnectionFailed, match=f"a token: it answered HTTP {status}"):
+                await whoami(client)
         issuer.pages["/token"], issuer.person = working, "bo"
         assert await whoami(client) == "ana"
         issuer.access.clear()
         issuer.refresh.clear()
         assert await whoami(client) == "bo"
+
+
+async def test_a_token_endpoint_that_has_moved_leads_to_a_new_login(server, issuer):
+    async with Client(server.url, auth=person()) as client:
+        issuer.pages["/moved"], issuer.person = issuer.pages.pop("/token"), "bo"
+        issuer.metadata["token_endpoint"] = f"{issuer.origin}/moved"
+        issuer.access.clear()
+        assert await whoami(client) == "bo"
+
+
+async def test_a_renewal_that_could_not_be_saved_is_not_forgotten(server, issuer):
+    class Flaky(dict):
+        is_full = False
+
+        async def load(self, key):
+            return self.get(key)
+
+        async def save(self, key, text):
+            if self.is_full:
+                raise MCPError("No room.")
+            self[key] = text
+
+        def lock(self, key):
+            return nullcontext()
+
+    storage = Flaky()
+    async with Client(server.url, auth=person(storage=storage)) as client:
+        storage.is_full = True
+        issuer.access.clear()
+        with pytest.raises(ConnectionFailed, match="No room"):
+            await whoami(client)
+        storage.is_full = False
+        issuer.access.clear()
+        await whoami(client)
+    assert len(issuer.asked("/authorize")) == 1
 
 
 @pytest.mark.parametrize(
@@ -208,14 +247,15 @@ async def test_client_credentials_with_a_key(server, issuer, kind):
         await visit(server, robot(issuer, client_secret=None, private_key="key.pem"))
 
 
-async def test_tokens_travel_on_every_transport_and_in_both_eras(issuer, start_hub):
-    hub = start_hub({"system": {"builtin": "system"}})
+async def test_logging_in_to_a_hub_on_every_transport_and_in_both_eras(start_hub, cleanup):
+    provider = cleanup.enter_context(Provider())
+    auth = {"issuer": provider.url, "grants": [{"scope": "all", "bundles": ["*"]}]}
+    hub = start_hub({"system": {"builtin": "system"}}, top_level={"auth": auth})
     for path, protocol in (("/mcp", NEW), ("/mcp", OLD), ("/sse", None)):
-        tokens = iter(["one-that-has-expired", TOKEN])
-        issuer.pages["/token"] = lambda _, tokens=tokens: (200, {"access_token": next(tokens)})
-        auth = robot(issuer, issuer=issuer.origin)
-        async with Client(hub.origin + path, auth=auth, protocol=protocol) as client:
+        async with Client(hub.origin + path, auth=person(), protocol=protocol) as client:
             assert await client.list_tools()
+        assert provider.grants.pop() == (hub.origin + path, "all")
+        assert not provider.grants
 
 
 async def test_listed_scopes_are_a_limit_where_no_person_is_asked(server, issuer):

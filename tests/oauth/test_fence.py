@@ -11,7 +11,7 @@ from mcpyard.transport.http.fence import Fence, OutOfBounds, zone_of
 from mcpyard.wire.errors import ConnectionFailed
 from tests.conformance.test_official_suite import loopback_only  # noqa: F401
 from tests.oauth.parties import Site
-from tests.support.programs import PATIENCE, ROOT
+from tests.support.programs import PATIENCE, ROOT, scripted
 
 PUBLIC = "1.2.3.4"  # Given to loopback, in a network that has no other interface.
 ZONES = {
@@ -74,6 +74,15 @@ async def test_an_answer_is_bounded(site):
             await Fence(site.origin).get(site.origin + path)
 
 
+async def test_the_hub_fetches_no_schema_that_a_tool_refers_to(site, start_hub):
+    site.pages["/schema"] = (200, {"type": "integer"})
+    schema = {"type": "object", "properties": {"a": {"$ref": f"{site.origin}/schema"}}}
+    hub = start_hub({"s": scripted(tools=[{"name": "remote", "inputSchema": schema}])})
+    async with hub.client() as client:
+        assert not (await client.call_tool("s__remote", {"a": "text"})).is_error
+    assert not site.requests
+
+
 def test_no_route_leads_from_a_public_server_to_loopback(loopback_only):  # noqa: F811
     script = f'ip address add {PUBLIC}/32 dev lo && exec "$0" -m tests.oauth.outside {PUBLIC}'
     env = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
@@ -84,6 +93,7 @@ def test_no_route_leads_from_a_public_server_to_loopback(loopback_only):  # noqa
     assert outcomes.pop("nothing") == outcomes.pop("chosen issuer") == "ana"
     assert "another origin" in outcomes.pop("redirect")
     assert "another origin" in outcomes.pop("event")
+    assert "If you trust that issuer" in outcomes["issuer"]
     assert "cannot be reached" in outcomes.pop("number")
     assert {way: said for way, said in outcomes.items() if "private network" not in said} == {}
     assert report["reached"] == 0

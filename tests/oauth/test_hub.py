@@ -8,8 +8,6 @@ import shlex
 import sqlite3
 import stat
 import subprocess
-import threading
-import time
 from contextlib import closing
 from functools import partial
 
@@ -18,11 +16,11 @@ from click.testing import CliRunner
 
 from mcpyard import Client, MCPError
 from mcpyard.cli.main import main
+from mcpyard.config.reading import read_config
+from mcpyard.hub.recipe import Scope, recipe_for
 from tests.oauth.parties import BROWSER, Site, landing_of, log_in
 from tests.support.programs import MCPYARD, PATIENCE, TOKEN, mcpyard, write_config
 from tests.support.tokens import bearer, new_token
-
-KEY = {"MCPYARD_CREDENTIALS_KEY": "k" * 32}
 
 
 async def whoami(client):
@@ -121,29 +119,6 @@ async def test_a_server_sees_each_callers_own_login_and_no_token_of_the_hub(
     assert token not in everything
 
 
-async def test_two_hubs_and_their_parallel_calls_refresh_once(server, issuer, start_hub, home):
-    own_file(home, {"notes": {"url": server.url}})
-    log_in("notes", env=KEY)
-    hubs = [start_hub(None, env=KEY), start_hub(None, env=KEY)]
-    async with hubs[0].client() as one, hubs[1].client() as other:
-        await asyncio.gather(whoami(one), whoami(other))
-        issuer.before_refresh = lambda: time.sleep(0.3)  # Time for a second refresh to set out.
-        for refreshes in (1, 2):
-            issuer.access.clear()
-            server.on_refusal = threading.Barrier(8, timeout=PATIENCE).wait
-            assert await asyncio.gather(*map(whoami, [one, other] * 4)) == ["ana"] * 8
-            assert len(issuer.grants("refresh_token")) == refreshes
-            change_rows(home, "locked_at = 1")  # As a hub that died long ago would leave it.
-        server.on_refusal = lambda: None
-        issuer.access.clear()
-        issuer.refresh.clear()
-        assert "The login to notes has ended. Run `mcpyard login notes`." in await failure(one)
-    assert not (home / "credentials.key").exists()
-    assert "the login has ended" in await in_process("login", env=KEY)
-    assert "another key" in await in_process("login")
-    assert "not encrypted with the key in" in await in_process("doctor", status=1)
-
-
 async def test_client_credentials_need_no_login_and_follow_an_edit(server, issuer, start_hub):
     issuer.clients |= {"robot": "hunter2", "android": "hunter2"}
     keys = {"clientId": "robot", "clientSecret": "${SECRET}", "grant": "client_credentials"}
@@ -153,7 +128,21 @@ async def test_client_credentials_need_no_login_and_follow_an_edit(server, issue
         hub.config.write_text(hub.config.read_text().replace("robot", "android"))
         hub.wait_for("was reloaded")
         assert await whoami(client) == "android"
+        assert await tools(client) & {"notes__only_robot", "notes__only_android"} == {
+            "notes__only_android"
+        }
     assert len(issuer.asked("/token")) == 2
+
+
+def test_the_settings_and_their_variables_tell_stored_catalogues_apart(tmp_path, monkeypatch):
+    def shelf(client_id, **keys):
+        monkeypatch.setenv("CLIENT", client_id)
+        entry = {"url": "https://notes.example/mcp", "oauth": {"clientId": "${CLIENT}", **keys}}
+        config = read_config(write_config(tmp_path, {"notes": entry}))
+        return recipe_for(config, "notes", Scope("owner", str(tmp_path))).shelf
+
+    assert shelf("a") == shelf("a")
+    assert len({shelf("a").digest, shelf("b").digest, shelf("a", scopes=["read"]).digest}) == 3
 
 
 def test_a_url_without_a_hub_and_a_browser_on_another_machine(server, issuer, home):

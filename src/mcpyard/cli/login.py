@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from mcpyard.auth.oauth.browser import open_browser
+from mcpyard.auth.oauth.encryption import KEY_VARIABLE
 from mcpyard.cli.desk import Desk, at_desk, one_line, report
 from mcpyard.cli.terminal import json_option, say
 from mcpyard.config.reading import read_config
@@ -82,7 +83,7 @@ def _list(principal: str | None, as_json: bool) -> None:
 
 def _line(standing: Standing) -> str:
     if standing.state == "unreadable":
-        facts = ["encrypted with another key; put that back, or log in again"]
+        facts = [f"encrypted with another key; set {KEY_VARIABLE} to that, or log in again"]
     else:
         state = "logged in" if standing.state == "active" else "the login has ended"
         facts = [f"{state} at {standing.issuer}"]

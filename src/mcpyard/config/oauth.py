@@ -1,8 +1,9 @@
 """A server's `oauth` key."""
 
+from collections.abc import Callable
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 Grant = Literal["authorization_code", "client_credentials"]
 
@@ -33,3 +34,12 @@ class OAuthSettings(Struct, rename="camel", omit_defaults=True, forbid_unknown_f
     redirect_uri: Annotated[
         str | None, Meta(description="Where the browser is sent. Default: a free port on loopback.")
     ] = None
+
+    def expanded(self, expand: Callable[[str, str], str]) -> dict[str, str]:
+        """The settings that are given, by their Python names. `expand` gets a text and its key."""
+        given = {}
+        for key in structs.fields(self):
+            value = getattr(self, key.name)
+            if text := " ".join(value) if isinstance(value, list) else value:
+                given[key.name] = expand(text, f"oauth.{key.encode_name}")
+        return given

@@ -2,11 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from pathlib import Path
 
 from mcpyard.auth.oauth.encryption import Cipher
 from mcpyard.config.home import Home
 from mcpyard.config.launch import Launch
 from mcpyard.config.model import ServerEntry
+from mcpyard.core.call import OWNER
 from mcpyard.hub.recipe import Scope
 from mcpyard.hub.upstream import Upstream
 from mcpyard.store.changes import Changes
@@ -41,7 +43,10 @@ class Logins:
         storage = _Followed(self._database, Cipher(self._home), principal, target.name)
         storage.before_loading = self._begin
         options = configured(OAuth(storage=storage), entry.oauth, launch)
-        file = None
+        # Another caller reached a running hub, whose file `mcpyard login` finds by itself.
+        source = launch.where.removesuffix(f'server "{target.name}"').removesuffix(": ")
+        is_found = principal != OWNER.principal or source in ("", str(self._home.config_file))
+        file = None if is_found else Path(source)
         return attached(target, options, partial(login_advice, target.name, principal, file))
 
     async def _begin(self) -> None:

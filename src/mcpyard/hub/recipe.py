@@ -49,6 +49,8 @@ def recipe_for(config: Config, key: str, scope: Scope) -> Recipe:
             uses_project = any(not os.path.isabs(w) and os.path.exists(path) for w, path in words)
         else:
             settings.append(place)
+        if entry.oauth is not None:
+            settings.append(entry.oauth.expanded(launch.expand))
         settings.append(launch.roots())
         if (sandbox := launch.sandbox()) is not None:
             settings.append(sandbox)

@@ -89,9 +89,8 @@ class Account:
         """Returns how many tools the server then offers."""
         target, keeper = self._open(on_login)
         await self._check_principal()
-        self._cipher.encrypt(
-            "", b""
-        )  # A key that cannot be had must not cost a trip to the browser.
+        # A key that cannot be had must not cost a trip to the browser.
+        self._cipher.encrypt("", b"")
         challenge = Challenge()  # For a server that asks only when a tool is called.
         try:
             await _count_tools(replace(target, authorizer=keeper_of(target, OAuth())))

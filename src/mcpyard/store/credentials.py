@@ -1,24 +1,25 @@
 """Each principal's logins to remote servers, encrypted, and the lock that guards a renewal."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import sqlalchemy as sa
 from msgspec import Struct
 
-from mcpyard.auth.oauth.encryption import Cipher
-from mcpyard.auth.oauth.storage import LOCK_SECONDS
+from mcpyard.auth.oauth.encryption import KEY_VARIABLE, Cipher
+from mcpyard.auth.oauth.storage import LOCK_SECONDS, Unreadable
 from mcpyard.store.changes import announce
 from mcpyard.store.clock import begin_writing
-from mcpyard.store.database import Database
+from mcpyard.store.database import Database, StoreError
 from mcpyard.store.tables.credentials import credentials
-from mcpyard.wire.errors import MCPError
 
 LOGINS = "logins"  # Announced when someone logs in or out, and not when a token is renewed.
 
 _POLL_SECONDS = 0.1
+_OUTAGE_SECONDS = LOCK_SECONDS / 2  # With the request before it, less than the lease.
 
 
 class Row(Struct):
@@ -85,11 +86,16 @@ class Credentials:
         rows = await self._database.run(lambda c: read_rows(c, address=key, **self._whose))
         text = rows[0].decrypted(self._cipher) if rows else None
         if rows and text is None:
-            raise MCPError(
-                f"Its login was not encrypted with the key in {self._cipher.source}. Put back the "
-                "key that it was, or log in again with `mcpyard login`."
-            )
+            raise Unreadable(self._unreadable())
         return text
+
+    def _unreadable(self) -> str:
+        source = self._cipher.source
+        fault = f"was not encrypted with the key in {source}"
+        if not self._cipher.has_key:
+            fault = f"is encrypted, and there is no key in {source}"
+        where = "on every hub that shares this database" if self._database.is_shared else "here"
+        return f"Its login {fault}. Set {KEY_VARIABLE} {where} to the key that encrypted it."
 
     async def save(self, key: str, text: str) -> None:
         encrypted = self._cipher.encrypt(text, _place(address=key, **self._whose))
@@ -107,6 +113,12 @@ class Credentials:
             if self._by_hand:
                 announce(connection, LOGINS)
 
+        # Until a renewal is written, all that other hubs can find is a spent refresh token.
+        deadline = time.monotonic() + _OUTAGE_SECONDS
+        while self._held and time.monotonic() < deadline:
+            with suppress(StoreError):
+                return await self._database.run(write)
+            await asyncio.sleep(_POLL_SECONDS)
         await self._database.run(write)
 
     @asynccontextmanager
@@ -120,7 +132,8 @@ class Credentials:
             held, self._held = self._held, None
             if held:
                 release = self._update(key).filter_by(locked_at=held).values(locked_at=None)
-                await self._database.run(lambda connection: connection.execute(release).rowcount)
+                with suppress(StoreError):  # Then the lease runs out.
+                    await self._database.run(lambda c: c.execute(release).rowcount)
 
     def _try_lock(self, key: str, connection: sa.Connection) -> bool:
         now = begin_writing(connection)

@@ -8,7 +8,7 @@ from yarl import URL
 
 from mcpyard.auth.oauth.records import Authority, Metadata
 from mcpyard.transport.authorizing import Challenge
-from mcpyard.transport.http.fence import Fence, same_origin, shown
+from mcpyard.transport.http.fence import Fence, OutOfBounds, same_origin, shown
 from mcpyard.wire.errors import MCPError
 
 T = TypeVar("T")
@@ -44,7 +44,13 @@ async def discover(url: str, challenge: Challenge, pinned: str | None) -> Author
     if pinned:
         fence = Fence(pinned)
     stated = pinned or next(iter(named), None)
-    metadata = await _issuer(fence, stated or origin, is_stated=bool(stated))
+    try:
+        metadata = await _issuer(fence, stated or origin, is_stated=bool(stated))
+    except OutOfBounds as error:
+        if pinned or not stated:
+            raise
+        remedy = "If you trust that issuer, name it in the server's OAuth settings."
+        raise OutOfBounds(f"{error.message} {remedy}", sent=False) from None
     return Authority(
         metadata or _customary(origin),
         about.resource,

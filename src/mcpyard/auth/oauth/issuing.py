@@ -21,6 +21,7 @@ from mcpyard.wire.errors import MCPError
 T = TypeVar("T")
 
 _EARLY_SECONDS = 60  # A token is renewed this long before it expires, or else halfway.
+_BUSY = (408, 429)
 _SECRET_METHODS = ("client_secret_basic", "client_secret_post")
 _SECRET_FIELDS = ("code", "code_verifier", "refresh_token", "token", "client_assertion")
 _REGISTER_BY_HAND = (
@@ -29,7 +30,7 @@ _REGISTER_BY_HAND = (
 
 
 class Declined(MCPError):
-    """The issuer gave an OAuth error, such as `invalid_grant`."""
+    """The issuer said no. `error` is its code, such as `invalid_grant`, or else empty."""
 
     def __init__(self, message: str, error: str) -> None:
         super().__init__(message)
@@ -143,13 +144,15 @@ def _read(
     except (ValueError, RecursionError):
         fields = {}
     failure = f"{_name(authority)} did not {aim}"
-    if fields.get("error") and answer.status < 500:  # Some issuers send one with status 200.
+    if answer.status >= 500 or answer.status in _BUSY:
+        raise MCPError(f"{failure}: it answered HTTP {answer.status}.")
+    if fields.get("error"):  # Some issuers send one with status 200.
         said = f"{fields['error']} {fields.get('error_description') or ''}"
         for secret in filter(None, secrets):
             said = said.replace(secret, "***").replace(quote_plus(secret), "***")
         raise Declined(f"{failure}: {one_line(said)}.", str(fields["error"]))
     if answer.status // 100 != 2:
-        raise MCPError(f"{failure}: it answered HTTP {answer.status}.")
+        raise Declined(f"{failure}: it answered HTTP {answer.status}.", "")
     try:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:

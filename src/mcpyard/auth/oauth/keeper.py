@@ -15,7 +15,7 @@ from mcpyard.auth.oauth import issuing
 from mcpyard.auth.oauth.discovery import discover
 from mcpyard.auth.oauth.options import OAuth
 from mcpyard.auth.oauth.records import Authority, Login
-from mcpyard.auth.oauth.storage import FolderStorage
+from mcpyard.auth.oauth.storage import FolderStorage, Unreadable
 from mcpyard.era.outbound.channel import HttpRefusal
 from mcpyard.transport.authorizing import Challenge, LoginRequired
 from mcpyard.transport.dialing import masked
@@ -73,6 +73,7 @@ class Keeper:
         self._key = _digest(url.partition("#")[0])
         self._settings = _digest(options.client_id, options.issuer, options.grant, options.scopes)
         self._is_loaded = False
+        self._stored: str | None = None  # What was last read or saved.
         self._renew_at: float | None = None
         self._masked: deque[str] = deque(maxlen=_MASKED_TOKENS)
         self._renewals = _Errands(self._renew)
@@ -80,9 +81,8 @@ class Keeper:
 
     async def token(self) -> str | None:
         if not self._is_loaded:
-            with suppress(
-                MCPError
-            ):  # It may need no token. If it does, `renew` says what is wrong.
+            # It may need no token. If it does, `renew` says what is wrong.
+            with suppress(MCPError):
                 await self._load()
             self._is_loaded = True
         if self._renew_at and self._renew_at < time.time():
@@ -97,6 +97,8 @@ class Keeper:
             await self._renewals.run(challenge)
         except MCPError as error:
             reason = f"{self._name} needs a token, and none could be had. {error.message}"
+            if isinstance(error, Unreadable) and self._advice:
+                reason += f" If that key is lost, a new login is needed. {self._advice(())}"
             raise HttpRefusal(reason, challenge.status) from None
         if not self._has_better(challenge):
             raise self.refusal(challenge)
@@ -206,6 +208,8 @@ class Keeper:
             is_mendable = declined.error == "invalid_client" and self._options.client_id
             if is_mendable or declined.error in _PASSING_ERRORS:
                 raise
+            if not declined.error:  # It may be a proxy's doing, so the refresh token is kept.
+                return replace(login, renew_at=None)
             return Login(login.authority, login.client, login.scopes)
 
     async def _obtain(self, challenge: Challenge, more: tuple[str, ...] = ()) -> Login:
@@ -242,8 +246,9 @@ class Keeper:
     async def _load(self) -> None:
         before = self._login
         text = await self._storage.load(self._key)
-        if self._login is not before:
-            return  # What was read is older than what has been got meanwhile.
+        if self._login is not before or text == self._stored:
+            return  # What is held may be newer: it was got meanwhile, or could not be saved.
+        self._stored = text
         try:
             login = msgspec.json.decode(text or "", type=Login)
         except ValueError:
@@ -252,7 +257,9 @@ class Keeper:
 
     async def _keep(self, login: Login) -> None:
         self._hold(replace(login, settings=self._settings))
-        await self._storage.save(self._key, msgspec.json.encode(self._login).decode())
+        text = msgspec.json.encode(self._login).decode()
+        await self._storage.save(self._key, text)
+        self._stored = text
 
     def _hold(self, login: Login | None) -> None:
         self._login, self._is_loaded = login, True

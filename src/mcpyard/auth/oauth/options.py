@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from msgspec import structs
-
 from mcpyard.auth.oauth.storage import MemoryStorage, Storage
 from mcpyard.config.launch import Launch
 from mcpyard.config.oauth import Grant, OAuthSettings
@@ -83,11 +81,7 @@ def configured(base: OAuth, settings: OAuthSettings | None, launch: Launch) -> O
     """`base` with an entry's settings, whose variables `launch` expands. Raises ConfigError."""
     if settings is None:
         return base
-    given = {}
-    for key in structs.fields(settings):
-        value = getattr(settings, key.name)
-        if text := " ".join(value) if isinstance(value, list) else value:
-            given[key.name] = launch.expand(text, f"oauth.{key.encode_name}")
+    given = settings.expanded(launch.expand)
     try:
         return dataclasses.replace(base, **given)  # type: ignore[arg-type]
     except ValueError as error:

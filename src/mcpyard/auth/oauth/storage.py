@@ -12,6 +12,10 @@ from mcpyard.wire.errors import MCPError
 LOCK_SECONDS = 60  # Longer than any request that is made under a lock.
 
 
+class Unreadable(MCPError):
+    """A login is stored, but cannot be read. A new one would mend that."""
+
+
 class Storage(Protocol):
     async def load(self, key: str) -> str | None: ...
 

@@ -4,6 +4,7 @@ import asyncio
 import io
 import re
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 
 import aiohttp
 from yarl import URL
@@ -13,7 +14,7 @@ from mcpyard.era.outbound.channel import Channel, HttpRefusal, Receiver
 from mcpyard.transport.authorizing import Authorizer, Challenge, LoginRequired
 from mcpyard.transport.http.fence import USER_AGENT, Fence, same_origin, shown
 from mcpyard.transport.http.fence import proxy_for as proxy_for
-from mcpyard.wire.errors import ConnectionFailed
+from mcpyard.wire.errors import ConnectionFailed, MCPError
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, Message, decode, too_large
 from mcpyard.wire.sse import Event, EventParser
 
@@ -99,7 +100,9 @@ class HttpChannel(Channel):
                     if metadata:
                         raise
                     # It may not be OAuth that the server wants, and then only it can say what is.
-                    said = self._words(response, await read_body(response))
+                    said = ""
+                    with suppress(MCPError, *NETWORK_ERRORS):
+                        said = self._words(response, await read_body(response))
                     reason = demand.message + f" It said: {said}" * bool(said)
                     raise LoginRequired(reason, challenge) from None
 
