@@ -1,4 +1,4 @@
-"""The official TypeScript SDK's own issuer and protected server, which listen on every interface."""
+"""The official TypeScript SDK's issuer and protected server, which listen on every interface."""
 
 import shlex
 import subprocess

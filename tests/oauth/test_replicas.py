@@ -3,7 +3,6 @@
 import asyncio
 import threading
 import time
-from contextlib import ExitStack
 
 import sqlalchemy as sa
 
@@ -65,12 +64,14 @@ async def test_a_renewal_outlasts_an_outage_of_the_database(
     hub = start_hub(None)
     async with hub.client() as client:
         await whoami(client)
-        with ExitStack() as outage:
-            issuer.before_refresh = lambda: outage.enter_context(postgres.stopped())
-            issuer.access.clear()
-            call = asyncio.create_task(whoami(client))
-            await asyncio.to_thread(hub.wait_for, "cannot be used")
-            issuer.before_refresh = lambda: None
+        asked, may_answer = threading.Event(), threading.Event()
+        issuer.before_refresh = lambda: (asked.set(), may_answer.wait(PATIENCE))
+        issuer.access.clear()
+        call = asyncio.create_task(whoami(client))
+        await asyncio.to_thread(asked.wait, PATIENCE)
+        with postgres.stopped():
+            may_answer.set()
+            hub.wait_for("cannot be used")
         assert await call == "ana"
     issuer.access.clear()
     await in_process("doctor")  # Another hub, which has only the database to go by.
