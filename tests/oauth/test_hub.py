@@ -142,7 +142,9 @@ def test_the_settings_and_their_variables_tell_stored_catalogues_apart(tmp_path,
         return recipe_for(config, "notes", Scope("owner", str(tmp_path))).shelf
 
     assert shelf("a") == shelf("a")
-    assert len({shelf("a").digest, shelf("b").digest, shelf("a", scopes=["read"]).digest}) == 3
+    assert (
+        len({shelf("a").settings, shelf("b").settings, shelf("a", scopes=["read"]).settings}) == 3
+    )
 
 
 def test_a_url_without_a_hub_and_a_browser_on_another_machine(server, issuer, home):

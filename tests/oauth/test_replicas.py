@@ -1,6 +1,7 @@
 """Hubs that share a database, and with it their logins."""
 
 import asyncio
+import itertools
 import threading
 import time
 
@@ -12,6 +13,12 @@ from tests.oauth.test_hub import advised, failure, in_process, own_file, whoami
 from tests.support.programs import PATIENCE
 
 KEY = "MCPYARD_CREDENTIALS_KEY"
+
+
+def gathering(count):
+    """A barrier that stays open, since a hub's check of its server may come on top of the calls."""
+    arrivals, is_full = itertools.count(1), threading.Event()
+    return lambda: is_full.set() if next(arrivals) == count else is_full.wait(PATIENCE)
 
 
 def abandon_lock(home):
@@ -35,7 +42,7 @@ async def test_two_hubs_and_their_parallel_calls_refresh_once(
         issuer.before_refresh = lambda: time.sleep(0.3)  # Time for a second refresh to set out.
         for refreshes in (1, 2):
             issuer.access.clear()
-            server.on_refusal = threading.Barrier(8, timeout=PATIENCE).wait
+            server.on_refusal = gathering(8)
             assert await asyncio.gather(*map(whoami, [one, other] * 4)) == ["ana"] * 8
             assert len(issuer.grants("refresh_token")) == refreshes
             abandon_lock(home)

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from pathlib import Path
 
 from mcpyard.auth.oauth.encryption import Cipher
 from mcpyard.config.home import Home
@@ -44,9 +43,8 @@ class Logins:
         storage.before_loading = self._begin
         options = configured(OAuth(storage=storage), entry.oauth, launch)
         # Another caller reached a running hub, whose file `mcpyard login` finds by itself.
-        source = launch.where.removesuffix(f'server "{target.name}"').removesuffix(": ")
-        is_found = principal != OWNER.principal or source in ("", str(self._home.config_file))
-        file = None if is_found else Path(source)
+        is_found = principal != OWNER.principal or launch.source == self._home.config_file
+        file = None if is_found else launch.source
         return attached(target, options, partial(login_advice, target.name, principal, file))
 
     async def _begin(self) -> None:

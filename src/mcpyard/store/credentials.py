@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 
@@ -19,7 +19,7 @@ from mcpyard.store.tables.credentials import credentials
 LOGINS = "logins"  # Announced when someone logs in or out, and not when a token is renewed.
 
 _POLL_SECONDS = 0.1
-_OUTAGE_SECONDS = LOCK_SECONDS / 2  # With the request before it, less than the lease.
+_INSIST_SECONDS = LOCK_SECONDS - 10  # The rest of the lease allows for clocks that differ.
 
 
 class Row(Struct):
@@ -81,6 +81,7 @@ class Credentials:
         self._whose = {"principal": principal, "server": server}
         self._by_hand = by_hand
         self._held: int | None = None
+        self._insist_until = 0.0
 
     async def load(self, key: str) -> str | None:
         rows = await self._database.run(lambda c: read_rows(c, address=key, **self._whose))
@@ -113,19 +114,23 @@ class Credentials:
             if self._by_hand:
                 announce(connection, LOGINS)
 
-        # Until a renewal is written, all that other hubs can find is a spent refresh token.
-        deadline = time.monotonic() + _OUTAGE_SECONDS
-        while self._held and time.monotonic() < deadline:
+        await (self._insist if self._held else self._database.run)(write)
+
+    async def _insist(self, work: Callable[[sa.Connection], object]) -> None:
+        """Until a renewal is written and its lock let go, other hubs have no token to use."""
+        while time.monotonic() < self._insist_until:
             with suppress(StoreError):
-                return await self._database.run(write)
+                await self._database.run(work)
+                return
             await asyncio.sleep(_POLL_SECONDS)
-        await self._database.run(write)
+        await self._database.run(work)
 
     @asynccontextmanager
     async def lock(self, key: str) -> AsyncIterator[None]:
         """A lease, so that a hub which dies in a renewal holds up the others only for a while."""
         while not await self._database.run(partial(self._try_lock, key)):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
+        self._insist_until = time.monotonic() + _INSIST_SECONDS
         try:
             yield
         finally:
@@ -133,7 +138,7 @@ class Credentials:
             if held:
                 release = self._update(key).filter_by(locked_at=held).values(locked_at=None)
                 with suppress(StoreError):  # Then the lease runs out.
-                    await self._database.run(lambda c: c.execute(release).rowcount)
+                    await self._insist(lambda connection: connection.execute(release).rowcount)
 
     def _try_lock(self, key: str, connection: sa.Connection) -> bool:
         now = begin_writing(connection)
