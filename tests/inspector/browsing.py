@@ -3,10 +3,11 @@
 import json
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
+from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.programs import PATIENCE, TOKEN
+from tests.support.programs import PATIENCE, TOKEN, Hub
 from tests.support.wire import Http
 
 LAPTOP = {"width": 1280, "height": 800}
@@ -18,6 +19,12 @@ _STAYING_LOCAL = [
     "--no-proxy-server",
     f"--host-resolver-rules=MAP {OTHER_SITE} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+
+
+def hub_in(folder, servers, **top_level):
+    """It keeps to the folder, whatever the developer's environment says."""
+    env = {"MCPYARD_HOME": str(folder), "MCPYARD_DATABASE_URL": ""}
+    return Hub(Path(folder), servers, top_level=top_level, env=env)
 
 
 @contextmanager

@@ -9,9 +9,10 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.inspector.browsing import SETTINGS, Tab, chromium
+from tests.agent.scripted import Models
+from tests.inspector.browsing import SETTINGS, Tab, chromium, hub_in
 from tests.support import peers
-from tests.support.programs import MCPYARD, Hub, entry, kitchen, scripted
+from tests.support.programs import MCPYARD, entry, kitchen, scripted
 from tests.support.registry import Api
 from tests.support.wire import Http
 
@@ -26,7 +27,13 @@ def browser():
 
 
 @pytest.fixture(scope="package")
-def hub(browser, tmp_path_factory):
+def models():
+    with Models() as models:
+        yield models
+
+
+@pytest.fixture(scope="package")
+def hub(browser, models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("inspected")
     schema = {"type": "object", "properties": {MARKUP: {"type": "string", "description": MARKUP}}}
     marked_up = scripted(
@@ -44,8 +51,16 @@ def hub(browser, tmp_path_factory):
         "broken": scripted(die=f"No key. {MARKUP}"),
         "many": scripted(tools=many),
     }
-    settings = {"policy": [{"match": "shop__refund", "action": "ask", "admin": True}]}
-    with Hub(folder, servers, top_level=settings, env={"MCPYARD_HOME": str(folder)}) as hub:
+    settings = {
+        "policy": [{"match": "shop__refund", "action": "ask", "admin": True}],
+        "bundles": {"team": {"include": ["agents__cook"]}, "stove": {"include": ["kitchen__*"]}},
+        "models": {"main": models.entry()},
+        "agents": {
+            "lead": {"model": "main", "bundle": "team"},
+            "cook": {"model": "main", "bundle": "stove"},
+        },
+    }
+    with hub_in(folder, servers, **settings) as hub:
         hub.home = folder
         for key in servers.keys() - {"broken"}:
             hub.wait_for(f"{key}: ready")

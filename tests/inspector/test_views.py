@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from playwright.sync_api import expect
 
+from tests.agent.scripted import REPORT, Turn, call, together
 from tests.inspector.browsing import LAPTOP, PHONE, fill_traffic
 from tests.inspector.conftest import MANY, MARKUP
 from tests.support.programs import KITCHEN, MCPYARD, PATIENCE, TOKEN
@@ -173,6 +174,45 @@ def test_the_overview_counts_by_server_and_tool(tab, editor):
     expect(chart.locator("path")).to_have_attribute("d", re.compile("^M"))
     chart.focus()
     expect(chart).to_have_attribute("aria-valuetext", re.compile(r"errors \d"))
+
+
+def test_a_run_grows_as_a_tree_with_tokens_and_time(tab, editor, models):
+    calls = together(call("kitchen__wait_for", event="served"), call("kitchen__fail"))
+    part = models.script(calls, Turn(MARKUP))
+    tab.go("runs")
+    tab.press("New run")
+    tab.field("agent").select_option("lead")
+    tab.fill("prompt", models.script(call("agents__cook", prompt=part), REPORT))
+    tab.press("Run")
+    steps = tab.page.get_by_role("list", name="Steps").get_by_role("listitem")
+    waiting = steps.filter(has_text="kitchen__wait_for")
+    waiting.locator("summary").click()
+    tab.see(re.compile(r'running.*\d m?s.*"served"', re.DOTALL), waiting)
+
+    editor.ask(calling("kitchen__signal", event="served"))
+    tab.see(re.compile(r"completed.*Tokens read\s+400\s+Tokens written\s+40", re.DOTALL))
+    tab.see(f"Answer\n{MARKUP}")
+    tab.see(re.compile(r"Result\s+1"), waiting)
+    lines = [" ".join(text.split()) for text in steps.locator("summary").all_inner_texts()]
+    levels = [int(step.get_attribute("aria-level")) for step in steps.all()]
+    assert [re.fullmatch(r"(.*) [\d.]+ m?s", line)[1] for line in lines] == [
+        "model main 110 tokens",
+        "agent cook 220 tokens",
+        "model main 110 tokens",
+        "tool kitchen__wait_for",
+        "tool kitchen__fail error",
+        "model main 110 tokens",
+        "model main 110 tokens",
+    ]
+    assert levels == [1, 2, 3, 4, 4, 3, 1]
+
+
+def test_a_run_is_cancelled(tab, api, models):
+    prompt = models.script(call("kitchen__wait_for", event="never"))
+    tab.go("runs/" + api.ok("POST", "/api/runs", {"agent": "cook", "prompt": prompt})["id"])
+    tab.see("kitchen__wait_for")
+    tab.press("Cancel run")
+    tab.see("cancelled", tab.main.locator(".heading"))
 
 
 def test_a_waiting_call_is_approved_and_another_denied(tab, editor):

@@ -1,6 +1,6 @@
 /** A run as a tree, each step with its tokens and its place in time. */
 
-import { fill, h } from "../../lib/dom.js";
+import { fill, h, painter } from "../../lib/dom.js";
 import { duration, number, visible } from "../../lib/format.js";
 import { dot, fold, notice, section } from "../../ui/blocks.js";
 import { textBlock } from "../../ui/code.js";
@@ -14,70 +14,76 @@ const UNKNOWN = "The hub stopped during this call, so it may or may not have had
 /** @param {Run | Step} node */
 export const tokensOf = ({ inputTokens = 0, outputTokens = 0 }) => inputTokens + outputTokens;
 
-/** @param {Run | Step} node */
-const startOf = (node) => Date.parse(node.beganAt ?? "") / 1000;
+/** A run's time in the queue does not count. @param {Run | Step} node */
+const startOf = (node) => Date.parse((("steps" in node && node.steps?.[0]) || node).beganAt ?? "") / 1000;
 
-/** @param {Run} run @returns {number} */
-const endOf = (run) =>
-  (run.steps ?? []).reduce(
-    (end, step) => Math.max(end, startOf(step) + (step.seconds ?? 0), step.run ? endOf(step.run) : 0),
-    startOf(run) + (run.seconds ?? 0),
-  );
+/** The hub gives the time of what has ended. @param {Run | Step} node */
+export function secondsOf(node) {
+  const given = node.seconds ?? 0;
+  return node.status === "running" ? Math.max(given, Date.now() / 1000 - startOf(node)) : given;
+}
+
+/** @param {Run} run @param {number} depth @returns {{step: Step, depth: number, key: string}[]} In the order of reading. */
+const walk = (run, depth = 0) =>
+  (run.steps ?? []).flatMap((step) => [
+    { step, depth: depth + Number(step.id.includes(".")), key: `${run.id} ${step.id}` },
+    ...(step.run ? walk(step.run, depth + 2) : []),
+  ]);
 
 export function runTree() {
-  const body = h("div.tree");
-  const element = section("Steps", body);
+  const titles = ["Step", "", "Tokens", "Time"].map((title, n) => h(n < 2 ? "span" : "span.figure", {}, title));
+  const items = h("ul", { "aria-label": "Steps" });
+  const element = section("Steps", h("div.tree", {}, h("div.titles", { "aria-hidden": true }, titles), items));
   element.hidden = true;
+  /** @type {Map<string, ReturnType<typeof line>>} Kept, with the focus and whatever is open or selected. */
+  const lines = new Map();
 
-  /** What is open, and what has the focus, stay so. @param {Run} top */
+  /** @param {Run} top */
   function show(top) {
-    const opened = new Set([...body.querySelectorAll("details[open]")].map((details) => details.id));
-    const focused = document.activeElement?.closest(".tree details")?.id;
-    const [start, length] = [startOf(top), endOf(top) - startOf(top) || 1];
-
-    /** @param {Run} run @param {number} depth @returns {HTMLElement} */
-    function branch(run, depth) {
-      const items = (run.steps ?? []).map((step) => {
-        const node = step.run ?? step;
-        const [tone, seconds] = [toneOf(node.status ?? "running"), node.seconds || step.seconds || 0];
-        const kind = step.run ? "agent" : step.kind;
-        const summary = [
-          h(
-            "span.what",
-            {},
-            dot(tone),
-            h("span.kind", {}, kind),
-            h("span.mono", {}, visible(step.run?.agent ?? step.name)),
-            tone !== "good" && h("span.muted", {}, node.status),
-          ),
-          h(
-            "span.track",
-            {},
-            h("span", { "data-kind": kind, "--from": (startOf(step) - start) / length, "--share": seconds / length }),
-          ),
-          h("span.figure", {}, tokensOf(node) > 0 && [number(tokensOf(node)), h("span.unseen", {}, " tokens")]),
-          h("span.figure", {}, duration(seconds * 1000)),
-        ];
-        const details = fold(summary, () => inside(step));
-        details.id = `step-${run.id}-${step.id}`;
-        details.open = opened.has(details.id);
-        return h(
-          "li",
-          { "--depth": depth + Number(step.id.includes(".")) },
-          details,
-          step.run && branch(step.run, depth + 2),
-        );
-      });
-      return h("ul", {}, items);
+    const [all, start] = [walk(top), startOf(top)];
+    const length = all.reduce((most, { step }) => Math.max(most, startOf(step) + secondsOf(step) - start), 0.001);
+    for (const [n, { step, depth, key }] of all.entries()) {
+      const own = lines.get(key) ?? line(step, depth);
+      lines.set(key, own);
+      own.show(step, start, length);
+      if (items.children[n] !== own.element) items.insertBefore(own.element, items.children[n] ?? null);
     }
-
-    const titles = ["Step", "", "Tokens", "Time"].map((title, n) => h(n < 2 ? "span" : "span.figure", {}, title));
-    fill(body, h("div.titles", { "aria-hidden": true }, titles), branch(top, 0));
-    element.hidden = !top.steps?.length;
-    if (focused) document.getElementById(focused)?.querySelector("summary")?.focus({ preventScroll: true });
+    while (items.childElementCount > all.length) items.lastElementChild?.remove();
+    element.hidden = !all.length;
   }
 
   return { element, show };
+}
+
+/** @param {Step} step @param {number} depth */
+function line(step, depth) {
+  const [what, bar, tokens, time] = [h("span.what"), h("span"), h("span.figure"), h("span.figure")];
+  const content = h("div.stack");
+  const paintContent = painter(content, inside);
+  const update = () => details.open && paintContent({ ...step, run: step.run && { ...step.run, steps: [] } });
+  const details = fold([what, h("span.track", {}, bar), tokens, time], () => content);
+  details.addEventListener("toggle", update);
+  const paintWhat = painter(what, (/** @type {[string, string, string]} */ [kind, name, status]) => [
+    dot(toneOf(status)),
+    h("span.kind", {}, kind),
+    h("span.mono", {}, visible(name)),
+    toneOf(status) !== "good" && h("span.muted", {}, status),
+  ]);
+  return {
+    element: h("li", { "--depth": depth, "aria-level": depth + 1 }, details),
+    /** @param {Step} latest @param {number} start @param {number} length Of the whole run, in seconds. */
+    show(latest, start, length) {
+      step = latest;
+      const [node, kind, seconds] = [step.run ?? step, step.run ? "agent" : step.kind, secondsOf(step)];
+      paintWhat([kind, step.run?.agent ?? step.name, node.status ?? "running"]);
+      bar.dataset.kind = kind;
+      bar.style.setProperty("--from", String((startOf(step) - start) / length));
+      bar.style.setProperty("--share", String(seconds / length));
+      fill(tokens, tokensOf(node) > 0 && [number(tokensOf(node)), h("span.unseen", {}, " tokens")]);
+      fill(time, duration(seconds ? seconds * 1000 : null));
+      update();
+    },
+  };
 }
 
 /** @param {Step} step */

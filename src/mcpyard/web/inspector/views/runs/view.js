@@ -11,11 +11,12 @@ import { button, matcher, searchBox } from "../../ui/controls.js";
 import { dialog } from "../../ui/dialog.js";
 import { list, row } from "../../ui/list.js";
 import { stateBadge, toneOf } from "../../ui/verdicts.js";
-import { runTree, tokensOf } from "./tree.js";
+import { runTree, secondsOf, tokensOf } from "./tree.js";
 
 /** @typedef {Schema<"Run">} Run */
 
 const REFRESH_SECONDS = 2;
+const TICK_SECONDS = 0.5;
 const LATEST = 200;
 
 const isUnfinished = (/** @type {Run} */ { status = "queued" }) => status === "queued" || status === "running";
@@ -95,29 +96,35 @@ function detail(id, signal) {
         ],
   );
 
+  const paintOutcome = painter(outcome, (/** @type {Partial<Run>} */ { status, error, answer }) => [
+    error && notice(status === "failed" ? "bad" : "warn", error),
+    answer && section("Answer", prose(answer)),
+  ]);
+  /** @type {Run | undefined} */
+  let run;
+
+  function draw() {
+    if (!run) return;
+    const [As, Began, Time] = [run.principal, moment(run.beganAt ?? 0), duration(secondsOf(run) * 1000)];
+    const [read, written] = [number(run.inputTokens ?? 0), number(run.outputTokens ?? 0)];
+    fill(figures, facts({ As, Began, Time, "Tokens read": read, "Tokens written": written }));
+    tree.show(run);
+  }
+
   /** @param {AbortSignal} signal */
   async function follow(signal) {
-    for await (const run of stream("get", "/api/runs/{id}/follow", { path: { id }, signal })) {
-      const { agent, prompt, status, answer, error, seconds = 0, inputTokens = 0, outputTokens = 0 } = run;
+    for await (run of stream("get", "/api/runs/{id}/follow", { path: { id }, signal })) {
+      const { agent, prompt, status, answer, error } = run;
       paintTop({ agent, prompt, status });
-      const [As, Began, Time] = [run.principal, moment(run.beganAt ?? 0), duration(seconds * 1000)];
-      fill(
-        figures,
-        facts({ As, Began, Time, "Tokens read": number(inputTokens), "Tokens written": number(outputTokens) }),
-      );
-      fill(
-        outcome,
-        error && notice(status === "failed" ? "bad" : "warn", error),
-        answer && section("Answer", prose(answer)),
-      );
-      tree.show(run);
+      paintOutcome({ status, error, answer });
+      draw();
       if (!isUnfinished(run)) ended.abort();
     }
   }
 
-  const reload = repeat(AbortSignal.any([signal, ended.signal]), REFRESH_SECONDS, follow, (error) =>
-    paintTop(/** @type {Error} */ (error)),
-  );
+  const life = AbortSignal.any([signal, ended.signal]);
+  repeat(life, TICK_SECONDS, async () => draw(), reportError);
+  const reload = repeat(life, REFRESH_SECONDS, follow, (error) => paintTop(/** @type {Error} */ (error)));
   return [top, figures, outcome, tree.element];
 }
 
