@@ -20,6 +20,17 @@ MARKUP = '<img src=x onerror="alert(1)"><b>bold</b></script>'
 MANY = 1000
 
 
+def object_of(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+PETS = [object_of(kind={"const": "cat"}), object_of(kind={"const": "dog"}, bark={"type": "string"})]
+ODD_TOOLS = [
+    {"name": "pet", "inputSchema": object_of(pet={"oneOf": PETS})},
+    {"name": "endless", "inputSchema": object_of(left={"$ref": "#"}, right={"$ref": "#"})},
+]
+
+
 @pytest.fixture(scope="package")
 def browser():
     with chromium(peers.system_program("chromium")) as browser:
@@ -35,7 +46,7 @@ def models():
 @pytest.fixture(scope="package")
 def hub(browser, models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("inspected")
-    schema = {"type": "object", "properties": {MARKUP: {"type": "string", "description": MARKUP}}}
+    schema = object_of(**{MARKUP: {"type": "string", "description": MARKUP}})
     marked_up = scripted(
         tools=[{"name": MARKUP, "title": MARKUP, "description": MARKUP, "inputSchema": schema}],
         initialize={"instructions": MARKUP, "serverInfo": {"name": MARKUP, "version": "1"}},
@@ -49,7 +60,7 @@ def hub(browser, models, tmp_path_factory):
         "shop": entry([*MCPYARD, "run", Path(__file__).with_name("shop.py")], pin=True),
         "markup": marked_up,
         "broken": scripted(die=f"No key. {MARKUP}"),
-        "many": scripted(tools=many),
+        "many": scripted(tools=many + ODD_TOOLS),
     }
     settings = {
         "policy": [{"match": "shop__refund", "action": "ask", "admin": True}],

@@ -82,6 +82,26 @@ def test_a_form_has_nested_objects_arrays_enums_and_defaults(tab):
     assert tab.json_result()["structuredContent"] == order
 
 
+def test_a_form_has_unions_and_survives_a_schema_without_end(tab):
+    tab.open_tool("many__pet")
+    tab.field("Kind of value").select_option("dog")
+    tab.fill("bark", "loud")
+    tab.press("Call")
+    tab.see('"arguments": {"pet": {"kind": "dog", "bark": "loud"}}', tab.result)
+    tab.open_tool("many__endless")
+    tab.press("JSON")
+    assert "left" in json.loads(tab.field("Arguments as JSON").input_value())["left"]
+
+
+def test_a_call_from_the_page_is_subject_to_policy(tab):
+    tab.call("shop__refund", order="7")
+    expect(tab.result.locator(".progress")).to_have_text(re.compile("^Waiting for approval"))
+    tab.go("approvals")
+    tab.press("Deny")
+    tab.open_tool("shop__refund")
+    tab.see("denied", tab.result)
+
+
 def test_results_show_images_audio_and_links(tab):
     tab.call("everything__get-tiny-image")
     expect(tab.result.get_by_role("img")).to_have_js_property("naturalWidth", 20)
@@ -93,7 +113,7 @@ def test_results_show_images_audio_and_links(tab):
 
 def test_progress_shows_and_cancelling_reaches_the_server(tab, editor):
     tab.call("everything__trigger-long-running-operation", duration="600", steps="6000")
-    tab.see(re.compile(r"\d of 6000"), tab.result)
+    tab.see(re.compile(r"\d of 6,000"), tab.result)
     tab.press("Cancel")
     tab.see("cancelled", tab.result)
 
@@ -245,7 +265,7 @@ def test_bundles_and_tokens_are_managed_and_audited(tab, hub):
     tab.fill("name", "desk")
     tab.press("Add item", tab.page.get_by_role("group", name="include"))
     tab.page.keyboard.type("shop__place_*\n")
-    tab.main.get_by_text("What it has now").click()
+    tab.main.get_by_role("article", name="desk").get_by_text("What it has now").click()
     expect(tab.main.locator("pre")).to_have_text("shop__place_order")
 
     tab.go("tokens")
@@ -314,6 +334,7 @@ def test_html_from_a_server_or_a_client_stays_text(tab, hub):
     is_text(tab.rows.first.locator(".title"))
     for view in ("overview", "audit"):
         tab.go(view)
+        expect(tab.page).to_have_title(re.compile(view, re.IGNORECASE))
         is_text(tab.main.get_by_role("table").last)
 
 

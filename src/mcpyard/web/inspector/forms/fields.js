@@ -12,7 +12,7 @@ import { fits, kindOf, optionsOf, resolve, summary } from "./schema.js";
 
 const MAX_DEPTH = 8;
 // A schema that refers to itself could otherwise ask for millions.
-const MAX_CONTROLS = 2000;
+const MAX_CONTROLS = 400;
 
 const CONTROLS = {
   string: stringInput,

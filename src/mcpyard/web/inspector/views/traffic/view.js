@@ -54,7 +54,7 @@ export function trafficView(signal) {
   const kept = new Map();
   /** @type {Schema<"TrafficPage"> | undefined} */
   let latest;
-  let [chosen, shown, pausedAt, missed] = ["", "", Infinity, 0];
+  let [chosen, shown, pausedAt, missed, isCutOff] = ["", "", Infinity, 0, false];
   const nextTurn = turns(signal);
   const exchanges = list({
     label: "Exchanges",
@@ -91,11 +91,8 @@ export function trafficView(signal) {
       all.some(({ summary }) => !isChore(summary)) ? "Nothing matches." : noTraffic(latest.capturing),
     );
     const lost = missed > 0 && ` · ${number(missed)} passed too fast to show`;
-    fill(
-      tally,
-      `${number(found.length)} of ${count(kept.size, "exchange")} · ${pausedAt === Infinity ? "live" : "paused"}`,
-      lost,
-    );
+    const state = isCutOff ? "not connected" : pausedAt === Infinity ? "live" : "paused";
+    fill(tally, `${number(found.length)} of ${count(kept.size, "exchange")} · ${state}`, lost);
     showChosen(all.find(({ summary }) => [String(summary.id), summary.exchangeId].includes(chosen))?.summary);
   }
 
@@ -124,6 +121,7 @@ export function trafficView(signal) {
     let isFirst = true;
     for await (latest of stream("get", "/api/traffic/live", { signal })) {
       if (isFirst) kept.clear();
+      isCutOff = false;
       for (const summary of latest.exchanges) kept.set(summary.id, { summary, words: wordsOf(summary) });
       for (const id of kept.keys()) if (kept.size <= MAX_KEPT || !kept.delete(id)) break;
       missed = (isFirst ? 0 : missed) + (latest.missed ?? 0);
@@ -134,7 +132,11 @@ export function trafficView(signal) {
 
   exchanges.show([], h("p.loading", {}, "Loading…"));
   // What is on the screen stays if the hub goes away: it may be what explains why.
-  const reload = repeat(signal, RETRY_SECONDS, follow, (error) => latest || exchanges.show([], failure(error, reload)));
+  const reload = repeat(signal, RETRY_SECONDS, follow, (error) => {
+    isCutOff = true;
+    if (latest) update();
+    else exchanges.show([], failure(error, reload));
+  });
   return {
     element: frame.element,
     select([id = ""]) {

@@ -3,8 +3,8 @@
 import { addressOf } from "../../lib/address.js";
 import { isAbort, reasonOf } from "../../lib/api.js";
 import { asText, fill, h } from "../../lib/dom.js";
-import { clock, duration, visible } from "../../lib/format.js";
-import { badge, notice } from "../../ui/blocks.js";
+import { clock, duration, number, visible } from "../../lib/format.js";
+import { badge, notice, withCode } from "../../ui/blocks.js";
 import { jsonBlock } from "../../ui/code.js";
 import { button, segments, toast } from "../../ui/controls.js";
 import { resultOf } from "./content.js";
@@ -65,14 +65,9 @@ async function follow(request, element) {
   function hear(method, { progress, total, message, level, data, ...rest }) {
     if (method === "notifications/progress") {
       if (Number.isFinite(progress / total)) bar.value = progress / total;
-      fill(
-        step,
-        [progress, total]
-          .filter((n) => n != null)
-          .map(asText)
-          .join(" of "),
-        message && ` · ${asText(message)}`,
-      );
+      // With no total, the number may only be something that rises.
+      const amount = total == null ? !message && number(progress) : `${number(progress)} of ${number(total)}`;
+      fill(step, withCode([amount, asText(message)].filter(Boolean).join(" · ")));
       return;
     }
     const text =

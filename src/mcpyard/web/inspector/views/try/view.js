@@ -68,7 +68,7 @@ function drawItem({ id, sort, server, definition }) {
   const prefix = server && id.startsWith(`${server}__`) ? `${server}__` : "";
   const title = h("span.mono", {}, h("span.muted", {}, prefix), visible(id.slice(prefix.length)));
   const about = asText(definition.description ?? definition.title ?? definition.name).slice(0, 200);
-  return row(null, title, visible(about), sort === "template" && "template");
+  return row(null, title, about !== id && visible(about), sort === "template" && "template");
 }
 
 /** @type {OpenView} */
