@@ -2,6 +2,8 @@
 
 import json
 import signal
+import socket
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -242,3 +244,17 @@ def test_a_stop_signal_ends_listens_and_lets_calls_finish(kind, tmp_path):
         assert standing.messages() == []
         assert served.process.wait() == 0
         assert TOKEN not in served.output
+
+
+@pytest.mark.parametrize("ending", ["header", "half-close"])
+def test_a_response_is_whole_before_its_connection_closes(served, ending):
+    url = urlsplit(served.url)
+    closing = "Connection: close\r\n" * (ending == "header")
+    with socket.create_connection((url.hostname, url.port), timeout=30) as connection:
+        connection.sendall(f"GET /none HTTP/1.1\r\nHost: localhost\r\n{closing}\r\n".encode())
+        if ending == "half-close":
+            connection.shutdown(socket.SHUT_WR)
+        head, _, body = connection.makefile("rb").read().partition(b"\r\n\r\n")
+
+    assert head.startswith(b"HTTP/1.1 404")
+    assert "/mcp" in json.loads(body)["error"]["message"]

@@ -1,9 +1,10 @@
 """The hub's paths, and who may use each."""
 
 import socket
+from collections.abc import Coroutine
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -55,7 +56,12 @@ class HubApp(McpApp):
 
         return api_application(self._station)
 
-    async def route(self, request: Request, path: str) -> None:
+    def route(self, request: Request, path: str) -> Coroutine[Any, Any, None]:
+        if path.startswith("/mcp"):
+            return super().route(request, path)
+        return self._route_others(request, path)
+
+    async def _route_others(self, request: Request, path: str) -> None:
         if path.startswith(_API):
             await self._route_api(request, path)
         elif path in ("", "/inspector") or path.startswith("/inspector/"):
