@@ -53,6 +53,12 @@ class _Entrance(Struct):
     window: Window
     fitter: Fitter
     searching: Searching
+    has_bundles: bool
+
+    def lead(self, call: Call) -> Awaitable[Outcome]:
+        selection = self.window.view.selection if self.has_bundles else None
+        searches = selection and selection.searches
+        return (self.searching if searches else self.fitter.route(call))(call)
 
 
 class Hub:
@@ -117,7 +123,7 @@ class Hub:
     def __call__(self, call: Call) -> Awaitable[Outcome]:
         return self.recorder.record(self._handle, call)
 
-    async def _handle(self, call: Call) -> Outcome:
+    def _handle(self, call: Call) -> Awaitable[Outcome]:
         caller = call.caller
         identity, project = caller.identity, self.own_scope.project
         if identity.local:
@@ -125,10 +131,11 @@ class Hub:
         else:
             scope, call = Scope(identity.principal, project), _without_roots(call)
         bundles = identity.granted if identity.bundle is None else self._chosen(identity)
-        entrance = self._entrances.get((scope, bundles)) or await self._enter(scope, bundles)
-        selection = entrance.window.view.selection if bundles else None
-        searches = selection and selection.searches
-        return await (entrance.searching if searches else entrance.fitter.route(call))(call)
+        entrance = self._entrances.get((scope, bundles))
+        return entrance.lead(call) if entrance else self._handle_first(scope, bundles, call)
+
+    async def _handle_first(self, scope: Scope, bundles: Bundles, call: Call) -> Outcome:
+        return await (await self._enter(scope, bundles)).lead(call)
 
     def _chosen(self, identity: Identity) -> Bundles:
         name, defined = identity.bundle or "", self.config.settings.bundles.keys()
@@ -162,7 +169,7 @@ class Hub:
             window = workspace.window(bundles)
             fitter = Fitter(workspace, Router(window, self._guards), self.stamp)
             searching = Searching(window, fitter, self._engine)
-            self._entrances[scope, bundles] = _Entrance(window, fitter, searching)
+            self._entrances[scope, bundles] = _Entrance(window, fitter, searching, bool(bundles))
         return self._entrances[scope, bundles]
 
     def _engine(self) -> ToolSearch:

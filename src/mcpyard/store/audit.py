@@ -16,9 +16,13 @@ STRETCH = 5000  # The most rows that one transaction looks at, so that others so
 _ROW_BYTES = 110  # The short columns, and what the database adds.
 _AS_LIKE = str.maketrans({"*": "%", "?": "_", "%": "/%", "_": "/_", "/": "//"})
 _column = audit_records.c
-_ADVANCE = audit_head.update().values(
-    seq=audit_head.c.seq + sa.bindparam("rows"),
-    position=audit_head.c.position + sa.bindparam("bytes"),
+_ADVANCE = (
+    audit_head.update()
+    .values(
+        seq=audit_head.c.seq + sa.bindparam("rows"),
+        position=audit_head.c.position + sa.bindparam("bytes"),
+    )
+    .returning(audit_head.c.seq, audit_head.c.position)
 )
 _HEAD = sa.select(audit_head.c.seq, audit_head.c.position)
 
@@ -53,12 +57,13 @@ def append(connection: sa.Connection, rows: Sequence[Row]) -> None:
     if rows[0].seq and _holds(connection, rows[0]):
         return  # The last attempt was committed, and only the answer was lost.
     growth = {"rows": len(rows), "bytes": size_of([row for row in rows if row.principal])}
-    if not connection.execute(_ADVANCE, growth).rowcount:
+    head = connection.execute(_ADVANCE, growth).one_or_none()
+    if head is None:
         begin_writing(connection)
-        if not connection.execute(_ADVANCE, growth).rowcount:
-            first = {"id": 1, "seq": growth["rows"], "position": growth["bytes"]}
-            connection.execute(audit_head.insert(), first)
-    last, position = connection.execute(_HEAD).one()
+        if connection.scalar(_HEAD) is None:
+            connection.execute(audit_head.insert(), {"id": 1, "seq": 0, "position": 0})
+        head = connection.execute(_ADVANCE, growth).one()
+    last, position = head
     for seq, row in enumerate(rows, last - len(rows) + 1):
         row.seq, row.position = seq, position
     insert_rows(connection, audit_records, list(map(astuple, rows)))

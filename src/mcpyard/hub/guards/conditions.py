@@ -6,7 +6,6 @@ counts against the caller: it fits a rule that restricts, and never one that all
 
 import posixpath
 import re
-from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
@@ -22,32 +21,28 @@ _UNCLEAR = object()
 def meets(arguments: Any, when: dict[str, Condition], *, restricts: bool) -> bool:
     """A list meets a condition that restricts by any item, and one that allows by all of them."""
     for name, condition in when.items():
-        verdicts = [_judge(value, condition) for value in _values(arguments, name)]
-        if restricts:
-            holds = any(verdict is not False for verdict in verdicts)
-        else:
-            holds = bool(verdicts) and all(verdicts)
-        if not holds:
+        verdicts = {_judge(value, condition) for value in _values(arguments, name)}
+        if not (verdicts - {False} if restricts else verdicts == {True}):
             return False
     return True
 
 
-def _values(holder: Any, path: str | None) -> Iterator[Any]:
+def _values(holder: Any, path: str | None) -> list[Any]:
     if isinstance(holder, list):
-        for item in holder:
-            yield from _values(item, path)
-    elif holder is None:
-        return
-    elif path is None:
-        yield holder
-    elif not isinstance(holder, dict):
-        yield _UNCLEAR
-    else:
-        head, _, rest = (path, "", "") if path in holder else path.partition(".")
+        return [value for item in holder for value in _values(item, path)]
+    if holder is None:
+        return []
+    if path is None:
+        return [holder]
+    if not isinstance(holder, dict):
+        return [_UNCLEAR]
+    head, _, rest = (path, "", "") if path in holder else path.partition(".")
+    found, folded = _values(holder.get(head), rest or None), head.casefold()
+    for key in holder:
         # Some servers, such as those written in Go, read a key in any case.
-        if any(key != head and key.casefold() == head.casefold() for key in holder):
-            yield _UNCLEAR
-        yield from _values(holder.get(head), rest or None)
+        if key != head and key.casefold() == folded:
+            return [_UNCLEAR, *found]
+    return found
 
 
 def _judge(value: Any, condition: Condition) -> bool | None:
