@@ -10,8 +10,7 @@ from typing import NamedTuple
 import jobs
 from load import cpu_seconds, memory_mb
 
-_SETTLE_SECONDS = 0.08  # So that work put off in one turn does not slow the next.
-_LAST_SETTLE_SECONDS = 0.3
+_SETTLE_SECONDS = 0.1  # Work that a program puts off, such as writing audit records, counts too.
 _GLANCE_SECONDS = 0.15
 _LAUNCHES = 3
 _PATIENCE = 120
@@ -68,28 +67,22 @@ async def _turn(running, job, callers, seconds):
 
 
 async def _rounds(entrants, callers, effort):
-    """The latencies of each entrant. The order is reversed from one round to the next."""
-    latencies = [[] for _ in entrants]
+    """The CPU and the latencies of each entrant. The order is reversed from round to round."""
+    spent, latencies = [0.0 for _ in entrants], [[] for _ in entrants]
     for number in range(effort.rounds):
-        order = list(zip(entrants, latencies, strict=True))
-        for (running, job), taken in order[:: -1 if number % 2 else 1]:
-            taken += await _turn(running, job, callers, effort.seconds)
+        for index, (running, job) in list(enumerate(entrants))[:: -1 if number % 2 else 1]:
+            before = cpu_seconds(running.pid)
+            latencies[index] += await _turn(running, job, callers, effort.seconds)
             await asyncio.sleep(_SETTLE_SECONDS)
-    return latencies
+            spent[index] += cpu_seconds(running.pid) - before
+    return spent, latencies
 
 
 async def take_turns(entrants, callers, effort):
-    """Figures for each pair of a running program and its job, after a round that warms them up.
-
-    CPU is counted between the turns too, so nothing is gained by putting work off.
-    """
-    pids = [running.pid for running, _ in entrants]
+    """Figures for each pair of a running program and its job, after a round that warms them up."""
     await _rounds(entrants, callers, Effort(1, effort.seconds))
-    before = [cpu_seconds(pid) for pid in pids]
-    latencies = await _rounds(entrants, callers, effort)
-    await asyncio.sleep(_LAST_SETTLE_SECONDS)
-    spent = [cpu_seconds(pid) - start for pid, start in zip(pids, before, strict=True)]
-    return list(map(_figures, pids, spent, latencies))
+    spent, latencies = await _rounds(entrants, callers, effort)
+    return list(map(_figures, (running.pid for running, _ in entrants), spent, latencies))
 
 
 def _figures(pid, cpu, latencies):
