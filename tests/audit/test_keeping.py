@@ -15,9 +15,9 @@ from mcpyard.config.audit import AuditSettings
 from mcpyard.store import audit as rows
 from mcpyard.store.database import Database
 from tests.audit.reading import exported, gist, newest
-from tests.support.programs import MCPYARD, scripted, write_config
+from tests.support.programs import MCPYARD, kitchen, scripted, write_config
 from tests.support.registry import Api
-from tests.support.wire import Pipe, stateless
+from tests.support.wire import Http, Pipe, stateless
 
 STRICT = {"audit": {"strict": True}}
 
@@ -99,6 +99,23 @@ async def test_strict_mode_forwards_and_changes_nothing_that_it_cannot_record(st
     assert "mirror" not in journal.read_text()
     assert (status, "Nothing was changed" in answer["error"]) == (503, True)
     assert gist(newest(hub, "name=s__mirror"), "outcome") == [("refused",)] * 2
+
+
+def test_strict_mode_cancels_no_task_that_it_cannot_record(start_hub):
+    hub = start_hub({"k": kitchen()}, top_level=STRICT)
+    able = {"elicitation": {}, "extensions": {"io.modelcontextprotocol/tasks": {}}}
+    with Http(hub.url) as http:
+        task = http.ask(stateless("tools/call", {"name": "k__bake"}, capabilities=able))["result"]
+        newest(hub)
+        limit_files(hub, 1)
+        cancelled, polled = (
+            http.ask(stateless(method, {"taskId": task["taskId"]}, capabilities=able))
+            for method in ("tasks/cancel", "tasks/get")
+        )
+        limit_files(hub, resource.RLIM_INFINITY)
+
+    assert "audit log cannot be written" in cancelled["error"]["message"]
+    assert polled["result"]["status"] != "cancelled"
 
 
 async def test_what_does_not_fit_the_queue_is_counted_in_a_record_of_the_gap(tmp_path):

@@ -12,9 +12,9 @@ import pytest
 
 from mcpyard import MCPError
 from tests.audit.reading import exported, gist, newest
-from tests.support.programs import MCPYARD, TOKEN, Hub, kitchen, mcpyard, scripted
+from tests.support.programs import AUTH, MCPYARD, TOKEN, Hub, kitchen, mcpyard, scripted
 from tests.support.registry import Api, package, server_json
-from tests.support.wire import Http, stateless
+from tests.support.wire import Http, request, stateless, tool
 
 CONFIGURED = "a-value-from-the-file"
 HOSTILE = '=HYPERLINK("x")\x1b[2J\x9b\u202e\0\n2026-01-01 forged'
@@ -23,7 +23,9 @@ HOSTILE = '=HYPERLINK("x")\x1b[2J\x9b\u202e\0\n2026-01-01 forged'
 @pytest.fixture(scope="module")
 def hub(tmp_path_factory, store_env):
     servers = {"k": kitchen(), "s": scripted({"env": {"API_KEY": CONFIGURED}})}
-    with Hub(tmp_path_factory.mktemp("audit"), servers, env=store_env) as started:
+    settings = {"policy": [{"match": "s__crash", "action": "deny"}]}
+    folder = tmp_path_factory.mktemp("audit")
+    with Hub(folder, servers, top_level=settings, env=store_env) as started:
         yield started
 
 
@@ -62,6 +64,46 @@ async def test_each_call_read_prompt_and_refusal_has_one_record_and_a_list_has_n
     assert began < datetime.fromisoformat(first["time"]) < datetime.now(UTC)
     assert first["durationMs"] > 0
     assert all(record["reason"] for record in records[3:])
+
+
+def test_completing_and_polling_leave_no_record(hub, since):
+    able = {"elicitation": {}, "extensions": {"io.modelcontextprotocol/tasks": {}}}
+    completion = {
+        "ref": {"type": "ref/prompt", "name": "k__recipe"},
+        "argument": {"name": "dish", "value": "p"},
+    }
+    with Http(hub.url) as http:
+        assert "result" in http.ask(stateless("completion/complete", completion))
+        task = http.ask(stateless("tools/call", tool("k__bake"), capabilities=able))["result"]
+        for method in ("tasks/get", "tasks/cancel"):
+            http.ask(stateless(method, {"taskId": task["taskId"]}, capabilities=able))
+
+    assert gist(since(), "name", "outcome") == [("k__bake", "ok"), ("tasks/cancel", "ok")]
+
+
+def test_a_denied_call_is_found_under_its_server(hub, since):
+    with Http(hub.url) as http:
+        http.ask(stateless("tools/call", tool("s__crash")))
+
+    assert gist(since("server=s"), "name", "outcome") == [("s__crash", "refused")]
+
+
+def test_behind_a_proxy_a_change_has_the_address_of_its_client(hub, since):
+    Api(hub, AUTH | {"X-Forwarded-For": "192.0.2.7"}).send("DELETE", "/api/bundles/absent")
+
+    assert gist(since(), "details") == [({"address": "192.0.2.7"},)]
+
+
+@pytest.mark.parametrize("value", ["1e999", "9" * 5000, '"\\ud800"'], ids=["float", "int", "text"])
+def test_arguments_that_cannot_be_decoded_cost_no_record(hub, since, value):
+    with Http(hub.url) as http:
+        http.handshake()
+        call = json.dumps(request("tools/call", tool("s__mirror", password="hunter2", a="HERE")))
+        http.ask(request("tools/call", tool("s__pid")))
+        http.post(call.replace('"HERE"', value).encode()).json()
+
+    assert since()[0]["name"] == "s__pid"
+    assert "hunter2" not in json.dumps(since())
 
 
 async def test_no_secret_reaches_the_log(hub, since):

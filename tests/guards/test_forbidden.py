@@ -26,6 +26,8 @@ VAULT = {
             "resourceTemplates": [
                 {"uriTemplate": TEMPLATE, "name": "safe"},
                 {"uriTemplate": "vault://hall/{+name}", "name": "hall"},
+                {"uriTemplate": "file:{+name}", "name": "file"},
+                {"uriTemplate": "https:{+name}", "name": "page"},
             ]
         },
         "resources/read": {"contents": []},
@@ -34,6 +36,7 @@ VAULT = {
     },
 }
 FORBIDDEN = ["v__secret", "v__vault://secret", "v__vault://safe/*"]
+FORBIDDEN += ["v__file:///srv/secret", "v__https://vault.test/secret"]
 OPEN = {"include": ["v__*", "k__*"], "exclude": FORBIDDEN}
 ARGUMENT = {"argument": {"name": "name", "value": "secret"}}
 
@@ -49,6 +52,12 @@ ROUTES = {
     "a second URI": ("resources/read", {"uri": "vault://hall/a", "URI": "vault://secret"}),
     "a template": ("resources/read", {"uri": "vault://safe/secret"}),
     "a step up": ("resources/read", {"uri": "vault://hall/../safe/secret"}),
+    "a step up with a tab in it": ("resources/read", {"uri": "vault://hall/.\t./safe/secret"}),
+    "its URI and a space": ("resources/read", {"uri": "vault://secret "}),
+    "a file by its host": ("resources/read", {"uri": "file://localhost/srv/secret"}),
+    "a file with one slash": ("resources/read", {"uri": "file:/srv/secret"}),
+    "a file with a backslash": ("resources/read", {"uri": "file:///srv\\secret"}),
+    "a page by its port": ("resources/read", {"uri": "https://vault.test:443/secret"}),
     "completing a template": (
         "completion/complete",
         {"ref": {"type": "ref/resource", "uri": TEMPLATE}} | ARGUMENT,

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 
@@ -9,7 +10,7 @@ from mcpyard import Client, MCPError
 from mcpyard.config.reading import read_config
 from mcpyard.types import ElicitResult
 from mcpyard.wire.errors import ConfigError
-from tests.support.programs import NEW, OLD, kitchen, scripted, write_config
+from tests.support.programs import NEW, OLD, entry, kitchen, scripted, write_config
 from tests.support.tokens import bearer, new_token
 from tests.support.wire import Http, failure_of, stateless, text_of, tool
 
@@ -21,6 +22,7 @@ POLICY = [
     {"match": "s__sql", "action": "allow", "when": {"q": {"matches": r"(?i)^\s*select\b[^;]*$"}}},
     {"match": "s__sql", "action": "deny", "reason": "Only SELECT is allowed."},
     {"match": "s__write", "action": "deny", "when": {"path": {"under": "/srv/data/keys"}}},
+    {"match": "s__write", "action": "deny", "when": {"path": {"under": "/srv/data/clés"}}},
     {"match": "s__write", "action": "allow", "when": {"path": {"under": "/srv/data"}}},
     {"match": "s__write", "action": "deny"},
     {"match": "s__pay", "action": "allow", "when": {"sum": {"atLeast": -1, "atMost": 99.9}}},
@@ -34,7 +36,40 @@ POLICY = [
     {"match": "*__typed", "action": "deny", "when": {"n": {"atLeast": 5}}},
     {"match": "loose__raw", "action": "deny", "when": {"a": {"oneOf": ["bad"]}}},
     {"match": "s__nothing*", "action": "ask"},
+    {"match": "s__mirror", "action": "allow", "when": {"edits.line": {"atMost": 9}}},
+    {"match": "s__mirror", "action": "deny"},
+    {"match": "f__*", "action": "allow", "when": {"path": {"under": "/srv/out"}}},
+    {"match": "f__*", "action": "deny"},
 ]
+FILES = {
+    "initialize": {"capabilities": {"tools": {}, "resources": {}, "prompts": {}}},
+    "tools": [
+        {"name": "write", "inputSchema": {"type": "object", "properties": {"path": {}}}},
+        {"name": "move", "inputSchema": {"type": "object", "properties": {"to": {}}}},
+    ],
+    "results": {
+        "prompts/list": {"prompts": [{"name": "show", "arguments": [{"name": "file"}]}]},
+        "prompts/get": {"messages": []},
+        "resources/list": {"resources": [{"uri": "file:///keys", "name": "keys"}]},
+        "resources/read": {"contents": []},
+    },
+}
+ASKING = """
+import json, sys
+
+ASKED = {"inputRequests": {"q": {"method": "sampling/createMessage", "params": {}}}}
+RESULTS = {
+    "server/discover": {"supportedVersions": ["2026-07-28"], "capabilities": {"prompts": {}}},
+    "tools/list": {"tools": [{"name": "t", "inputSchema": {"type": "object"}}]},
+    "prompts/list": {"prompts": [{"name": "p"}]},
+    "completion/complete": {"resultType": "input_required", **ASKED},
+    "tools/call": {"resultType": "task", "taskId": "1", "status": "input_required", **ASKED},
+}
+for message in map(json.loads, sys.stdin):
+    if "id" in message:
+        result = RESULTS.get(message["method"], {})
+        print(json.dumps({"jsonrpc": "2.0", "id": message["id"], "result": result}), flush=True)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +77,8 @@ def hub(shared_hub):
     servers = {
         "s": scripted({"shared": True, "tools": {"drop": {"name": "tidy"}}}, tools=[*TOOLS, TYPED]),
         "loose": scripted({"shared": True, "validate": False}, tools=TOOLS),
+        "f": scripted({"shared": True}, **FILES),
+        "asking": entry([sys.executable, "-c", ASKING], shared=True, sampling=False),
         "new": kitchen(shared=True, sampling=False),
         "old": kitchen(shared=True, protocol=OLD, elicitation=False),
     }
@@ -76,6 +113,15 @@ def http(hub):
         ("write", {"path": "/srv/data/./keys/k"}, False),
         ("write", {"path": "/srv/data/KEYS/k"}, False),
         ("write", {"path": "srv/data/a"}, False),
+        ("write", {"path": "/srv/data\\a"}, False),
+        ("write", {"path": "/srv/data/\N{KELVIN SIGN}eys/k"}, False),
+        ("write", {"path": "/srv/data/cle\N{COMBINING ACUTE ACCENT}s/k"}, False),
+        ("write", {"path": ["/srv/data/a", None]}, False),
+        ("mirror", {"edits": [{"line": 1}, {"line": 2}]}, True),
+        ("mirror", {"edits": [{"line": 1}, {}]}, False),
+        ("mirror", {"edits.line": 1}, True),
+        ("mirror", {"edits.line": 1, "edits": {"line": 10}}, False),
+        ("deploy", {"to.stage": "test", "to": {"stage": "live"}, "force": True}, False),
         ("pay", {"sum": 99.9}, True),
         ("pay", {"sum": -1}, True),
         ("pay", {"sum": 100}, False),
@@ -98,6 +144,20 @@ def test_the_first_rule_that_fits_decides(http, name, arguments, is_allowed):
     reply = http.ask(stateless("tools/call", {"name": f"s__{name}", "arguments": arguments}))
     assert ("denied" not in text_of(reply)) == is_allowed, reply
     assert reply["result"].get("isError", False) != is_allowed
+
+
+@pytest.mark.parametrize(
+    ("method", "params", "is_allowed"),
+    [
+        ("tools/call", {"name": "f__write"}, True),
+        ("tools/call", {"name": "f__move"}, False),
+        ("prompts/get", {"name": "f__show"}, False),
+        ("resources/read", {"uri": "file:///keys"}, False),
+    ],
+)
+def test_an_argument_that_the_server_would_ignore_allows_nothing(http, method, params, is_allowed):
+    reply = http.ask(stateless(method, params | {"arguments": {"path": "/srv/out/a"}}))
+    assert ("is denied" not in json.dumps(reply)) == is_allowed, reply
 
 
 def test_a_denial_names_the_rule_and_its_reason(http):
@@ -168,6 +228,19 @@ async def test_a_kind_of_question_can_be_turned_off_for_one_server(hub, revision
         assert asked == []
         assert (await client.call_tool("new__order")).text == "decline"
         assert (await client.call_tool("old__muse")).text == "A thought."
+
+
+@pytest.mark.parametrize(
+    ("method", "params"),
+    [
+        ("tools/call", tool("asking__t")),
+        ("completion/complete", {"ref": {"type": "ref/prompt", "name": "asking__p"}}),
+    ],
+)
+def test_nor_does_such_a_question_come_with_a_task_or_a_completion(http, method, params):
+    able = {"sampling": {}, "extensions": {"io.modelcontextprotocol/tasks": {}}}
+    reply = http.ask(stateless(method, params, capabilities=able))
+    assert '"sampling": false' in reply["error"]["message"]
 
 
 @pytest.mark.parametrize(

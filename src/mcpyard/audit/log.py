@@ -26,6 +26,10 @@ _PRUNE_SECONDS = 3600
 _ALWAYS = frozenset({*KINDS, methods.UPDATE_TASK, methods.CANCEL_TASK})
 
 
+def _may_have_effects(exchange: Exchange) -> bool:
+    return exchange.forwarded is not None and exchange.call.method not in methods.WITHOUT_EFFECTS
+
+
 class AuditLog:
     def __init__(self, hub: Hub, home: Home) -> None:
         self._hub = hub
@@ -117,7 +121,7 @@ class AuditLog:
     def _note_exchange(self, exchange: Exchange) -> None:
         """Keeping the exchange for later would keep its whole request and result alive."""
         started = self._started.pop(id(exchange), None) if self._started else None
-        matters = exchange.forwarded or exchange.call.method in _ALWAYS
+        matters = exchange.call.method in _ALWAYS or _may_have_effects(exchange)
         if started:
             self._superseded.append(started)
         elif not ((matters or exchange.verdict == "refused") and self._settings.enabled):
@@ -141,6 +145,8 @@ class AuditLog:
             )
 
     async def _commit_first(self, exchange: Exchange) -> None:
+        if not (exchange.call.method in _ALWAYS or _may_have_effects(exchange)):
+            return
         if not self.fault and id(exchange) not in self._started:
             self._ended.append(first := self._wording.of_exchange(exchange, "started"))
             self._started[id(exchange)] = first[0]

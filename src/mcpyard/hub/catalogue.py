@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 from mcpyard.config.model import Config, ToolOverride
 from mcpyard.hub.fitting.arguments import ArgumentCheck
 from mcpyard.hub.fitting.definitions import mend
+from mcpyard.hub.fitting.schemas import rewrite
 from mcpyard.hub.guards.pins import Pins
 from mcpyard.hub.listing import Listing
 from mcpyard.hub.names import public_name
@@ -27,11 +28,25 @@ _APP_KEYS = ("ui/resourceUri", "openai/outputTemplate")
 class Offer(Struct):
     """Where a public name or URI leads."""
 
+    kind: ListKind
     key: str
     name: str
     mirrored: headers.ParamPaths | None = None
     check: ArgumentCheck | None = None
     definition: Raw = _NOTHING
+
+    def takes(self, argument: str) -> bool:
+        """Whether it declares the argument, or the one that holds it. A bare schema takes any."""
+        definition = plain(self.definition)
+        if self.kind is TOOLS:
+            declared = rewrite(schema := definition["inputSchema"], "plain")["properties"]
+            if not declared and "properties" not in schema:
+                return True
+        elif self.kind is PROMPTS:
+            declared = [given["name"] for given in definition.get("arguments", ())]
+        else:
+            return False
+        return argument in declared or argument.partition(".")[0] in declared
 
 
 class Note(Struct, frozen=True):
@@ -105,7 +120,7 @@ class Catalogue:
     def _is_withheld(self, key: str, name: str, definition: Raw) -> bool:
         change = self._config.servers[key].pin and self._pins.withheld_as(key, definition)
         if change:
-            self.withheld[self._public_tool_name(key, name)] = Offer(key, name), change
+            self.withheld[self._public_tool_name(key, name)] = Offer(TOOLS, key, name), change
             if not self._pins.is_reviewing:
                 reason = f"its definition is new; see `mcpyard approvals changes` ({change})"
                 self.notes.append(Note(key, repr(name), "withheld", reason))
@@ -128,7 +143,7 @@ class Catalogue:
     def _admit_resource(self, kind: ListKind, key: str, original: str, item: Fields) -> None:
         claim = self.routes.claim if kind is RESOURCES else self.routes.claim_template
         public = item[kind.identifier] = claim(original, key)
-        self.offers[kind][public] = Offer(key, original, definition=Raw(encode(item)))
+        self.offers[kind][public] = Offer(kind, key, original, definition=Raw(encode(item)))
         if public != original:
             reason = "another server has that URI"
             self.notes.append(Note(key, repr(original), f"offered as {public}", reason))
@@ -146,7 +161,7 @@ class Catalogue:
             raise MCPError(f"its name lies under the prefix of {owner}")
         if taken := self.offers[kind].get(public):
             raise MCPError(f"{taken.key} already offers the name {public}")
-        offer = Offer(key, original)
+        offer = Offer(kind, key, original)
         if kind is TOOLS:
             offer.mirrored = _mirrored(item)
             offer.check = ArgumentCheck(item["inputSchema"]) if entry.validate else None

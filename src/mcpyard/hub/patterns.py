@@ -16,6 +16,13 @@ from mcpyard.wire.methods import SEPARATOR
 
 _DOT_SEGMENT = re.compile(r"(?:\A|[/\\:])\.\.?(?:\Z|[/\\?#])")
 
+# Most servers read a URI with a browser's parser, which drops these and then resolves the rest.
+_DROPPED = re.compile(r"[\0-\x1f]|\A | \Z")
+_FILE_START = re.compile(r"\Afile:/*(?:localhost/)?", re.IGNORECASE)
+_USUAL_PORT = re.compile(
+    r"\A(https?:)/*(?:[^/]*@)?([^/:]*)(?::0*(?:80|443)?)?(?![^/])", re.IGNORECASE
+)
+
 
 @lru_cache(maxsize=4096)
 def glob(text: str, flags: int = 0) -> re.Pattern[str]:
@@ -38,14 +45,15 @@ class Spellings(Struct):
     def of_uri(cls, uri: str, templates: Sequence[str], *, listed: bool) -> "Spellings":
         """`templates` are those of the server that the URI fits.
 
-        A server may take several spellings for one resource: in another case, percent-encoded, or
-        by way of `.` and `..`.
+        A server may take several spellings for one resource: in another case, percent-encoded, with
+        what goes without saying, or by way of `.` and `..`.
         """
         decoded = unquote(uri)
-        if not listed and _DOT_SEGMENT.search(decoded):
+        if not listed and (_DOT_SEGMENT.search(decoded) or _DROPPED.search(uri)):
             return cls([], None)
         bare = re.split(r"[?#]", decoded)[0].rstrip("/")
-        possible = [uri, decoded, bare, re.sub(r"(?<![:/])//+", "/", bare), *templates]
+        usual = _USUAL_PORT.sub(r"\1//\2", _FILE_START.sub("file:///", bare.replace("\\", "/")))
+        possible = [uri, decoded, bare, re.sub(r"(?<![:/])//+", "/", usual), *templates]
         return cls([uri] if listed else [uri, *templates], possible, any_case=True)
 
 

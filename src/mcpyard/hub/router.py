@@ -106,6 +106,8 @@ class Router:
             refusal = Refusal(f"Invalid arguments for {name}. {faults}")
         except Refusal as error:
             refusal = error
+            if call.exchange and (offer := self._window.view.meant_by(kind, name)):
+                call.exchange.server, call.exchange.target = offer.key, offer.name
         if kind is not TOOLS:
             raise refusal
         return tool_error(refusal.message)
@@ -189,10 +191,8 @@ class Router:
             uri = required(reference, "uri", str)
             upstream, own = await self._find_template(uri)
         inner = call.with_params(ref=_naming_only(reference, own))
-        if call.exchange:
-            call.exchange.server, call.exchange.forwarded = upstream.key, inner
         try:
-            return await upstream(inner)
+            return await self._guards.forward(self._workspace, upstream, None, call, inner)
         except MCPError as error:
             if error.code != errors.METHOD_NOT_FOUND:
                 raise

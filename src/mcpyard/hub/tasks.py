@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from mcpyard.core.call import Call, Outcome, Question, Result
 from mcpyard.core.stamps import unstamped
 from mcpyard.hub.guards.guards import Guards
-from mcpyard.hub.guards.questions import as_shown, check_questions
+from mcpyard.hub.guards.questions import check_questions
 from mcpyard.hub.upstream import Upstream
 from mcpyard.hub.workspace import Window
 from mcpyard.wire import errors, methods
@@ -28,6 +28,8 @@ class Tasks:
 
     def publish(self, upstream: Upstream, task: Result) -> None:
         """The server's process must live as long as the task does."""
+        asked = field(task, "inputRequests", dict[str, Question], {})
+        check_questions(upstream.key, upstream.entry, asked.values())
         own_id = required(task, "taskId", str)
         task["taskId"] = self._guards.stamp + self._public_id(upstream.key, own_id)
         if field(task, "status", str) in ("working", "input_required"):
@@ -47,14 +49,9 @@ class Tasks:
             raise errors.needs_tasks()
         upstream, own_id = self._locate(required(call.params, "taskId", str))
         params = {k: v for k, v in call.params.items() if k.casefold() != "taskid"}
-        caller = as_shown(call.caller, upstream.entry)
-        inner = replace(call, params=params | {"taskId": own_id}, caller=caller)
-        if call.exchange:
-            call.exchange.server, call.exchange.forwarded = upstream.key, inner
-        outcome = await upstream(inner)
+        inner = replace(call, params=params | {"taskId": own_id})
+        outcome = await self._guards.forward(self._window.workspace, upstream, None, call, inner)
         if isinstance(outcome, dict) and "taskId" in outcome:
-            asked = field(outcome, "inputRequests", dict[str, Question], {})
-            check_questions(upstream.key, upstream.entry, asked.values())
             self.publish(upstream, outcome)
             if result := field(outcome, "result", RawFields):
                 self._window.view.relink(upstream.key, result)

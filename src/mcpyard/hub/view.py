@@ -67,13 +67,18 @@ class View:
             )
             if self.selection and not self.selection.has(key, spellings):
                 return
-            if ruling := self.policy.ruling(key, spellings):
+            if ruling := self.policy.ruling(key, spellings, offer.takes):
                 self.rulings[kind][public] = ruling
         if not (ruling and ruling.always_denies):
             self.offers[kind][public] = offer
 
     def is_limited(self, key: str) -> bool:
         return self.selection is not None or key in self._restricted
+
+    def meant_by(self, kind: ListKind, name: str) -> Offer | None:
+        """For the record of a refusal, and so also what is not offered here."""
+        withheld = self._catalogue.withheld.get(name) if kind is TOOLS else None
+        return withheld[0] if withheld else self._catalogue.offers[kind].get(name)
 
     def withheld(self, name: str) -> str | None:
         """The id of the change that keeps this tool from being offered."""
@@ -87,9 +92,9 @@ class View:
         return self.selection is None or self.selection.has(key, self._spellings(key, uri))
 
     def resource_ruling(self, key: str, uri: str) -> Ruling | None:
-        return (
-            self.policy.ruling(key, self._spellings(key, uri)) if key in self._restricted else None
-        )
+        if key not in self._restricted:
+            return None
+        return self.policy.ruling(key, self._spellings(key, uri), takes=lambda argument: False)
 
     def has_resource(self, key: str, uri: str) -> bool:
         ruling = self.resource_ruling(key, uri)

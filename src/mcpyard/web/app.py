@@ -90,7 +90,7 @@ class HubApp(McpApp):
                 identity = await self._access.identify(request)
                 if not is_read:
                     self._access.require_admin(identity)
-            request.scope["identity"] = identity
+            request.scope["identity"], request.scope["address"] = identity, _address(request)
         await self._api(request.scope, request.receive, request.send)
 
     def check_bundle(self, identity: Identity, bundle: str) -> None:

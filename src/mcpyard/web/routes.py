@@ -117,8 +117,10 @@ class Route:
         for part in ("query", "body"):
             value = msgspec.to_builtins(arguments.get(part) or {}, builtin_types=[msgspec.Raw])
             given |= value if isinstance(value, dict) else {part: value}
-        name, address = f"{self.verb} {request.scope['path']}", request.client
-        details = {"address": address.host} if address else {}
+        name, details = (
+            f"{self.verb} {request.scope['path']}",
+            {"address": request.scope["address"]},
+        )
         change = Change(request.scope["identity"].principal, "api", name, given, details)
         return station.audit.changing(change)
 

@@ -6,6 +6,7 @@ counts against the caller: it fits a rule that restricts, and never one that all
 
 import posixpath
 import re
+import unicodedata
 from decimal import Decimal
 from typing import Any
 
@@ -15,6 +16,7 @@ _NUMBERS = (int, Decimal)
 # A server may expand or decode these, and so reach a place that the text does not show.
 _EXPANDABLE = re.compile(r"\A[~\s]|\s\Z|://|\Afile:|[\0$]|%[0-9A-Fa-f]{2}")
 _DRIVE = re.compile(r"[A-Za-z]:/")
+_WINDOWS = re.compile(r"\A[A-Za-z]:|\\")
 _UNCLEAR = object()
 
 
@@ -28,24 +30,31 @@ def meets(arguments: Any, when: dict[str, Condition], *, restricts: bool) -> boo
 
 
 def _values(holder: Any, path: str | None) -> list[Any]:
+    """None stands for one that is absent."""
     if isinstance(holder, list):
-        return [value for item in holder for value in _values(item, path)]
-    if holder is None:
-        return []
-    if path is None:
+        return [value for item in holder for value in _values(item, path)] or [None]
+    if holder is None or path is None:
         return [holder]
     if not isinstance(holder, dict):
         return [_UNCLEAR]
-    head, _, rest = (path, "", "") if path in holder else path.partition(".")
-    found, folded = _values(holder.get(head), rest or None), head.casefold()
+    head, _, rest = path.partition(".")
+    if rest and path in holder:  # A name may have dots, but must not hide a nested field.
+        found = _values(holder[path], None) + (
+            _values(holder[head], rest) if head in holder else []
+        )
+    else:
+        found = _values(holder.get(head), rest or None)
+    folded = head.casefold(), path.casefold()
     for key in holder:
         # Some servers, such as those written in Go, read a key in any case.
-        if key != head and key.casefold() == folded:
+        if key != head and key.casefold() in folded and key != path:
             return [_UNCLEAR, *found]
     return found
 
 
 def _judge(value: Any, condition: Condition) -> bool | None:
+    if value is None:
+        return False
     if value is _UNCLEAR:
         return None
     verdicts: list[bool | None] = []
@@ -75,6 +84,8 @@ def _is_among(value: Any, options: list[Any]) -> bool | None:
 
 def _is_under(path: str, folder: str) -> bool | None:
     """By the text alone, since the server's files may be on another machine."""
+    if "\\" in path and not _WINDOWS.search(folder):
+        return None  # It parts folders on one system, and is a letter like any other on the rest.
     path, folder = path.replace("\\", "/"), folder.replace("\\", "/")
     if _EXPANDABLE.search(path) or ".." in path.split("/"):
         return None  # Where `..` leads depends on links.
@@ -83,8 +94,12 @@ def _is_under(path: str, folder: str) -> bool | None:
     steps, wanted = _steps(path), _steps(folder)
     if steps[: len(wanted)] == wanted:
         return True
-    folded = [step.casefold() for step in steps[: len(wanted)]]
-    return None if folded == [step.casefold() for step in wanted] else False
+    return None if _folded(steps[: len(wanted)]) == _folded(wanted) else False
+
+
+def _folded(steps: list[str]) -> str:
+    """Some file systems ignore case, and whether an accent is a character of its own."""
+    return unicodedata.normalize("NFKD", "/".join(steps)).casefold()
 
 
 def _is_absolute(path: str) -> bool:

@@ -1,6 +1,6 @@
 """The ordered rules, as they apply to one principal."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mcpyard.config.model import Config
@@ -38,12 +38,17 @@ class Policy:
         """Whether anything of this server may be denied or need approval."""
         return any(rule.action != "allow" and p.may_match(key) for _, rule, p in self._rules)
 
-    def ruling(self, key: str, spellings: Spellings) -> Ruling | None:
-        """None if every request for it is allowed."""
+    def ruling(
+        self, key: str, spellings: Spellings, takes: Callable[[str], bool] = lambda argument: True
+    ) -> Ruling | None:
+        """None if every request for it is allowed.
+
+        A caller can add any argument that the server ignores, so only one that it `takes` allows.
+        """
         found = []
         for number, rule, pattern in self._rules:
             if (
-                pattern.admits(key, spellings)
+                pattern.admits(key, spellings) and all(map(takes, rule.when))
                 if rule.action == "allow"
                 else pattern.bars(key, spellings)
             ):

@@ -6,7 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from mcpyard.config.model import ServerEntry
-from mcpyard.core.call import Answers, Call, Caller, Handler, InputRequired, Outcome, Question
+from mcpyard.core.call import Answers, Call, Handler, InputRequired, Outcome, Question
 from mcpyard.core.questions import MAX_ROUNDS, answer_all, for_the_wire, supports
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields
@@ -36,14 +36,6 @@ def check_questions(key: str, entry: ServerEntry, questions: Iterable[Question])
             raise MCPError(f'{key} asked for {name}, but its entry has "{name}": false.')
 
 
-def as_shown(caller: Caller, entry: ServerEntry) -> Caller:
-    """With only the capabilities that this server may use."""
-    hidden = _turned_off(entry).values()
-    return replace(
-        caller, capabilities={k: v for k, v in caller.capabilities.items() if k not in hidden}
-    )
-
-
 async def ask_carefully(
     server: Handler, key: str, entry: ServerEntry, sampler: Sampler | None, call: Call
 ) -> tuple[Outcome, dict[str, Fields]]:
@@ -51,7 +43,8 @@ async def ask_carefully(
     model = (
         None if supports(call.caller, "sampling") or not entry.sampling else entry.sampling_model
     )
-    capabilities = as_shown(call.caller, entry).capabilities
+    hidden = _turned_off(entry).values()
+    capabilities = {k: v for k, v in call.caller.capabilities.items() if k not in hidden}
     if model and sampler:
         capabilities["sampling"] = _RELAYED["sampling"]
     inner = replace(call, caller=replace(call.caller, capabilities=capabilities))
