@@ -96,7 +96,9 @@ class Crew:
         waiting = await self.dispatcher.runs.waiting(self.dispatcher.queue)
         if waiting and self._queue is None:
             module = await load("mcpyard.agent.hosting.queue")
-            self._queue = module.Queue(self.dispatcher, self._home.state / "runners")
+            self._queue = module.Queue(
+                self.dispatcher, self._home.state / "runners", self._news.set
+            )
         if self._queue:
             await self._queue.tend(waiting)
         return bool(waiting)

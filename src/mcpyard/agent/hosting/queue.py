@@ -8,6 +8,7 @@ far is in its transcript, which holds the order of parallel steps and survives a
 import asyncio
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,13 +24,15 @@ from mcpyard.store.runs import LEASE_SECONDS
 log = logging.getLogger("mcpyard")
 
 _ATTEMPTS = 50  # A run that takes its hub down must not do so for ever.
+_SETTLE_SECONDS = 0.03  # For DBOS to record an end. If it takes longer, its own poll follows.
 _LIVE = ("ENQUEUED", "PENDING", "DELAYED")
 
 
 class Queue:
     """DBOS blocks, and runs workflows on a loop of its own, so it is used from threads."""
 
-    def __init__(self, dispatcher: Dispatcher, locks: Path) -> None:
+    def __init__(self, dispatcher: Dispatcher, locks: Path, on_end: Callable[[], object]) -> None:
+        """`on_end` is called, on the hub's loop, when a run has left its place to the next."""
         self._dispatcher = dispatcher
         self._locks = locks
         self._lock = FileLock(locks / dispatcher.runner, thread_local=False)
@@ -42,6 +45,7 @@ class Queue:
             work = asyncio.run_coroutine_threadsafe(dispatcher.resume(run_id), hub_loop)
             with suppress(NotFound, StoreError):  # If it is still unfinished, it is queued again.
                 await asyncio.wrap_future(work)
+            hub_loop.call_soon_threadsafe(hub_loop.call_later, _SETTLE_SECONDS, on_end)
 
         self._workflow = workflow
 
