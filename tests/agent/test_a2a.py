@@ -113,16 +113,6 @@ async def test_an_expired_tokens_tasks_end(office, connect, models):
     assert "token has ended" in office.runs.ended(task.id)["error"]
 
 
-def test_no_caller_can_fill_the_queue(office, models):
-    greedy = Api(office.hub, bearer(new_token(office.hub, "greedy")) | {"A2A-Version": "1.0"})
-    job = message({"text": models.script(models.silence)})
-    body = rpc("SendMessage", message=job, configuration={"returnImmediately": True})
-    answers = [greedy.ok("POST", "/a2a/aide", body) for _ in range(101)]
-    revoke(office.hub, "greedy")
-    assert all("result" in answer for answer in answers[:100])
-    assert "100 of your runs" in answers[100]["error"]["message"]
-
-
 def rpc(method, **params):
     return {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
 

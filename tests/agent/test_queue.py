@@ -1,9 +1,14 @@
 """Runs that are submitted: their turns, and what survives the end of a hub."""
 
+import json
 from collections import Counter
 
 import pytest
 
+from mcpyard.core.call import Identity
+from mcpyard.core.faults import Conflict
+from mcpyard.store import runs as store
+from mcpyard.store.database import Database
 from tests.agent.hubs import Runs, calls_in, until
 from tests.agent.scripted import REPORT, Refusal, call, together
 from tests.support.programs import Hub, write_config
@@ -62,25 +67,43 @@ def test_bad_requests_are_explained(office, verb, path, body, status, words):
     assert (answer[0], words in answer[1]["error"]) == (status, True), answer
 
 
+async def test_no_caller_can_fill_the_queue(tmp_path):
+    database = Database(tmp_path / "runs.db")
+
+    async def submit(principal):
+        await store.Runs(database).submit("clerk", store.Job("Hi.", Identity(principal)), "queue")
+
+    try:
+        for _ in range(store.MAX_UNFINISHED_EACH):
+            await submit("greedy")
+        with pytest.raises(Conflict, match="100 of your runs"):
+            await submit("greedy")
+        await submit("modest")
+    finally:
+        await database.close()
+
+
 @pytest.fixture
-def start(tmp_path, cleanup, models, ledger, outside):
+def config(tmp_path, models, ledger):
     worker = {"model": "main", "bundle": "books", "concurrency": 1}
-    config = write_config(
+    return write_config(
         tmp_path,
         {"ledger": ledger.server},
         models={"main": models.entry()},
         bundles={"books": {"include": ["ledger__*"]}, "team": {"include": ["agents__*"]}},
-        agents={
-            "lead": {"model": "main", "bundle": "team"},
-            "north": worker,
-            "south": worker,
-            "partner": {"url": outside.origin, "headers": {"X-Key": outside.key}},
-        },
+        agents={"lead": {"model": "main", "bundle": "team"}, "north": worker, "south": worker},
     )
+
+
+@pytest.fixture
+def start(tmp_path, cleanup, config):
     return lambda **env: cleanup.enter_context(Hub(tmp_path, None, config, env=env))
 
 
-def test_a_team_finishes_although_its_hub_is_killed_halfway(start, models, ledger, outside):
+def test_a_team_finishes_although_its_hub_is_killed_halfway(config, start, models, ledger, outside):
+    settings = json.loads(config.read_text())
+    settings["agents"]["partner"] = {"url": outside.origin, "headers": {"X-Key": outside.key}}
+    config.write_text(json.dumps(settings))
     north = models.script(write("n1"), write("n2", "go"), write("n3"), REPORT)
     south = models.script(write("s1"), write("s2", "go", "set"), write("s3"), REPORT)
     parts = {"north": north, "south": south, "partner": "Wait for the crash."}
