@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mcpyard.core.call import Call, Caller, Handler, InputRequired, Middleware
     from mcpyard.server.context import Answer, Context
     from mcpyard.server.server import Server
+    from mcpyard.server.users import Issuer, User
     from mcpyard.wire.errors import (
         CallTimeout,
         ConfigError,
@@ -39,6 +40,7 @@ __all__ = [
     "Context",
     "Handler",
     "InputRequired",
+    "Issuer",
     "MCPError",
     "Middleware",
     "OAuth",
@@ -46,6 +48,7 @@ __all__ = [
     "Server",
     "Task",
     "ToolError",
+    "User",
     "__version__",
 ]
 
@@ -59,6 +62,7 @@ _MODULES = {
     "core.call": ["Call", "Caller", "Handler", "InputRequired", "Middleware"],
     "server.context": ["Answer", "Context"],
     "server.server": ["Server"],
+    "server.users": ["Issuer", "User"],
 }
 
 if not TYPE_CHECKING:
