@@ -299,3 +299,28 @@ async def test_a_replayed_answer_counts_only_for_the_question_that_was_shown():
 def test_a_secret_that_would_protect_nothing_is_refused(options):
     with pytest.raises(ValueError, match="A secret needs"):
         Server("test", **options)
+
+
+@pytest.mark.parametrize(
+    "ask",
+    [lambda ctx: ctx.confirm("Sure?"), lambda ctx: ctx.elicit_url("Pay", "https://a.example")],
+)
+async def test_a_question_that_is_not_awaited_is_no_consent(try_tool, caplog, ask):
+    def erase(ctx: Context) -> str:
+        return "erased" if ask(ctx) else "kept"
+
+    _, result = await try_tool(erase)
+
+    assert result.is_error
+    assert "Await the question" in caplog.text
+
+
+async def test_a_confirmation_can_be_a_task_of_its_own(server):
+    @server.tool
+    async def erase(ctx: Context) -> list[bool]:
+        dropped = asyncio.create_task(ctx.confirm("Never mind?"))
+        dropped.cancel()
+        return [await asyncio.create_task(ctx.confirm("Sure?")), dropped.cancelled()]
+
+    async with Client(server, on_elicit=lambda request: {}) as client:
+        assert (await client.call_tool("erase")).text == "[true,true]"

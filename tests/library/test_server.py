@@ -319,3 +319,20 @@ async def test_mounting_while_running(server):
         assert await anext(changes) == Change("tools")
         await client.start_task("forever")
     assert stopped
+
+
+@pytest.mark.parametrize(
+    ("slip", "words"),
+    [
+        (lambda s: Server("a", version=1.0), "version must be text"),
+        (lambda s: Server("a", timeout="5"), "timeout must be a number of seconds"),
+        (lambda s: s.tool(nothing, timeout=-1), "timeout must be a number of seconds"),
+        (lambda s: s.tool(nothing, annotations={"readonly": True}), "Known: .*readOnlyHint"),
+        (lambda s: s.prompt(nothing, description=("a",)), "description must be text"),
+        (lambda s: s.resource("a://b", title=1)(nothing), "title must be text"),
+        (lambda s: s.mount("prefix", Server("b")), "The server comes first"),
+    ],
+)
+def test_a_wrong_option_is_refused_where_it_is_written(server, slip, words):
+    with pytest.raises(TypeError, match=words):
+        slip(server)

@@ -1,7 +1,7 @@
 """What a tool, prompt or resource can do from inside a call."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Coroutine, Generator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, overload
 
 import msgspec
@@ -43,6 +43,29 @@ class Answer(Struct, Generic[T]):
 
     def __bool__(self) -> bool:
         raise TypeError("A refusal is an Answer too. Test `.action` or `.data`, or use confirm().")
+
+
+class _Consent(Coroutine[Any, Any, bool]):
+    """A bare coroutine counts as true, so a forgotten `await` would pass for the user's yes."""
+
+    def __init__(self, asking: Coroutine[Any, Any, bool]) -> None:
+        self._asking = asking
+
+    def __bool__(self) -> bool:
+        self.close()
+        raise TypeError("The user has not been asked. Await the question, in an async function.")
+
+    def __await__(self) -> Generator[Any, None, bool]:
+        return self._asking.__await__()
+
+    def send(self, value: Any) -> Any:
+        return self._asking.send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._asking.throw(*error)
+
+    def close(self) -> None:
+        self._asking.close()
 
 
 class Conversation(Protocol):
@@ -115,14 +138,18 @@ class Context(Generic[State]):
             return Answer(reply.action)
         return Answer("accept", fields.read(reply.content or {}))
 
-    async def confirm(self, message: str, *, key: str | None = None) -> bool:
+    def confirm(self, message: str, *, key: str | None = None) -> Coroutine[Any, Any, bool]:
         """Whether the user accepts."""
         params = {"message": message, "requestedSchema": {"type": "object", "properties": {}}}
-        return (await self._ask(methods.ELICIT, params, key, ElicitResult)).action == "accept"
+        return _Consent(self._accepts(params, key))
 
-    async def elicit_url(self, message: str, url: str, *, key: str | None = None) -> bool:
+    def elicit_url(
+        self, message: str, url: str, *, key: str | None = None
+    ) -> Coroutine[Any, Any, bool]:
         """Whether the user agrees to open a page. Use it for secrets, which forms must not ask."""
-        params = {"mode": "url", "message": message, "url": url}
+        return _Consent(self._accepts({"mode": "url", "message": message, "url": url}, key))
+
+    async def _accepts(self, params: Fields, key: str | None) -> bool:
         return (await self._ask(methods.ELICIT, params, key, ElicitResult)).action == "accept"
 
     async def sample(

@@ -20,7 +20,7 @@ from mcpyard.server.prompts import Completer, PromptHandler
 from mcpyard.server.resources import ResourceHandler, ResourceOptions
 from mcpyard.server.runs import Runner
 from mcpyard.server.threads import on_loop
-from mcpyard.server.tools import Described, ToolHandler, ToolOptions
+from mcpyard.server.tools import Described, ToolHandler, ToolOptions, check_options
 from mcpyard.server.users import Auth, checked_auth
 from mcpyard.server.visibility import Visible, checked_rule
 from mcpyard.wire import methods
@@ -73,6 +73,9 @@ class Server:
         secret: str | bytes | None = None,
         question_timeout: float = QUESTION_TIMEOUT,
     ) -> None:
+        about = present(name=name, version=version, title=title)
+        times = {"timeout": timeout, "question_timeout": question_timeout}
+        check_options("Server", {**about, **times, "instructions": instructions})
         if secret is not None and (not stateless or len(secret) < _SHORTEST_SECRET):
             raise ValueError(
                 f"A secret needs stateless=True, and at least {_SHORTEST_SECRET} characters."
@@ -83,7 +86,7 @@ class Server:
             lifespan = asynccontextmanager(lifespan)
         self.name = name
         self.instructions = instructions
-        self._info = plain(present(name=name, version=version, title=title, icons=icons or None))
+        self._info = plain(present(**about, icons=icons or None))
         self._auth = checked_auth(auth)
         self._author_lifespan = lifespan
         self._ttl_ms = int(cache_seconds * 1000)
@@ -190,6 +193,8 @@ class Server:
 
     def mount(self, server: "Server", prefix: str = "", *, visible: Visible | None = None) -> None:
         """Offer all that another server has. Its tools and prompts appear as `PREFIX__NAME`."""
+        if not (isinstance(server, Server) and isinstance(prefix, str)):
+            raise TypeError('The server comes first, and then its prefix: mount(other, "prefix").')
         inside = server._family()
         if self in inside:
             raise ValueError(f"{server.name} cannot be mounted inside itself.")

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, TypedDict, get_args
 
 import msgspec
@@ -26,6 +26,17 @@ BLOCKS: tuple[type, ...] = get_args(Content)
 _PORTABLE_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 DEPRECATION_NOTICE = "Deprecated: use {} instead."
 _WRAPPER = "result"
+_TEXTS = (
+    "name",
+    "title",
+    "description",
+    "hint",
+    "replaced_by",
+    "mime_type",
+    "version",
+    "instructions",
+)
+_TIMES = ("timeout", "question_timeout")
 
 
 class Described(TypedDict, total=False):
@@ -49,11 +60,22 @@ class ToolOptions(Described, total=False):
     task: Literal["optional", "required"]
 
 
+def check_options(subject: str, options: Mapping[str, object]) -> None:
+    """Otherwise a strict client would refuse the whole list, or each call would fail."""
+    for key, value in options.items():
+        if key in _TEXTS and not isinstance(value, str | None):
+            raise TypeError(f"{subject}: {key} must be text, not {value!r}.")
+        is_time = value is None or (isinstance(value, int | float) and value > 0)
+        if key in _TIMES and not is_time:
+            raise TypeError(f"{subject}: {key} must be a number of seconds above 0, not {value!r}.")
+
+
 def labels(function: Function, options: Described, allowed: type) -> dict[str, Any]:
     """The fields that every listed thing has."""
     if unknown := options.keys() - allowed.__annotations__.keys():
         known = ", ".join(allowed.__annotations__)
         raise TypeError(f"{function.name}: unknown option {min(unknown)!r}. Known: {known}.")
+    check_options(function.name, options)
     name = options.get("name") or function.name
     if name == "<lambda>":
         raise TypeError("A lambda has no name of its own. Give it one with name=.")
@@ -76,6 +98,8 @@ def _annotations(given: ToolAnnotations | dict[str, Any] | None) -> ToolAnnotati
     if not isinstance(given, dict):
         return given
     names = {f.encode_name: f.name for f in msgspec.structs.fields(ToolAnnotations)}
+    if unknown := given.keys() - {*names, *names.values()}:
+        raise TypeError(f"Unknown annotation {min(unknown)!r}. Known: {', '.join(names)}.")
     return ToolAnnotations(**{names.get(key, key): value for key, value in given.items()})
 
 
