@@ -58,6 +58,8 @@ def test_relative_paths_keep_their_meaning(run, own_servers):
         (["add", "b", "docker", "run", "-e", "A=1", "image"], "Put -- before"),
         (["add", "b", "-e", "hunter2", "--", "c"], "NAME=VALUE"),
         (["add", "b", "ftp://c"], "must begin with http"),
+        (["add", "b", "localhost:3000/mcp"], "with http:// or https://"),
+        (["add", "b", "mcp.example.com/v1/sse"], "with http:// or https://"),
         (["add", "b", "mcpyard", "connect"], "mcpyard itself"),
         (["add", "a.b", "other"], "--replace"),
         (["add", "a b", "other"], "the prefix"),
@@ -67,7 +69,7 @@ def test_relative_paths_keep_their_meaning(run, own_servers):
 def test_a_refusal_changes_nothing(run, home, words, message):
     run("add", "a.b", "c")
     before = (home / "mcp.json").read_bytes()
-    is_usage = message in ("Put -- before", "NAME=VALUE")
+    is_usage = message in ("Put -- before", "NAME=VALUE", "with http:// or https://")
     output = run(*words, status=2 if is_usage else 1).stderr
     assert message in output
     assert "hunter2" not in output

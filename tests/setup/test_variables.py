@@ -66,3 +66,11 @@ def test_a_file_and_an_input_give_their_values_as_secrets(target, user, home):
 def test_what_has_no_value_is_explained(target, keys, words):
     with pytest.raises(ConfigError, match=f'a.json: server "a", .*{words}'):
         target(**keys)
+
+
+def test_a_line_that_cannot_be_read_is_named_once_and_not_shown(target, tmp_path, caplog):
+    path = put(tmp_path / "project" / ".env", "A=1\n\nthe key hunter2\nB=2\n")
+    for _ in range(2):
+        assert target(envFile=".env").place.env == {"A": "1", "B": "2"}
+    assert [text.partition(" is ")[0] for text in caplog.messages] == [f"{path}, line 3"]
+    assert "hunter2" not in caplog.text

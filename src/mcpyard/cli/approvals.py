@@ -6,7 +6,7 @@ from textwrap import indent
 import click
 
 from mcpyard.cli.desk import at_desk, report
-from mcpyard.cli.terminal import json_option, say
+from mcpyard.cli.terminal import json_option, local_time, say
 from mcpyard.core.call import OWNER
 from mcpyard.core.showing import visible
 from mcpyard.store import approvals as store
@@ -23,7 +23,9 @@ _MAX_CHANGES = 1000
 @click.pass_context
 def approvals(context: click.Context, as_json: bool) -> None:
     """Decide on calls that wait for approval, and on changed tools."""
-    if context.invoked_subcommand is None:
+    if context.invoked_subcommand:
+        context.default_map = {context.invoked_subcommand: {"as_json": as_json}}
+    else:
         context.invoke(list_, as_json=as_json)
 
 
@@ -33,7 +35,7 @@ def _described(approval: Approval) -> str:
         f"{approval.id}  {name}  for {visible(approval.principal)}  {approval.status}",
         *([f"  Project: {approval.project}"] if approval.project else []),
         *([f"  Reason: {approval.reason}"] if approval.reason else []),
-        f"  Expires: {approval.expires_at.astimezone():%Y-%m-%d %H:%M:%S}",
+        f"  Expires: {local_time(approval.expires_at)}",
         indent(approval.arguments, "  "),
     ]
     return "\n".join(lines)
@@ -77,8 +79,8 @@ def deny(approval_id: str, comment: str | None, as_json: bool) -> None:
 
 
 def _heading(change: Change) -> str:
-    name, when = visible(change.server + SEPARATOR + change.tool), change.seen_at.astimezone()
-    return f"{change.id}  {name}  {change.status}  {when:%Y-%m-%d %H:%M:%S}"
+    name = visible(change.server + SEPARATOR + change.tool)
+    return f"{change.id}  {name}  {change.status}  {local_time(change.seen_at)}"
 
 
 @approvals.command()

@@ -1,35 +1,34 @@
 """`mcpyard audit`."""
 
 import asyncio
-import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any, get_args
 
 import click
 
 from mcpyard.audit.export import csv_heading, csv_line, inert, json_line
 from mcpyard.audit.records import AuditFilter, Kind, Record, Records
-from mcpyard.cli.terminal import say
+from mcpyard.cli.terminal import local_time, say
 from mcpyard.config.home import Home
 from mcpyard.core.faults import converted
 from mcpyard.store.database import Database, StoreError
+from mcpyard.store.spans import span_in
 from mcpyard.transport import loop
 from mcpyard.wire.fields import encode, present
 
 _SHOWN = 50
 _SHOWN_LENGTH = 200
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
 
 def _moment(context: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
     if text is None:
         return None
     try:
-        if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text):
-            return datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: float(ago[1])})
+        if (ago := span_in(text)) is not None:
+            return datetime.now(UTC) - ago
         return datetime.fromisoformat(text).astimezone(UTC)
     except (ValueError, OverflowError):
         raise click.BadParameter("write it like 15m, 2h, 7d or 2026-03-01T09:30.") from None
@@ -115,7 +114,7 @@ def _line(record: Record) -> str:
     details = record.arguments or record.details
     remarks = [encode(details).decode() if details else "", record.reason or ""]
     parts = [
-        f"{record.time.astimezone():%Y-%m-%d %H:%M:%S}",
+        local_time(record.time),
         f"{record.principal or '-':8}",
         f"{record.kind:8}",
         f"{record.outcome:8}",

@@ -68,9 +68,7 @@ def show(name: str, as_json: bool) -> None:
     "--with", "bundles", multiple=True, metavar="BUNDLE", help="Another bundle's contents."
 )
 @click.option("--search", is_flag=True, help="List find_tools and call_tool in place of its tools.")
-@click.option(
-    "--pin", "pinned", multiple=True, metavar="PATTERN", help="Tools to list beside those."
-)
+@click.option("--pinned", multiple=True, metavar="PATTERN", help="Tools to list beside those.")
 @click.option("--description", help="What it is for.")
 @json_option
 def set_(name: str, as_json: bool, **keys: Any) -> None:

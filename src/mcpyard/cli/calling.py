@@ -1,9 +1,7 @@
 """`mcpyard list`, `call`, `read` and `prompt`: a client for any server, or for the hub."""
 
-import shutil
 import sys
-import textwrap
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, TypeVar
 
 import click
@@ -12,7 +10,7 @@ from mcpyard.cli.arguments import parse_arguments
 from mcpyard.cli.asking import Person
 from mcpyard.cli.progress import Display
 from mcpyard.cli.reaching import Reach, server_options
-from mcpyard.cli.terminal import log_to_stderr, say, show, show_json
+from mcpyard.cli.terminal import gist, log_to_stderr, say, show, show_json
 from mcpyard.client import results
 from mcpyard.client.answering import typed
 from mcpyard.client.client import Client, OnProgress
@@ -71,9 +69,8 @@ def _entry(kind: methods.ListKind, item: dict[str, Any]) -> str:
     line = f"  {item.get(kind.identifier)}"
     if kind.identifier == "name":
         line += f"({', '.join(name + '?' * (not needed) for name, needed in _parameters(item))})"
-    width = max(shutil.get_terminal_size((106, 0)).columns - 6, 40)
-    about = str(item.get("description") or item.get("title") or "").strip().partition("\n\n")[0]
-    return f"{line}\n      {textwrap.shorten(about, width, placeholder='…')}" if about else line
+    about = gist(item.get("description") or item.get("title"), 6)
+    return f"{line}\n{about}" if about else line
 
 
 def _parameters(item: dict[str, Any]) -> list[tuple[str, bool]]:
@@ -86,6 +83,12 @@ def _parameters(item: dict[str, Any]) -> list[tuple[str, bool]]:
         return [(str(a["name"]), a.get("required", False)) for a in item.get("arguments", [])]
     except (AttributeError, KeyError, TypeError):
         return []
+
+
+def _full_name(given: str, offered: Collection[str]) -> str:
+    """Behind a hub, the server's own name for a thing will do if only one server has it."""
+    namesakes = [name for name in offered if name.endswith(methods.SEPARATOR + given)]
+    return namesakes[0] if given not in offered and len(namesakes) == 1 else given
 
 
 @click.command()
@@ -103,9 +106,7 @@ def call(tool: str, arguments: tuple[str, ...], **options: Any) -> None:
 
     async def work(client: Client, on_progress: OnProgress) -> dict[str, Any]:
         schemas = {offered.name: offered.input_schema for offered in await client.list_tools()}
-        # Behind a hub, a tool's own name will do if only one server has it.
-        namesakes = [name for name in schemas if name.endswith(methods.SEPARATOR + tool)]
-        name = namesakes[0] if tool not in schemas and len(namesakes) == 1 else tool
+        name = _full_name(tool, schemas)
         params = {"name": name, "arguments": parse_arguments(arguments, schemas.get(name, {}))}
         return await client.request(methods.CALL_TOOL, params, on_progress=on_progress)
 
@@ -158,7 +159,8 @@ def prompt(name: str, arguments: tuple[str, ...], **options: Any) -> None:
     texts = {key: v if isinstance(v, str) else encode(v).decode() for key, v in given.items()}
 
     async def work(client: Client, on_progress: OnProgress) -> dict[str, Any]:
-        params = {"name": name, "arguments": texts}
+        offered = [found.name for found in await client.list_prompts()]
+        params = {"name": _full_name(name, offered), "arguments": texts}
         return await client.request(methods.GET_PROMPT, params, on_progress=on_progress)
 
     outcome = _perform(reach, name, work)

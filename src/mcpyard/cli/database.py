@@ -25,7 +25,7 @@ def database() -> None:
 @database.command()
 @json_option
 def move(as_json: bool) -> None:
-    """Move this home's SQLite database to the empty PostgreSQL one in MCPYARD_DATABASE_URL."""
+    """Move the database to PostgreSQL. MCPYARD_DATABASE_URL must name an empty one."""
     if not (url := chosen_url()):
         raise MCPError("Set MCPYARD_DATABASE_URL to postgresql://USER:PASSWORD@HOST/DATABASE.")
     file, shown_at = Home.find().database_file, 0.0

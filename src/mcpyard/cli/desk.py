@@ -3,7 +3,6 @@
 import json
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -12,7 +11,7 @@ from msgspec import Struct
 
 from mcpyard.audit.admin import Change, recording
 from mcpyard.cli.terminal import log_to_stderr, show, show_json
-from mcpyard.cli.visiting import errand
+from mcpyard.cli.visiting import errand, served_file
 from mcpyard.config.home import Home
 from mcpyard.core.call import OWNER
 from mcpyard.hub.reloading import Source
@@ -56,12 +55,11 @@ def at_desk(work: Callable[[Desk], Awaitable[T]], *, only_reads: bool = False) -
 
     async def main() -> T:
         status = await errand(home, "status") or {}
-        file = Path(status["config"]) if status.get("config") else None
         health = msgspec.convert(status.get("servers", []), list[ServerStatus])
         database = Database(home.database_file)
         if status.get("database", "").startswith("postgresql:") and not database.is_shared:
             raise MCPError(f"The hub uses {status['database']}. Set MCPYARD_DATABASE_URL here too.")
-        desk = Desk(home, database, Source(file, home, hosts_registry=True), health)
+        desk = Desk(home, database, Source(served_file(status), home, hosts_registry=True), health)
         try:
             async with nullcontext() if only_reads else _audited(desk):
                 return await work(desk)

@@ -3,12 +3,14 @@
 import sys
 import textwrap
 from pathlib import Path
+from shlex import quote
 
 import click
 import msgspec
 
 from mcpyard.cli.progress import Display
 from mcpyard.cli.terminal import json_option, log_to_stderr, say, show, show_json, verbose_option
+from mcpyard.cli.visiting import errand, served_file
 from mcpyard.config.home import Home
 from mcpyard.hub.doctor import Finding, examine
 from mcpyard.hub.reloading import Source
@@ -21,14 +23,17 @@ from mcpyard.wire.types import Progress
 @json_option
 @verbose_option
 def doctor(config: Path | None, as_json: bool, verbose: bool) -> None:
-    """Start each server, and explain what fails and what the hub changes.
+    """Try each server, and explain what is wrong.
 
-    The exit code is 1 if a server fails.
+    It also lists what the hub changes. The exit code is 1 if a server fails.
     """
     log_to_stderr(verbose=verbose)
     home = Home.find()
     settings = Source(config, home).read()
-    if settings.path is None:
+    served = None if config else served_file(loop.run(errand(home, "status")))
+    if served and served != settings.path:
+        say(f"The running hub serves another file. For that: mcpyard doctor {quote(str(served))}")
+    elif settings.path is None:
         say("You have no configuration yet. `mcpyard import` makes one from your editors'.")
     done: list[str] = []
     with Display("Starting the servers") as display:

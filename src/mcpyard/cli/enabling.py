@@ -6,7 +6,9 @@ import click
 
 from mcpyard.cli.desk import at_desk, one_line, report
 from mcpyard.cli.terminal import json_option, printable, say
+from mcpyard.config.importing import why_it_cannot_start_here
 from mcpyard.registry.enabling import Choice, Plan
+from mcpyard.store.additions import read_additions
 from mcpyard.wire.errors import MCPError
 
 
@@ -47,12 +49,16 @@ def enable(
         plan = at_desk(lambda desk: desk.enabling.plan(choice))
     say("\n".join(_describe(plan)))
     if plan.missing:
-        raise MCPError("Give " + " ".join(f"--set {name}=…" for name in plan.missing) + ".")
+        raise MCPError("Give " + " ".join(f"--set {name}=VALUE" for name in plan.missing) + ".")
     if not (yes or _agrees()):
         raise MCPError("Nothing was enabled. To go ahead without being asked, add --yes.")
     choice.confirm = plan.digest
     plan = at_desk(lambda desk: desk.enabling.enable(choice))
     report(plan, as_json, [f'Enabled {plan.name}@{plan.version} as "{plan.key}".'])
+    stored = at_desk(lambda desk: desk.database.run(read_additions), only_reads=True).servers
+    for key in [server.key for server in plan.servers if server.key in stored]:
+        if fault := why_it_cannot_start_here(key, stored[key].entry):
+            say(f'"{key}" cannot start yet: {fault}')
 
 
 def _agrees() -> bool:

@@ -1,11 +1,12 @@
 """The `mcpyard` command. Each subcommand is imported only when it runs."""
 
+import os
 from importlib import import_module
 from typing import Any
 
 import click
 
-from mcpyard.cli.terminal import printable
+from mcpyard.cli.terminal import NO_DIRECTORY, printable
 from mcpyard.version import VERSION
 from mcpyard.wire.errors import MCPError
 
@@ -51,11 +52,28 @@ class _Commands(click.Group):
         command: click.Command = getattr(import_module(f"mcpyard.cli.{module}"), name)
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _COMMANDS:  # Click suggests only commands that have been added.
+            self.commands = {name: click.Command(name) for name in _COMMANDS}
+        return super().resolve_command(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except MCPError as error:
             raise click.ClickException(printable(error.message)) from None
+        except FileNotFoundError:
+            _refuse_a_lost_directory()
+            raise
+
+
+def _refuse_a_lost_directory() -> None:
+    try:
+        os.getcwd()
+    except OSError:
+        raise click.ClickException(NO_DIRECTORY) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

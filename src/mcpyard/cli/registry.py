@@ -2,7 +2,9 @@
 
 import json
 import os
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -10,10 +12,11 @@ from mcpyard.cli.desk import Desk, at_desk, one_line, report
 from mcpyard.cli.enabling import disable, enable, enabled
 from mcpyard.cli.progress import Display
 from mcpyard.cli.terminal import json_option, say
+from mcpyard.config import jsonc
 from mcpyard.config.documents import Document
 from mcpyard.core.faults import converted
 from mcpyard.registry.document import ServerJson
-from mcpyard.registry.entries import MAX_PAGE, Entry, Page, PageMeta, Query, StatusChange
+from mcpyard.registry.entries import MAX_PAGE, Entries, Entry, Page, PageMeta, Query, StatusChange
 from mcpyard.registry.sync import SyncReport, SyncRequest, sync
 from mcpyard.registry.validation import read_document
 from mcpyard.wire.errors import MCPError
@@ -25,7 +28,7 @@ _FILE = click.argument("file", default="server.json", type=click.Path(path_type=
 
 @click.group(commands=[enable, disable, enabled])
 def registry() -> None:
-    """Keep a catalogue of available servers, and enable them in the hub."""
+    """Keep a catalogue of servers, and enable them in the hub."""
 
 
 def _server(entry: Entry) -> ServerJson:
@@ -48,7 +51,7 @@ def _line(entry: Entry) -> str:
 def list_(
     words: tuple[str, ...], all_versions: bool, deleted: bool, limit: int, as_json: bool
 ) -> None:
-    """List entries, or those with all of WORDS in their name, title or description."""
+    """List entries. WORDS must all be in the name, title or description."""
     version = "" if all_versions or deleted else "latest"
     query = Query(text=" ".join(words), version=version, include_deleted=deleted)
 
@@ -88,14 +91,17 @@ def show(entry: str, as_json: bool) -> None:
     report(found, as_json, [_line(found), document])
 
 
-def _store(file: Path, verb: str, as_json: bool) -> None:
-    data = Document.read(file).data
+def _store(
+    file: Path, method: Callable[[Entries, Any], Awaitable[Entry]], verb: str, as_json: bool
+) -> None:
+    try:
+        data = jsonc.plain(Document.read(file).data)
+    except (ValueError, RecursionError) as error:
+        raise MCPError(f"{file}: {error}") from None
 
     async def work(desk: Desk) -> Entry:
         try:
-            return await (desk.entries.publish if verb == "Published" else desk.entries.update)(
-                data
-            )
+            return await method(desk.entries, data)
         except MCPError as error:
             raise MCPError(f"{file}: {error.message}") from None
 
@@ -108,7 +114,7 @@ def _store(file: Path, verb: str, as_json: bool) -> None:
 @json_option
 def publish(file: Path, as_json: bool) -> None:
     """Add a version, from a server.json. Nothing is run or contacted."""
-    _store(file, "Published", as_json)
+    _store(file, Entries.publish, "Published", as_json)
 
 
 @registry.command()
@@ -116,7 +122,7 @@ def publish(file: Path, as_json: bool) -> None:
 @json_option
 def update(file: Path, as_json: bool) -> None:
     """Change how a published version is described. What it runs cannot change."""
-    _store(file, "Updated", as_json)
+    _store(file, Entries.update, "Updated", as_json)
 
 
 def _status_command(verb: str, status: str, summary: str) -> None:
@@ -145,7 +151,7 @@ _status_command("restore", "active", "Make a deprecated or deleted version activ
 def sync_(url: str, token_from: str | None, full: bool, as_json: bool) -> None:
     """Copy another registry's entries. If it is interrupted, it goes on where it stood."""
     if token_from and not os.environ.get(token_from):
-        raise MCPError("The variable that --token-from names is not set.")
+        raise MCPError("--token-from takes the name of a variable that is set, and not the token.")
     request = SyncRequest(url, os.environ[token_from].strip() if token_from else None, full)
     with Display("Syncing") as display:
 

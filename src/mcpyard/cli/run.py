@@ -8,7 +8,13 @@ from pathlib import Path
 
 import click
 
-from mcpyard.cli.listening import allow_host_option, host_option, tls_cert_option, tls_key_option
+from mcpyard.cli.listening import (
+    allow_host_option,
+    host_option,
+    refuse_http_options,
+    tls_cert_option,
+    tls_key_option,
+)
 from mcpyard.server.server import Server
 from mcpyard.server.serving import importing
 from mcpyard.transport.stdio import claim_stdio
@@ -35,8 +41,7 @@ def run(
     NAME is the variable that holds the Server. It is needed only if the file has several.
     """
     if port is None:
-        if tls_cert or tls_key or allowed_hosts or host != "127.0.0.1":
-            raise click.UsageError("Those options are for HTTP, so give a --port too.")
+        refuse_http_options("Give a --port too.")
         claim_stdio()  # Before the import, which may print.
     named = re.fullmatch(r"(.+):(\w+)", file)
     path, name = (named[1], named[2]) if named else (file, None)

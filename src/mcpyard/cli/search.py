@@ -2,14 +2,22 @@
 
 import json
 import sys
-import textwrap
 from pathlib import Path
 from typing import Any
 
 import click
 
 from mcpyard.cli.progress import Display
-from mcpyard.cli.terminal import json_option, log_to_stderr, say, show, show_json, verbose_option
+from mcpyard.cli.terminal import (
+    gist,
+    json_option,
+    log_to_stderr,
+    say,
+    show,
+    show_json,
+    verbose_option,
+)
+from mcpyard.cli.visiting import errand, served_file
 from mcpyard.config.home import Home
 from mcpyard.config.model import Config
 from mcpyard.hub.hub import Hub
@@ -31,7 +39,11 @@ from mcpyard.wire.fields import present
     help="The most tools to show.",
 )
 @click.option("--bundle", metavar="NAME", help="Search only this bundle's tools.")
-@click.option("--config", type=click.Path(path_type=Path), help="Another file than your own.")
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    help="Default: the running hub's, or else your own.",
+)
 @json_option
 @verbose_option
 def search(
@@ -51,7 +63,8 @@ def search(
         raise click.UsageError("Say what the tool should do, as in: mcpyard search read a file")
     log_to_stderr(verbose=verbose)
     home = Home.find()
-    settings = Source(config, home).read()
+    file = config or served_file(loop.run(errand(home, "status")))
+    settings = Source(file, home, hosts_registry=config is None).read()
     for warning in settings.warnings:
         say(warning)
     with Display("Searching") as display:
@@ -63,8 +76,8 @@ def search(
         return
     for tool in answer["tools"]:
         show(tool["name"])
-        if about := textwrap.shorten(str(tool.get("description") or ""), 2000):
-            show("  " + (about if len(about) <= 116 else about[:113] + "..."))
+        if about := gist(tool.get("description"), 2):
+            show(about)
     if not answer["tools"]:
         say("No tool matches.")
 

@@ -10,7 +10,13 @@ from pathlib import Path
 import click
 
 from mcpyard.auth.owner import owner_token
-from mcpyard.cli.listening import allow_host_option, host_option, tls_cert_option, tls_key_option
+from mcpyard.cli.listening import (
+    allow_host_option,
+    host_option,
+    refuse_http_options,
+    tls_cert_option,
+    tls_key_option,
+)
 from mcpyard.cli.terminal import log_to_file, log_to_stderr, verbose_option
 from mcpyard.config.home import Home
 from mcpyard.config.model import Config
@@ -80,9 +86,8 @@ def serve(
     """
     if bundle is not None and not stdio:
         raise click.UsageError(f"Over HTTP every bundle has its own path, here /mcp/{bundle}.")
-    if stdio and (tls_cert or tls_key):
-        raise click.UsageError("TLS is for HTTP. Leave out --stdio.")
     if stdio:
+        refuse_http_options("Leave out --stdio.")
         claim_stdio()
     home = Home.find()
     if background:

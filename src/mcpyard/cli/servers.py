@@ -2,17 +2,17 @@
 
 import os
 import shlex
-import shutil
 from pathlib import Path
 from typing import Any
 
 import click
 
+from mcpyard.cli.arguments import refuse_a_bare_address
 from mcpyard.cli.terminal import json_option, say, show, show_json
 from mcpyard.config.checking import checked_entry
 from mcpyard.config.editing import editing
 from mcpyard.config.home import Home
-from mcpyard.config.importing import why_it_cannot_start
+from mcpyard.config.importing import why_it_cannot_start_here
 from mcpyard.config.launch import SECRET_NAME
 from mcpyard.config.likeness import Imported
 from mcpyard.config.model import ServerEntry
@@ -66,6 +66,7 @@ def add(
     home = Home.find()
     if not name.strip() or not name.isprintable() or "://" in name:
         raise click.UsageError("The first argument is a name for the server, such as github.")
+    refuse_a_bare_address(target[0])
     if "://" in target[0] and " " not in target[0]:
         if target[1:] or env or cwd:
             raise click.UsageError("A URL takes no arguments, --env or --cwd.")
@@ -92,7 +93,8 @@ def add(
             imported.forget(name)
             imported.save()
     _report(f'"{name}" is in {own.path}.', own, [name], backup, as_json=as_json)
-    _caution(name, entry)
+    if fault := why_it_cannot_start_here(name, entry):
+        say(f"It cannot start yet: {fault}")
 
 
 def _pairs(words: tuple[str, ...], separator: str, option: str) -> dict[str, str]:
@@ -135,15 +137,6 @@ def _may_hold_secrets(entry: ServerEntry) -> bool:
     return bool(
         entry.env or entry.headers or entry.url or "://" in text or SECRET_NAME.search(text)
     )
-
-
-def _caution(name: str, entry: ServerEntry) -> None:
-    command = entry.command or ""
-    is_searched_for = command and not os.path.dirname(command) and "${" not in command
-    if fault := why_it_cannot_start(name, entry):
-        say(f"It cannot start yet: {fault}")
-    elif is_searched_for and not shutil.which(command, path=entry.env.get("PATH")):
-        say(f"It cannot start yet: the command {command} was not found.")
 
 
 @click.command()

@@ -104,6 +104,8 @@ def status(as_json: bool) -> None:
     show(f"Configuration: {report['config'] or 'none, so the built-in server'}")
     if report["configError"]:
         show(f"Its latest edit is not in force. {report['configError']}")
+    for fault in filter(None, (report["databaseError"], report["auditError"])):
+        show(fault)
     if report["log"]:
         show(f"Log: {report['log']}")
     show(f"Clients joined by `connect`: {report['joined']}\n")

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import click
 
 from mcpyard.wire.text import printable as printable
+
+NO_DIRECTORY = "The working directory no longer exists. Start from one that does."
 
 _LOG_BYTES = 5 * 1024 * 1024
 _RAW_IN_JSON = re.compile("[\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -27,6 +30,18 @@ def show(text: str) -> None:
 def say(text: str) -> None:
     """A diagnostic."""
     click.echo(printable(text), err=True)
+
+
+def local_time(moment: datetime) -> str:
+    """People read and type times in their own zone. JSON has them in UTC."""
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def gist(description: object, indent: int) -> str:
+    """Its first paragraph, on one line of the terminal. Not by words, which Chinese lacks."""
+    text = " ".join(str(description or "").strip().partition("\n\n")[0].split())
+    room = max(shutil.get_terminal_size((106, 0)).columns - indent, 40)
+    return text and " " * indent + (text if len(text) <= room else f"{text[: room - 1].rstrip()}…")
 
 
 def show_json(value: Any) -> None:

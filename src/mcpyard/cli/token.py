@@ -1,12 +1,14 @@
 """`mcpyard token`."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import datetime
 from typing import TYPE_CHECKING, TypeVar
 
 import click
 
 from mcpyard.auth.owner import owner_token
-from mcpyard.cli.terminal import json_option, say, show, show_json
+from mcpyard.cli.terminal import json_option, local_time, say, show, show_json
 from mcpyard.config.home import Home
 from mcpyard.core.faults import converted
 
@@ -46,7 +48,7 @@ def _line(found: "Token") -> str:
     reach = "everything" if found.bundles is None else ", ".join(found.bundles) or "no bundle"
     end = "never expires"
     if found.expires_at:
-        end = f"{'expired' if found.expired else 'expires'} {found.expires_at:%Y-%m-%d %H:%M} UTC"
+        end = f"{'expired' if found.expired else 'expires'} {local_time(found.expires_at)}"
     return f"{found.name}: {reach}{'; admin' * found.admin}; {end}"
 
 
@@ -68,6 +70,8 @@ def create(
     """Create a token for a person or a program, and print it once."""
     from mcpyard.store.tokens import TokenRequest
 
+    with suppress(ValueError, OverflowError):  # The API takes a time without a zone for UTC.
+        expires = datetime.fromisoformat(expires or "").astimezone().isoformat()
     given = {"name": name, "bundles": bundles or None, "admin": admin, "expires": expires}
     request = converted(given, TokenRequest)
 

@@ -53,6 +53,7 @@ _ARROWS = {
     help=f"Begin with the last N.  [default: {_LAST}; all with --save]",
 )
 @click.option(
+    "-f",
     "--follow/--no-follow",
     default=None,
     help="Go on until interrupted.  [default: follow, except with --save]",
@@ -101,7 +102,9 @@ def trace(
 def _stream(route: str, query: dict[str, Any]) -> Iterator[dict[str, Any]]:
     home = Home.find()
     if (hub := running_hub(home)) is None:
-        raise MCPError("No hub is running. Start one with `mcpyard serve`, or use a client of it.")
+        raise MCPError(
+            "No hub is running. Start one with `mcpyard serve`, or open an editor that uses it."
+        )
     headers = {"authorization": f"Bearer {owner_token(home)}"}
     with closing(http.client.HTTPConnection(urlsplit(hub.origin).netloc)) as connection:
         try:

@@ -1,10 +1,12 @@
 """Reaching the running hub through its local door."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from mcpyard.cli.terminal import NO_DIRECTORY
 from mcpyard.config.home import Home
 from mcpyard.config.running import running_hub
 from mcpyard.transport.front import Streams
@@ -22,9 +24,7 @@ async def visit(
     try:
         project = os.getcwdb() if purpose == "join" else None
     except OSError:
-        raise MCPError(
-            "The working directory no longer exists. Start from one that does."
-        ) from None
+        raise MCPError(NO_DIRECTORY) from None
     try:
         reply, reader, writer = await knock(
             hub.door, Greeting(hub.secret, purpose, project, bundle)
@@ -43,3 +43,8 @@ async def errand(home: Home, purpose: Purpose) -> Any:
     reply, (_, writer) = visited
     writer.close()
     return msgspec.json.decode(reply)
+
+
+def served_file(status: dict[str, Any] | None) -> Path | None:
+    """The running hub's configuration. None stands for the user's own."""
+    return Path(status["config"]) if status and status["config"] else None

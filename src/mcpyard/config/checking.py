@@ -12,7 +12,7 @@ import msgspec
 from msgspec import inspect
 
 from mcpyard.config.jsonc import Repeated
-from mcpyard.config.model import ServerEntry, legal
+from mcpyard.config.model import NAME_PATTERN, ServerEntry, legal
 from mcpyard.era.revisions import REVISIONS
 from mcpyard.wire.errors import ConfigError
 from mcpyard.wire.methods import SEPARATOR
@@ -33,9 +33,12 @@ def plain_spelling(key: str) -> str:
     return re.sub(r"[-_\s]", "", key).lower()
 
 
+def suggestion(name: str, known: Iterable[str]) -> str:
+    return "".join(f' Did you mean "{m}"?' for m in get_close_matches(name, known, 1, 0.7))
+
+
 def unused(key: str, known: Iterable[str]) -> str:
-    meant = "".join(f' Did you mean "{m}"?' for m in get_close_matches(key, known, 1, 0.7))
-    return f'"{key}" is not a key that mcpyard uses.{meant}'
+    return f'"{key}" is not a key that mcpyard uses.{suggestion(key, known)}'
 
 
 def refuse_guards(fields: dict[str, Any], *guards: str) -> None:
@@ -66,7 +69,7 @@ def checked(value: Any, kind: inspect.Type, key: str) -> Any:
         case inspect.DictType() if isinstance(value, dict):
             is_text = isinstance(kind.value_type, inspect.StrType)  # Then null means unset.
             return {
-                checked(n, kind.key_type, key): checked(v, kind.value_type, f"{key}.{n}")
+                _name(n, kind.key_type, key): checked(v, kind.value_type, f"{key}.{n}")
                 for n, v in (_given(value) if is_text else value.items())
             }
         case inspect.ListType() if isinstance(value, list):
@@ -75,6 +78,13 @@ def checked(value: Any, kind: inspect.Type, key: str) -> Any:
         return _scalar(value, kind)
     except (ValueError, ArithmeticError):
         raise ConfigError(f', key "{key}": it must be {_described(kind)}.') from None
+
+
+def _name(name: str, kind: inspect.Type, key: str) -> str:
+    text: str = checked(name, inspect.StrType(), key)
+    if isinstance(kind, inspect.StrType) and kind.pattern and not re.fullmatch(kind.pattern, text):
+        raise ConfigError(f', key "{key}": the name {text[:80]!r} must be {_described(kind)}.')
+    return text
 
 
 def _whole(fields: dict[str, Any], kind: inspect.StructType, key: str) -> dict[str, Any]:
@@ -132,6 +142,8 @@ def _described(kind: inspect.Type) -> str:
             return "true or false"
         case inspect.ListType():
             return 'a list, as in ["one", "two"]'
+        case inspect.StrType() if kind.pattern == NAME_PATTERN:
+            return "1 to 64 letters, digits, - and _, beginning with a letter or a digit"
         case inspect.StrType():
             return "text"
     return 'an object, as in {"name": ...}'

@@ -76,7 +76,7 @@ class Document:
             hint = "".join(f" {words}" for sign, words in _PASTED if re.search(sign, self.text))
             raise ConfigError(f"{self.path} is not valid {kind}: {error}.{hint}") from None
         if not isinstance(data, dict):
-            raise ConfigError(f'{self.path} must hold one object, with the key "mcpServers".')
+            raise ConfigError(f"{self.path} must hold one object, between {{ and }}.")
         return data
 
     def get(self, *keys: str) -> Any:

@@ -18,7 +18,9 @@ from mcpyard.config.own_file import OwnFile
 from mcpyard.config.reading import config_in
 from mcpyard.config.running import DEFAULT_PORT, running_hub
 from mcpyard.config.sources import Found, Source, hub_subcommand
-from mcpyard.wire.errors import ConfigError
+from mcpyard.transport.dialing import Command
+from mcpyard.transport.environment import child_environment, locate
+from mcpyard.wire.errors import ConfigError, ConnectionFailed
 
 _LOCAL_HUB = re.compile(
     r"https?://(?:localhost|127\.0\.0\.1|\[::1\]|0\.0\.0\.0):(\d+)/(?:mcp|sse)\b"
@@ -68,6 +70,19 @@ def why_it_cannot_start(key: str, entry: ServerEntry) -> str | None:
             Launch(None, key, entry, os.getcwd()).target()
     except ConfigError as error:
         return error.message.removeprefix(f'server "{key}", ')
+    return None
+
+
+def why_it_cannot_start_here(key: str, entry: ServerEntry) -> str | None:
+    """The program too is looked for, as a hub that starts from this shell would."""
+    if (fault := why_it_cannot_start(key, entry)) or not entry.command:
+        return fault
+    place = Launch(None, key, entry, os.getcwd()).unconfined_target().place
+    assert isinstance(place, Command)
+    try:
+        locate(place.argv[0], child_environment(place.env), place.cwd)
+    except ConnectionFailed as error:
+        return error.message
     return None
 
 

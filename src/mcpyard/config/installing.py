@@ -30,7 +30,7 @@ NAME = "mcpyard"
 _FOLDER_VARIABLES = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME")
 
 
-class Report(Struct, kw_only=True):
+class Report(Struct, rename="camel", kw_only=True):
     client: str
     file: str
     changed: bool = False
@@ -223,7 +223,7 @@ class Installation:
         if "archive-v0" in Path(sys.prefix).parts:
             self._report.notes.append(
                 "This mcpyard lives in uv's cache, which may be emptied. For an entry that lasts, "
-                "run `uv tool install mcpyard` and install again."
+                "put it in place with `uv tool install`, and run this again."
             )
 
 

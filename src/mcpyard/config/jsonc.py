@@ -32,9 +32,9 @@ def loads(text: str) -> Any:
     try:
         return json.loads(text, **options)
     except json.JSONDecodeError:
-        plain = _EXTRAS.sub(_blanked, text)
+        bare = _EXTRAS.sub(_blanked, text)
     try:
-        return json.loads(plain, **options) if plain.strip() else {}
+        return json.loads(bare, **options) if bare.strip() else {}
     except json.JSONDecodeError as error:
         fault = _explained(error)
     if len(text) > _MOST_FOR_JSON5:
@@ -46,9 +46,20 @@ def loads(text: str) -> Any:
     except ValueError:
         raise ValueError(fault) from None
     # JSON5 would read "C:\Users" as "C:Users".
-    if re.search(r"""\\[^"'/bfnrtu\r\n]""", plain.replace("\\\\", "")):
+    if re.search(r"""\\[^"'/bfnrtu\r\n]""", bare.replace("\\\\", "")):
         raise ValueError(fault)
     return value
+
+
+def plain(value: Any) -> Any:
+    """What `loads` gave, as any JSON reader would give it. Raises ValueError for a repeated key."""
+    if isinstance(value, dict):
+        if twice := [key for key, member in value.items() if isinstance(member, Repeated)]:
+            raise ValueError(f'"{twice[0]}" is given twice. Keep one.')
+        return {key: plain(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return list(map(plain, value))
+    return float(value) if isinstance(value, Decimal) else value
 
 
 def _object(pairs: Any) -> dict[str, Any]:

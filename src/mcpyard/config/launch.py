@@ -1,9 +1,10 @@
 """From an entry to something that can be dialled: variables expanded, paths made absolute."""
 
 import io
+import logging
 import os
 import re
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -18,6 +19,8 @@ from mcpyard.wire.errors import ConfigError, ConnectionFailed
 from mcpyard.wire.fields import Fields
 from mcpyard.wire.headers import TOKEN
 
+log = logging.getLogger("mcpyard")
+
 REFERENCE = re.compile(r"\$(\$?)\{((?:[^{}]|\{[^{}]*\})*)\}")
 _MAX_FILE_BYTES = 256 * 1024
 SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|cookie|dsn", re.IGNORECASE)
@@ -26,6 +29,11 @@ SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|cookie|dsn", re
 def variables_file(home: Home) -> Path:
     """For a hub that a desktop client starts, which sees nothing that a shell's profile sets."""
     return home.settings / ".env"
+
+
+@lru_cache(256)
+def _warn_once(path: str, line: int) -> None:
+    log.warning("%s, line %d is left out. Write it as NAME=VALUE, and close any quote.", path, line)
 
 
 class Launch:
@@ -206,11 +214,17 @@ class Launch:
         return self._dotenv(str(path), "env") if os.path.exists(path) else {}
 
     def _dotenv(self, path: str, key: str) -> dict[str, str]:
-        from dotenv import dotenv_values
+        """Without interpolation, since a password may well hold a dollar sign."""
+        from dotenv.parser import parse_stream
 
-        # Without interpolation, since a password may well hold a dollar sign.
-        values = dotenv_values(stream=io.StringIO(self._text_of(path, key)), interpolate=False)
-        return {name: value for name, value in values.items() if value is not None}
+        values = {}
+        for name, value, original, is_faulty in parse_stream(io.StringIO(self._text_of(path, key))):
+            if is_faulty:  # Its text begins with any blank lines before it.
+                blank = original.string.removesuffix(original.string.lstrip())
+                _warn_once(path, original.line + blank.count("\n"))
+            elif name is not None and value is not None:
+                values[name] = value
+        return values
 
     def _text_of(self, path: str, key: str) -> str:
         self._sources.append(Path(path))

@@ -107,7 +107,8 @@ class ClientProfile(Struct, rename="camel", omit_defaults=True, forbid_unknown_f
     prompts_as_tools: Annotated[bool, _about("Also offer prompts through tools.")] = False
 
 
-BundleName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
+BundleName = Annotated[str, Meta(pattern=NAME_PATTERN)]
 _Patterns = Annotated[list[Annotated[str, Meta(max_length=1024)]], Meta(max_length=4096)]
 
 

@@ -1,12 +1,12 @@
 """Changes to the user's own configuration."""
 
 import os
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from mcpyard.config.checking import suggestion
 from mcpyard.config.documents import Document
 from mcpyard.config.editing import save
 from mcpyard.config.home import Home, write_private
@@ -42,8 +42,7 @@ class OwnFile:
     def remove(self, name: str) -> None:
         servers = self.servers()
         if name not in servers:
-            meant = "".join(f' Did you mean "{m}"?' for m in get_close_matches(name, servers, 1))
-            raise ConfigError(f'{self.path} has no server "{name}".{meant}')
+            raise ConfigError(f'{self.path} has no server "{name}".{suggestion(name, servers)}')
         self.document = self.document.without(servers[name].keys)
 
     def check(self) -> None:

@@ -85,7 +85,10 @@ def _settings(source: Source, warnings: list[str]) -> Settings:
                 raise ConfigError(f"{path}{error.message}") from None
         elif not (ours or source.client or key in expected or key.startswith(("//", "_", "$"))):
             warnings.append(f"{path}: {unused(key, [*known, 'mcpServers'])}")
-    return msgspec.convert(fields, Settings)
+    try:
+        return msgspec.convert(fields, Settings)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{path}: {str(error).rstrip('.')}.") from None
 
 
 def _check_prefixes(config: Config) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from mcpyard.config import clients
-from mcpyard.config.checking import refuse_guards
+from mcpyard.config.checking import refuse_guards, suggestion
 from mcpyard.config.clients import ClientApp
 from mcpyard.config.dialects import Translation
 from mcpyard.config.documents import Document
@@ -74,6 +74,9 @@ class Source:
 
     def _no_map(self, key: str) -> ConfigError:
         state = "" if self.document.text.strip() else " is empty"
+        strays = [name for name in self.document.data if name != key and suggestion(name, [key])]
+        if strays and not self.sections:
+            return ConfigError(f'{self.document.path}: write "{key}" for "{strays[0]}".')
         return ConfigError(
             f'{self.document.path}{state}: "{key}" must be an object that maps names to servers, '
             f'as in {{"{key}": {{"git": {{"command": "uvx", "args": ["mcp-server-git"]}}}}}}.'

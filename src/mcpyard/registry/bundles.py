@@ -140,7 +140,8 @@ class Bundles:
             else:
                 raise Invalid(
                     "servers",
-                    f'"{key}" is not from the registry. Publish it, and name its entry here.',
+                    f'"{key}" is not from the registry. Publish it, and name its entry '
+                    f"(--server {key}=ENTRY).",
                 )
         return packed
 
@@ -175,7 +176,10 @@ def _spelled_out(patterns: list[str], keys: list[str]) -> list[str]:
             raise Invalid("", f"To publish it, write {pattern!r} as SERVER{SEPARATOR}NAME.")
         matching = [key for key in keys if Pattern(servers + SEPARATOR, ()).matches(key, "")]
         if not matching:
-            raise Invalid("servers", f"{pattern!r} matches no server. Name an entry for it.")
+            raise Invalid(
+                "servers",
+                f"{pattern!r} matches no server. Name an entry for it (--server KEY=ENTRY).",
+            )
         found += [f"{key}{SEPARATOR}{rest if separator else '*'}" for key in matching]
     return list(dict.fromkeys(found))
 

@@ -27,6 +27,9 @@ from mcpyard.store.additions import (
 from mcpyard.store.clock import begin_writing
 from mcpyard.store.database import Database
 
+_REPLACE = "Disable it first, or replace it (--replace)."
+_OTHER_KEY = "Choose another key (--key)."
+
 
 class Choice(Struct, forbid_unknown_fields=True):
     """What to enable, and how."""
@@ -125,7 +128,10 @@ class Enabling:
                 if (bundle := additions.bundles.get(key)) and bundle.release:
                     chosen.add(bundle.release)
                 if not chosen:
-                    raise NotFound(f"Nothing is enabled from the registry as {key[:200]!r}.")
+                    raise NotFound(
+                        f"Nothing is enabled from the registry as {key[:200]!r}. "
+                        "`mcpyard registry enabled` shows what is."
+                    )
                 return sorted(k for release in chosen for k in additions.withdraw(release))
 
         return await self._database.run(write)
@@ -172,7 +178,8 @@ class _Planner:
             self._add_server(plan.key, server, choice.via, is_for_bundle=False)
         known = [variable.name for variable in plan.variables]
         if stray := next((name for name in choice.values if name not in known), None):
-            raise Invalid("values", f"{stray[:80]!r} is not one of its variables: {known}.")
+            names = ", ".join(known) or "none"
+            raise Invalid("values", f"{stray[:80]!r} is not one of its variables. It has {names}.")
         check_room(self._additions)
         plan.missing = [variable.name for variable in plan.variables if variable.is_missing]
         ways = [(server.key, server.via, server.is_enabled) for server in plan.servers]
@@ -191,7 +198,7 @@ class _Planner:
     def _add_server(
         self, key: str, server: ServerJson, via: str | None, *, is_for_bundle: bool
     ) -> None:
-        remedy = "Rename that one." if is_for_bundle else "Choose another key."
+        remedy = "Rename that one." if is_for_bundle else _OTHER_KEY
         if key in self._file.servers or key in map(self._file.prefix_of, self._file.enabled):
             raise Conflict(f'The configuration already has a server called "{key}". {remedy}')
         release, present = Release(server.name, server.version), self._additions.servers.get(key)
@@ -239,9 +246,7 @@ class _Planner:
         for name, entry in bundle.bundles.items():
             check_key(names[name], "key")
             if names[name] in self._file.settings.bundles:
-                raise Conflict(
-                    f'The configuration has a bundle "{names[name]}". Choose another key.'
-                )
+                raise Conflict(f'The configuration has a bundle "{names[name]}". {_OTHER_KEY}')
             if names[name] in stored and not self._choice.replace:
                 raise Conflict(f'There is already a bundle "{names[name]}". {_REPLACE}')
             renamed = msgspec.structs.replace(entry, bundles=[names[n] for n in entry.bundles])
@@ -249,9 +254,6 @@ class _Planner:
             self._plan.bundles[names[name]] = renamed
         check_nesting(key, self._plan.bundles)
         self._additions.drop_unneeded()
-
-
-_REPLACE = "Disable it first, or ask to replace it."
 
 
 def _default_key(name: str) -> str:

@@ -1,7 +1,7 @@
 """The registry's entries, in the shapes of the MCP Registry API."""
 
 import base64
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -14,6 +14,8 @@ from mcpyard.registry.history import History
 from mcpyard.registry.validation import check_text, checked_document, read_document
 from mcpyard.store import versions
 from mcpyard.store.clock import begin_writing, last_write
+from mcpyard.store.clock import microseconds as microseconds
+from mcpyard.store.clock import moment as moment
 from mcpyard.store.database import Database
 from mcpyard.store.versions import Filter, Row
 
@@ -23,9 +25,6 @@ Status = Literal["active", "deprecated", "deleted"]
 Moment = Annotated[datetime, Meta(tz=True)]
 StatusMessage = Annotated[str, Meta(max_length=500)]
 _Term = Annotated[str, Meta(max_length=255)]
-
-_EPOCH = datetime.fromtimestamp(0, UTC)
-_TICK = timedelta(microseconds=1)
 
 
 class Standing(Struct, rename="camel", omit_defaults=True):
@@ -182,14 +181,6 @@ class Entries:
             return Changed(count, [_entry(row) for row in rows], history.withdrawn)
 
         return await self._database.run(write)
-
-
-def microseconds(moment: datetime) -> int:
-    return (moment - _EPOCH) // _TICK
-
-
-def moment(ticks: int) -> datetime:
-    return _EPOCH + ticks * _TICK
 
 
 def _entry(row: Row) -> Entry:

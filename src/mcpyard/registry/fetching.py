@@ -75,6 +75,10 @@ class Fetcher:
         if response.status == 200 and data is not None:
             return data
         said = (data.get("error") or data.get("detail")) if isinstance(data, dict) else None
+        if isinstance(said, dict):
+            said = said.get("message")
+        if response.status == 401 and not self._token:
+            said = "Give a token for it (--token-from VARIABLE)."
         if location := response.headers.get("location"):
             said = f"It points to {location}."
         reason = " ".join(str(said or "That is not a registry's answer.").split())

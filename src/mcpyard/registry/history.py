@@ -33,7 +33,10 @@ class History:
         if self.rows:
             raise NotFound(f"{self.name} is deleted.")
         hint = "" if "/" in self.name else " A name has a namespace, as in com.example/notes."
-        raise NotFound(f"The registry has no entry {self.name[:200]!r}.{hint}")
+        raise NotFound(
+            f"The registry has no entry {self.name[:200]!r}.{hint} "
+            "`mcpyard registry list` shows them."
+        )
 
     def get(self, version: str, *, with_deleted: bool = False) -> Row:
         rows = self.visible(with_deleted=with_deleted)

@@ -14,12 +14,12 @@ from msgspec import Struct, field
 
 from mcpyard.core.faults import Conflict, Invalid, SourceFailed, converted
 from mcpyard.registry.document import OFFICIAL_KEY
-from mcpyard.registry.entries import MAX_PAGE, Moment, Status, microseconds
+from mcpyard.registry.entries import MAX_PAGE, Moment, Status
 from mcpyard.registry.fetching import Fetcher, Refusal
 from mcpyard.registry.history import History
 from mcpyard.registry.validation import check_text, checked_document, read_document
 from mcpyard.store import versions
-from mcpyard.store.clock import begin_writing
+from mcpyard.store.clock import begin_writing, microseconds
 from mcpyard.store.database import Database
 from mcpyard.transport.dialing import is_url
 

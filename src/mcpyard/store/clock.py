@@ -1,10 +1,22 @@
-"""The order of writes to what users keep in the database."""
+"""Times as the database keeps them, and the order of writes to what users keep in it."""
 
 import time
+from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
 
 from mcpyard.store.tables.base import clock
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_TICK = timedelta(microseconds=1)
+
+
+def microseconds(moment: datetime) -> int:
+    return (moment - _EPOCH) // _TICK
+
+
+def moment(ticks: int) -> datetime:
+    return _EPOCH + ticks * _TICK
 
 
 def begin_writing(connection: sa.Connection) -> int:

@@ -1,6 +1,7 @@
 """The database as a file in the home."""
 
 import os
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ import sqlalchemy as sa
 from filelock import FileLock
 
 _BUSY_SECONDS = 10
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _KEPT_JOURNAL_BYTES = 16 * 1024 * 1024
 
 
@@ -38,7 +40,8 @@ class SQLite:
                 yield connection
 
     def explain(self, error: BaseException) -> str:
-        return str(error)
+        is_damaged = getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGED
+        return f"{error}{'. Restore a backup, or move it away to start afresh' * is_damaged}"
 
     def close(self) -> None:
         pass

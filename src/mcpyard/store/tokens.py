@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import msgspec
@@ -15,20 +15,17 @@ from mcpyard.config.model import BundleName
 from mcpyard.core.call import OWNER, Identity
 from mcpyard.core.faults import Conflict, Invalid, NotFound
 from mcpyard.store.changes import announce
-from mcpyard.store.clock import begin_writing
+from mcpyard.store.clock import begin_writing, microseconds, moment
 from mcpyard.store.credentials import forget_principal
 from mcpyard.store.database import Database
 from mcpyard.store.runs import disown_runs
+from mcpyard.store.spans import span_in
 from mcpyard.store.tables.tokens import tokens
 
 TOKENS = "tokens"  # The topic of changes.
 MAX_TOKENS = 10_000
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
-_SPAN = re.compile(r"([0-9]{1,9})([smhdw])")
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
-_EPOCH = datetime.fromtimestamp(0, UTC)
-_MICROSECOND = timedelta(microseconds=1)
 
 
 class TokenRequest(Struct, forbid_unknown_fields=True):
@@ -79,7 +76,7 @@ class Tokens:
                 bundles=msgspec.json.encode(bundles),
                 is_admin=request.admin,
                 created_at=now,
-                expires_at=expires_at and (expires_at - _EPOCH) // _MICROSECOND,
+                expires_at=expires_at and microseconds(expires_at),
             )
             connection.execute(row)
             announce(connection, TOKENS)
@@ -135,12 +132,12 @@ def _find(connection: sa.Connection, name: str) -> Token:
 
 
 def _token(row: sa.Row[Any]) -> Token:
-    expires_at = None if row.expires_at is None else _EPOCH + row.expires_at * _MICROSECOND
+    expires_at = None if row.expires_at is None else moment(row.expires_at)
     return Token(
         row.name,
         msgspec.json.decode(row.bundles, type=list[str] | None),
         row.is_admin,
-        _EPOCH + row.created_at * _MICROSECOND,
+        moment(row.created_at),
         expires_at,
         expires_at is not None and expires_at <= datetime.now(UTC),
     )
@@ -168,14 +165,14 @@ def _expiry(text: str | None) -> datetime | None:
         return None
     now = datetime.now(UTC)
     try:
-        if span := _SPAN.fullmatch(text):
-            moment = now + timedelta(**{_UNITS[span[2]]: int(span[1])})
+        if (span := span_in(text)) is not None:
+            end = now + span
         else:
-            moment = datetime.fromisoformat(text)
-            moment = moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+            end = datetime.fromisoformat(text)
+            end = end.astimezone(UTC) if end.tzinfo else end.replace(tzinfo=UTC)
     except (ValueError, OverflowError):
         forms = "write it as in 90s, 15m, 12h, 30d, 8w, 2030-01-31, 2030-01-31T18:00Z or never."
         raise Invalid("expires", forms) from None
-    if moment <= now:
+    if end <= now:
         raise Invalid("expires", "that is not in the future.")
-    return moment
+    return end
