@@ -196,6 +196,7 @@ def _chunks(turn, text, calls):
         for piece in _halves(arguments):
             yield chunk(tool_calls=[{"index": index, "function": {"arguments": piece}}])
     stops = {None: "tool_calls" if calls else "stop", "cut": "length", "refusal": "content_filter"}
+    stops["fault"] = "insufficient_system_resource"
     yield chunk(stops[turn.stop])
     usage = {"prompt_tokens": TOKENS_IN, "completion_tokens": TOKENS_OUT}
     yield {"choices": [], "usage": usage if turn.counts_tokens else None}
@@ -221,6 +222,7 @@ def _events(turn, text, calls):
             yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
     stops = {None: "tool_use" if calls else "end_turn", "cut": "max_tokens", "refusal": "refusal"}
+    stops["fault"] = "schema_enforcement_failed"
     usage = {"output_tokens": TOKENS_OUT} if turn.counts_tokens else {}
     yield {"type": "message_delta", "delta": {"stop_reason": stops[turn.stop]}, "usage": usage}
     yield {"type": "message_stop"}

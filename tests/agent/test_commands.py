@@ -152,6 +152,9 @@ def test_other_commands_know_the_agents(office):
     found = office.command("search", "keeps the books", "--config", office.hub.config, "--json")
     assert json.loads(found.stdout)["tools"][0]["name"] == "agents__clerk"
     assert "agents__clerk" in office.command("bundle", "show", "front").stdout
+    examined = json.loads(office.command("doctor", office.hub.config, "--json").stdout)
+    assert {each["server"]: each["state"] for each in examined["servers"]}["agents"] == "ready"
+    assert "KEY_THAT_IS_NOT_SET" in str(examined["warnings"])
     status = office.command("agent", "status")
     assert status.returncode == 1
     assert re.search(r"partner \(outside\) Shouts.*\nabsent .*\n .*404", status.stdout)

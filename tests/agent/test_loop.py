@@ -147,6 +147,7 @@ async def test_reasoning_and_pictures_take_each_apis_form(models, make, api):
         (Refusal(400, "This model's maximum context length is 8 tokens"), "overfull context"),
         (Refusal(503, "Down."), "failed with HTTP 503"),
         (Turn("Half an", breaks_off=True), "broke off its reply"),
+        (Turn("Half an", stop="fault"), r"broke off its reply\. \w+_"),
         (Turn("No.", stop="refusal"), "refused. No."),
     ],
 )

@@ -184,7 +184,7 @@ def _checked(value: Any, kind: Any) -> Any:
 
 def _target(tools: targets.AnyTarget, bundle: str | None, headers: Mapping[str, str]) -> Target:
     resolve = partial(targets.resolve, headers=headers, cwd=None, transport=None, protocol=None)
-    if isinstance(tools, str | os.PathLike) and targets._is_config(tools):
+    if isinstance(tools, str | os.PathLike) and targets.is_config(tools):
         hub = [sys.executable, "-P", "-m", "mcpyard", "serve", "--stdio", str(tools)]
         return resolve([*hub, "--bundle", bundle] if bundle else hub, env=os.environ)
     if bundle and not (isinstance(tools, str) and is_url(tools)):

@@ -47,10 +47,10 @@ Delegate = Callable[[Node, Step, Fields], Awaitable[Result]]
 _LONGEST_NAME = 64  # That both APIs accept.
 _SEARCH_TOOLS = {
     tool.name: tool
-    for tool in results.listed(list(map(Raw, map(encode, searching._DEFINITIONS))), Tool)
+    for tool in results.listed(list(map(Raw, map(encode, searching.DEFINITIONS))), Tool)
 }
 _HELPERS = helpers.helpers_for(ClientProfile(preview_bytes=1024, resources_as_tools=True))
-_CHECKS: dict[str, ArgumentCheck] = helpers.CHECKS | searching._CHECKS
+_CHECKS: dict[str, ArgumentCheck] = helpers.CHECKS | searching.CHECKS
 
 
 class StepCall(Call):
@@ -174,7 +174,7 @@ class Toolbox:
 
     async def _own(self, call: Call, name: str, arguments: Fields, answer: Answerer) -> Result:
         if name == searching.FIND:
-            limit = int(arguments.get("limit", searching._DEFAULT_LIMIT))
+            limit = int(arguments.get("limit", searching.DEFAULT_LIMIT))
             found = await self._search().find(self._searchable, arguments["query"], limit)
             definitions = {tool.name: Raw(tool.definition) for tool in self._searchable}
             text = encode({"tools": [definitions[name] for name in found.names]}).decode()

@@ -88,7 +88,8 @@ def status(config: Path | None, as_json: bool) -> None:
     agents = check_agents(config)
     lines = []
     for each in agents:
-        kind = "outside" if each.is_outside else f"model {each.model}, bundle {each.bundle or '-'}"
+        own = f"model {each.model or '-'}, bundle {each.bundle or '-'}"
+        kind = "outside" if each.is_outside else own
         lines.append(one_line(f"{each.name} ({kind}) {each.description or ''}"))
         lines += [f"  {one_line(each.error)}"] if each.error else []
     report(agents, as_json, lines or ['There are no agents. Define them under "agents".'])

@@ -2,6 +2,7 @@
 
 import sys
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 from shlex import quote
 
@@ -13,8 +14,10 @@ from mcpyard.cli.terminal import json_option, log_to_stderr, say, show, show_jso
 from mcpyard.cli.visiting import errand, served_file
 from mcpyard.config.home import Home
 from mcpyard.hub.doctor import Finding, examine
+from mcpyard.hub.hub import Hub
 from mcpyard.hub.reloading import Source
 from mcpyard.transport import loop
+from mcpyard.web.agent_host import with_its_agents
 from mcpyard.wire.types import Progress
 
 
@@ -42,18 +45,27 @@ def doctor(config: Path | None, as_json: bool, verbose: bool) -> None:
             done.append(key)
             display.update(Progress(len(done), len(settings.enabled), f"Tried {key}"))
 
-        findings = loop.run(examine(settings, home, on_done))
+        findings, warnings = loop.run(_examine(Hub(settings, home), home, on_done))
     failed = sum(finding.status.error is not None for finding in findings)
     tokens = sum(finding.tokens for finding in findings)
     if as_json:
         servers = [_as_json(finding) for finding in findings]
-        show_json({"servers": servers, "tokens": tokens, "warnings": settings.warnings})
+        show_json({"servers": servers, "tokens": tokens, "warnings": warnings})
     else:
-        for paragraph in [*settings.warnings, *map(_as_text, findings)]:
+        for paragraph in [*warnings, *map(_as_text, findings)]:
             show(paragraph + "\n")
         working = f"{len(settings.enabled) - failed} of {len(settings.enabled)} servers work."
         show(f"{working} Their tools cost about {tokens:,} tokens.")
     sys.exit(int(failed > 0))
+
+
+async def _examine(
+    hub: Hub, home: Home, on_done: Callable[[str], None]
+) -> tuple[list[Finding], list[str]]:
+    async with with_its_agents(hub, home) as agents:
+        findings = await examine(hub, on_done)
+        faults = [agent.error for agent in await agents.described() if agent.error]
+    return findings, list(dict.fromkeys([*hub.config.warnings, *faults]))
 
 
 def _as_json(finding: Finding) -> dict[str, object]:

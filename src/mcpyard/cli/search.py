@@ -85,7 +85,8 @@ def search(
 async def _search(
     config: Config, home: Home, bundle: str | None, query: str, limit: int, display: Display
 ) -> dict[str, Any]:
-    async with with_its_agents(Hub(config, home), home) as hub:
+    hub = Hub(config, home)
+    async with with_its_agents(hub, home):
         tools = await hub.searchable(bundle)
     engine = Engine(config.settings.search, home, display.update if sys.stderr.isatty() else None)
     try:

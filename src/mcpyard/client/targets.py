@@ -29,7 +29,7 @@ def resolve(
 ) -> Target:
     if protocol is not None and protocol not in REVISIONS:
         raise ValueError(f"protocol must be one of {', '.join(REVISIONS)}, not {protocol!r}.")
-    if isinstance(target, Mapping) or (isinstance(target, str | Path) and _is_config(target)):
+    if isinstance(target, Mapping) or (isinstance(target, str | Path) and is_config(target)):
         raise TypeError("A Client has one server. For an mcpServers file, use ClientGroup(path).")
     is_address = isinstance(target, str) and "://" in target.partition(" ")[0]
     if (headers or transport) and not is_address:
@@ -62,7 +62,7 @@ async def _serving_handler(handler: Handler) -> AsyncIterator[Service]:
     yield Service(handler, {"name": "handler", "version": "0"})
 
 
-def _is_config(target: str | Path) -> bool:
+def is_config(target: str | Path) -> bool:
     return str(target).endswith((".json", ".jsonc")) and os.path.isfile(target)
 
 

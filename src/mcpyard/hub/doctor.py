@@ -5,8 +5,6 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from mcpyard.config.home import Home
-from mcpyard.config.model import Config
 from mcpyard.era.outbound.channel import HttpRefusal, ProcessEnded, StartTimeout
 from mcpyard.hub.catalogue import Catalogue, Note
 from mcpyard.hub.hub import Hub
@@ -26,29 +24,29 @@ class Finding(Struct):
     notes: list[Note] = []
 
 
-async def examine(config: Config, home: Home, on_done: Callable[[str], None]) -> list[Finding]:
-    async with Hub(config, home) as hub:
-        workspace = await hub.open(hub.own_scope)
+async def examine(hub: Hub, on_done: Callable[[str], None]) -> list[Finding]:
+    workspace = await hub.open(hub.own_scope)
 
-        async def try_out(upstream: Upstream) -> Finding:
-            try:
-                await upstream.ready()
-            except MCPError as error:
-                failure = upstream.failure or error
-                status = ServerStatus(upstream.key, "failed", error=failure.message)
-                finding = Finding(status, _remedy(failure, upstream))
-            else:
-                finding = _present_state(upstream)
-            await upstream.stop()
-            on_done(upstream.key)
-            return finding
+    async def try_out(upstream: Upstream) -> Finding:
+        try:
+            await upstream.ready()
+        except MCPError as error:
+            failure = upstream.failure or error
+            status = ServerStatus(upstream.key, "failed", error=failure.message)
+            finding = Finding(status, _remedy(failure, upstream))
+        else:
+            finding = _present_state(upstream)
+        await upstream.stop()
+        on_done(upstream.key)
+        return finding
 
-        tried = await asyncio.gather(*map(try_out, workspace.upstreams.values()))
-        findings = {finding.status.server: finding for finding in tried}
-        for finding in tried:
-            if finding.status.error is None:
-                _add_catalogue(finding, workspace.catalogue)
-    return [findings.get(key) or Finding(ServerStatus(key, "disabled")) for key in config.servers]
+    tried = await asyncio.gather(*map(try_out, workspace.upstreams.values()))
+    findings = {finding.status.server: finding for finding in tried}
+    for finding in tried:
+        if finding.status.error is None:
+            _add_catalogue(finding, workspace.catalogue)
+    keys = hub.config.servers
+    return [findings.get(key) or Finding(ServerStatus(key, "disabled")) for key in keys]
 
 
 def finding_of(upstream: Upstream, catalogue: Catalogue) -> Finding:

@@ -168,11 +168,11 @@ class Hub:
         if (scope, bundles) not in self._entrances:
             window = workspace.window(bundles)
             fitter = Fitter(workspace, Router(window, self._guards), self.stamp)
-            searching = Searching(window, fitter, self._engine)
+            searching = Searching(window, fitter, self.search_engine)
             self._entrances[scope, bundles] = _Entrance(window, fitter, searching, bool(bundles))
         return self._entrances[scope, bundles]
 
-    def _engine(self) -> ToolSearch:
+    def search_engine(self) -> ToolSearch:
         if self._search is None:
             if self._open_search is None:
                 raise MCPError("This hub was put together without a search engine.")

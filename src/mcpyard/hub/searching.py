@@ -16,7 +16,7 @@ from mcpyard.wire.fields import Fields, RawFields, encode, field, present, requi
 from mcpyard.wire.methods import CALL_TOOL, TOOLS
 
 FIND, CALL = "find_tools", "call_tool"
-_DEFAULT_LIMIT = 5
+DEFAULT_LIMIT = 5
 _SCHEMAS: dict[str, Fields] = {
     FIND: {
         "type": "object",
@@ -27,7 +27,7 @@ _SCHEMAS: dict[str, Fields] = {
                 "maxLength": 2000,
                 "description": "What the tool should do, in plain words.",
             },
-            "limit": {"type": "integer", "minimum": 1, "maximum": 50, "default": _DEFAULT_LIMIT},
+            "limit": {"type": "integer", "minimum": 1, "maximum": 50, "default": DEFAULT_LIMIT},
         },
         "required": ["query"],
     },
@@ -41,9 +41,9 @@ _SCHEMAS: dict[str, Fields] = {
         "additionalProperties": False,
     },
 }
-_CHECKS = {name: ArgumentCheck(schema) for name, schema in _SCHEMAS.items()}
+CHECKS = {name: ArgumentCheck(schema) for name, schema in _SCHEMAS.items()}
 # They name no server and give no count, so a client that never lists again is never out of date.
-_DEFINITIONS: list[Fields] = [
+DEFINITIONS: list[Fields] = [
     {
         "name": FIND,
         "description": (
@@ -64,13 +64,13 @@ def search_list(view: View, definitions: Mapping[str, Fields]) -> list[Fields]:
     beside = [
         definition
         for name, definition in definitions.items()
-        if name not in _CHECKS
+        if name not in CHECKS
         and (
             name not in offers
             or any(p.matches(offers[name].key, offers[name].name) for p in patterns)
         )
     ]
-    return [*_DEFINITIONS, *beside]
+    return [*DEFINITIONS, *beside]
 
 
 class Searching:
@@ -87,10 +87,10 @@ class Searching:
         if call.method == TOOLS.method:
             return await self._list(call)
         name = field(call.params, "name", str) if call.method == CALL_TOOL else None
-        if name not in _CHECKS:
+        if name not in CHECKS:
             return await self._inner(call)
         try:
-            checked = _CHECKS[name].apply(call.params.get("arguments"))
+            checked = CHECKS[name].apply(call.params.get("arguments"))
         except UnfitArguments as faults:
             return tool_error(f"Invalid arguments for {name}. {faults}")
         arguments = required({"arguments": checked}, "arguments", RawFields)
@@ -112,7 +112,7 @@ class Searching:
 
     async def _find(self, call: Call, arguments: Fields) -> Result:
         definitions = await self._listed(call)
-        limit = int(field(arguments, "limit", float, _DEFAULT_LIMIT))
+        limit = int(field(arguments, "limit", float, DEFAULT_LIMIT))
         query = required(arguments, "query", str)
         found = await self._engine().find(self._window.view.searchable, query, limit)
         tools = [definitions[name] for name in found.names if name in definitions]

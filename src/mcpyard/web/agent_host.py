@@ -100,7 +100,7 @@ class AgentHost:
 
 
 @asynccontextmanager
-async def with_its_agents(hub: Hub, home: Home) -> AsyncIterator[Hub]:
+async def with_its_agents(hub: Hub, home: Home) -> AsyncIterator[AgentHost]:
     """Open a hub for a command that only looks at what it offers."""
-    async with hub, AgentHost(hub, home, takes_queue=False):
-        yield hub
+    async with hub, AgentHost(hub, home, takes_queue=False) as agents:
+        yield agents

@@ -92,7 +92,7 @@ class Dispatcher:
             await asyncio.gather(*(u.settled() for u in upstreams if u and u.unsettled))
         caller = Caller(identity, capabilities(entry, tree), INFO)
         hub = self.hub if entry.bundle else None
-        return Conversation(Toolbox(hub, caller, entry, self.hub._engine, is_hub=bool(hub)))
+        return Conversation(Toolbox(hub, caller, entry, self.hub.search_engine, is_hub=bool(hub)))
 
     async def outside(self, name: str, entry: AgentEntry) -> "Outside":
         module = await load("mcpyard.agent.a2a.outside")

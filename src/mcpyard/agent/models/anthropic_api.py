@@ -32,6 +32,7 @@ _STOPS: dict[str, Stop] = {
     "refusal": "refusal",
     "model_context_window_exceeded": "contextFull",
 }
+_UNFINISHED = (None, "pause_turn", "schema_enforcement_failed")
 _CHOICES = {"auto": "auto", "required": "any", "none": "none"}
 _READ = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
@@ -128,8 +129,8 @@ class _Draft:
         return well_formed(delta.get("text") or "")
 
     def finished(self) -> Reply:
-        if self._stop is None:
-            raise EOFError
+        if self._stop in _UNFINISHED:
+            raise EOFError(self._stop or "")
         blocks: list[SamplingContent] = []
         thinking = []
         for block in self._blocks.values():
@@ -142,7 +143,7 @@ class _Draft:
                 blocks.append(Text(block["text"]))
         return Reply(
             SamplingMessage("assistant", blocks, meta={OWN: thinking} if thinking else None),
-            _STOPS.get(self._stop, "endTurn"),
+            _STOPS.get(self._stop or "", "endTurn"),
             sum(self._usage.get(key, 0) for key in _READ),
             self._usage.get("output_tokens", 0),
         )

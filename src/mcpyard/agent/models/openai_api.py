@@ -29,6 +29,7 @@ from mcpyard.wire.types import (
 )
 
 _STOPS: dict[str, Stop] = {"length": "maxTokens", "content_filter": "refusal"}
+_UNFINISHED = (None, "error", "insufficient_system_resource")  # As some other endpoints say it.
 
 
 class OpenAiApi:
@@ -166,14 +167,14 @@ class _Draft:
         call["own"] = piece.get("extra_content") or call["own"]
 
     def finished(self) -> Reply:
-        if self._finish is None:
-            raise EOFError
+        if self._finish in _UNFINISHED:
+            raise EOFError(self._finish or "")
         blocks: list[SamplingContent] = [Text(self._text)] if self._text else []
         for call in self._calls:
             name, arguments = well_formed(call["name"]), well_formed(call["arguments"])
             blocks.append(tool_use(call["id"], name, arguments, call["own"]))
         meta = {OWN: well_formed(self._reasoning)} if self._reasoning else None
-        stop = _STOPS.get(self._finish, "toolUse" if self._calls else "endTurn")
+        stop = _STOPS.get(self._finish or "", "toolUse" if self._calls else "endTurn")
         return Reply(
             SamplingMessage("assistant", blocks, meta=meta),
             "refusal" if self._is_refusal else stop,
