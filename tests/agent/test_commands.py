@@ -148,16 +148,17 @@ def test_a_run_is_submitted_listed_cancelled_and_followed(office, models):
     assert "<- agents__clerk (ok" in done.stderr
 
 
-def test_other_commands_know_the_agents(office):
-    found = office.command("search", "keeps the books", "--config", office.hub.config, "--json")
-    assert json.loads(found.stdout)["tools"][0]["name"] == "agents__clerk"
-    assert "agents__clerk" in office.command("bundle", "show", "front").stdout
-    examined = json.loads(office.command("doctor", office.hub.config, "--json").stdout)
-    assert {each["server"]: each["state"] for each in examined["servers"]}["agents"] == "ready"
-    assert "KEY_THAT_IS_NOT_SET" in str(examined["warnings"])
-    status = office.command("agent", "status")
+def test_other_commands_know_the_agents(config, home):
+    settings = json.loads(config.read_text()) | {"mcpServers": {}}
+    settings["models"]["main"]["apiKey"] = "${KEY_THAT_IS_NOT_SET}"
+    home.mkdir(exist_ok=True)
+    (home / "mcp.json").write_text(json.dumps(settings))
+    assert "agents__clerk" in mcpyard("search", "keeps the books").stdout
+    assert "agents__clerk" in mcpyard("bundle", "show", "team").stdout
+    assert re.search("KEY_THAT_IS_NOT_SET.*agents: ready", mcpyard("doctor").stdout, re.DOTALL)
+    status = mcpyard("agent", "status")
     assert status.returncode == 1
-    assert re.search(r"partner \(outside\) Shouts.*\nabsent .*\n .*404", status.stdout)
+    assert re.search(r"clerk .*Keeps the books.\n .*KEY_THAT_IS_NOT_SET", status.stdout)
 
 
 async def test_a_private_hub_takes_no_run_of_the_queue(config, models, home):
