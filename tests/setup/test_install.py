@@ -161,6 +161,17 @@ def test_an_entry_that_is_there_is_brought_up_to_date(run, user):
     assert servers_in(path, "gemini") == {}
 
 
+def test_the_variables_of_a_sign_in_count_and_an_unset_one_stops_nothing(run, home, monkeypatch):
+    monkeypatch.setenv("CLIENT_SECRET", "hunter2")
+    oauth = {"clientId": "a", "clientSecret": "${CLIENT_SECRET}"}
+    servers = {
+        "a": {"url": "https://a.example/mcp", "oauth": oauth},
+        "b": {"command": "b", "sandbox": {"read": ["${UNSET}"]}},
+    }
+    put(home / "mcp.json", {"mcpServers": servers})
+    assert "use CLIENT_SECRET from this shell" in run("install", "cursor").output
+
+
 def test_variables_that_only_the_shell_has_are_pointed_out(run, monkeypatch):
     monkeypatch.setenv("API_KEY", "hunter2")
     run("add", "a", "-e", "KEY=${API_KEY}", "--", "a")

@@ -190,3 +190,9 @@ def test_claude_codes_servers_are_those_of_the_user_and_this_project(user, tmp_p
     )
     assert {key: entry.command for key, entry in config.servers.items()} == {"a": "local"}
     assert "belongs to the project /elsewhere" in config.warnings[0]
+
+
+def test_a_key_of_the_other_transport_is_pointed_out(tmp_path):
+    servers = {"a": {"command": "a", "headers": {"K": "v"}}, "b": {"url": "http://b", "args": [1]}}
+    headers, args = read_config(put(tmp_path / "a.json", {"mcpServers": servers})).warnings
+    assert ('"headers" is for a "url"' in headers, '"args" is for a' in args) == (True, True)

@@ -12,7 +12,7 @@ import click
 from mcpyard.auth.oauth.browser import open_browser
 from mcpyard.auth.oauth.encryption import KEY_VARIABLE
 from mcpyard.cli.desk import Desk, at_desk, one_line, report
-from mcpyard.cli.terminal import json_option, say
+from mcpyard.cli.terminal import json_option, local_time, say
 from mcpyard.config.reading import read_config
 from mcpyard.core.call import OWNER
 from mcpyard.hub.joining import joined
@@ -89,7 +89,7 @@ def _line(standing: Standing) -> str:
         facts = [f"{state} at {standing.issuer}"]
         facts += [f"scopes {' '.join(standing.scopes)}"] * bool(standing.scopes)
         if standing.expires_at:
-            facts.append(f"until {standing.expires_at:%Y-%m-%d %H:%M} UTC")
+            facts.append(f"until {local_time(standing.expires_at)}")
     return one_line(f"{standing.server}, for {standing.principal}: {'; '.join(facts)}")
 
 

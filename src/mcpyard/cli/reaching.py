@@ -1,6 +1,7 @@
 """The options that say which server a command talks to, and the client that they make."""
 
 import os
+import shutil
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +13,7 @@ from msgspec import Struct
 
 from mcpyard.auth.oauth.encryption import KEY_VARIABLE, Cipher
 from mcpyard.auth.owner import TOKEN_VARIABLE, owner_token
+from mcpyard.cli.arguments import refuse_a_bare_address
 from mcpyard.cli.terminal import json_option, verbose_option
 from mcpyard.client.client import Client
 from mcpyard.client.targets import resolve
@@ -72,6 +74,8 @@ class Reach(Struct):
     def client(self, **callbacks: Any) -> Client:
         home = Home.find()
         target: str | list[str] = self.server or f"{_hub_origin(home)}/mcp"
+        if self.server:
+            _refuse_a_slip(self.server)
         headers = dict(map(_header, self.headers))
         # The person typed this command themselves, so it gets their whole environment.
         ours = (TOKEN_VARIABLE, KEY_VARIABLE)
@@ -114,7 +118,15 @@ def _with_login(target: Target, url: str, home: Home) -> Target:
 
 def _names_config(target: str) -> bool:
     is_one_path = os.path.isfile(target) or not (" " in target or "://" in target)
-    return is_one_path and target.endswith((".json", ".jsonc"))
+    return is_one_path and target.endswith((".json", ".jsonc", ".toml"))
+
+
+def _refuse_a_slip(target: str) -> None:
+    """Either would be taken for a command, and fail in a way that misleads."""
+    refuse_a_bare_address(target)
+    is_script = target.endswith(".py") and not (" " in target or "://" in target)
+    if is_script and not (os.path.exists(target) or shutil.which(target)):
+        raise MCPError(f"There is no file {os.path.abspath(target)}.")
 
 
 def _hub_origin(home: Home) -> str:

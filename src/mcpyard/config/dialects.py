@@ -306,6 +306,10 @@ class Translation:
         except ConfigError as error:
             raise ConfigError(" ".join([error.message, *strays])) from None
         self.notes += strays
+        if entry.command and entry.headers:
+            self.notes.append('"headers" is for a "url", and is not used. A program takes "env".')
+        if entry.url and entry.args:
+            self.notes.append('"args" is for a "command", and is not used.')
         return entry
 
 

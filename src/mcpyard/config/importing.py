@@ -66,8 +66,11 @@ def is_the_hub(name: str, entry: ServerEntry, home: Home) -> bool:
 def why_it_cannot_start(key: str, entry: ServerEntry) -> str | None:
     """As far as that can be told without starting it."""
     try:
+        launch = Launch(None, key, entry, os.getcwd())
         if not entry.builtin:
-            Launch(None, key, entry, os.getcwd()).target()
+            launch.target()
+        if entry.oauth:
+            entry.oauth.expanded(launch.expand)
     except ConfigError as error:
         return error.message.removeprefix(f'server "{key}", ')
     return None

@@ -213,7 +213,10 @@ class Installation:
             with suppress(ConfigError):
                 if not entry.disabled:
                     launch.unconfined_target()
-            launch.sandbox()
+                    launch.sandbox()
+                    launch.roots()
+                    if entry.oauth:
+                        entry.oauth.expanded(launch.expand)
             inherited |= launch.inherited
         if names := ", ".join(sorted(inherited - {"HOME", "PATH", "USER"})):
             self._report.notes.append(
