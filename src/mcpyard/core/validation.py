@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from mcpyard.core.effort import effort, may_explode
+from mcpyard.core.references import targets_in
 
 if TYPE_CHECKING:
     from jsonschema_rs import ValidationError
@@ -35,7 +36,8 @@ class SchemaCheck:
             )
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             raise ValueError(str(error).partition("\n")[0]) from None
-        self._may_explode = may_explode(schema)
+        self._targets = targets_in(schema)
+        self._may_explode = may_explode(schema, self._targets)
         if self._repetition(None) > _MAX_TO_CHECK:
             raise ValueError("its references multiply beyond what can be checked")
 
@@ -44,7 +46,7 @@ class SchemaCheck:
         if not self._may_explode:
             return 0
         try:
-            visits, distinct = effort(self._schema, value)
+            visits, distinct = effort(self._schema, self._targets, value)
         except RecursionError:
             return math.inf
         return visits - _FAIR_REPEATS * distinct
