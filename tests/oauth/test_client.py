@@ -350,3 +350,17 @@ def test_none_of_this_is_loaded_until_it_is_used():
     code = "import sys; from mcpyard import Client, ClientGroup, Server; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True)
     assert not re.findall(r"mcpyard\.auth\.oauth|aiohttp|cryptography|joserfc", loaded)
+
+
+async def test_a_server_that_has_only_sse_and_turns_posts_away_first_gets_a_login(issuer, server):
+    class Reached(Exception):
+        pass
+
+    def on_login(link):
+        raise Reached
+
+    challenge = {"www-authenticate": f'Bearer resource_metadata="{server.metadata_url}"'}
+    server.pages["/mcp"] = lambda r: (405, {}) if r.method == "POST" else (401, {}, challenge)
+
+    with pytest.raises(Reached):
+        await Client(server.url, auth=OAuth(on_login=on_login)).__aenter__()

@@ -126,22 +126,6 @@ async def test_a_session_that_a_restart_lost_is_replaced_unnoticed(start_server)
             assert await anext(changes) == Change("resource", "kitchen://note")
 
 
-@pytest.fixture
-async def serve():
-    """Serves one aiohttp handler on loopback, and gives its origin."""
-    runners = []
-
-    async def start(handler):
-        runners.append(web.ServerRunner(web.Server(handler)))
-        await runners[-1].setup()
-        await web.TCPSite(runners[-1], "127.0.0.1", 0).start()
-        return f"http://127.0.0.1:{runners[-1].addresses[0][1]}"
-
-    yield start
-    for runner in runners:
-        await runner.cleanup()
-
-
 async def sessionless_old_server(request):
     if request.path == "/mcp":
         raise web.HTTPTemporaryRedirect("/mcp/")

@@ -3,6 +3,7 @@
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +14,7 @@ from mcpyard.core.call import Question
 from mcpyard.server.codecs import dump
 from mcpyard.wire import methods
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError, unknown_method
-from mcpyard.wire.fields import Fields, encode, plain
+from mcpyard.wire.fields import Fields, encode, plain, present
 from mcpyard.wire.types import ElicitRequest, ElicitResult, SamplingRequest, SamplingResult, Text
 
 T = TypeVar("T")
@@ -29,12 +30,24 @@ _MAX_PENDING_CALLBACKS = 1024
 
 
 def typed(fields: Any, kind: type[T]) -> T:
+    data = encode(fields)
     try:
-        return msgspec.json.decode(encode(fields), type=kind)
+        with suppress(msgspec.ValidationError):
+            return msgspec.json.decode(data, type=kind)
+        return msgspec.convert(_without_nulls(msgspec.json.decode(data)), kind)
     except msgspec.DecodeError as error:
         raise MCPError(
             f"The server sent an invalid {kind.__name__}: {error}.", INVALID_PARAMS
         ) from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Servers in many languages write null for a field that they mean to leave out."""
+    if not isinstance(value, dict):
+        return value
+    if isinstance(value.get("arguments"), list):  # A prompt's.
+        value["arguments"] = list(map(_without_nulls, value["arguments"]))
+    return present(**value)
 
 
 async def _settled(value: T | Awaitable[T]) -> T:
@@ -90,9 +103,13 @@ def _elicit_result(request: ElicitRequest, reply: object) -> ElicitResult:
         reply = ElicitResult("accept", content)
     if reply.action != "accept" or request.mode == "url":
         return ElicitResult(reply.action, meta=reply.meta)
-    properties = (request.requested_schema or {}).get("properties", {})
-    defaults = {name: p["default"] for name, p in properties.items() if _has_default(p)}
+    defaults = {name: p["default"] for name, p in form_fields(request).items() if _has_default(p)}
     return ElicitResult("accept", defaults | (reply.content or {}), meta=reply.meta)
+
+
+def form_fields(request: ElicitRequest) -> dict[str, Any]:
+    properties = (request.requested_schema or {}).get("properties")
+    return properties if isinstance(properties, dict) else {}
 
 
 def _has_default(schema: Any) -> bool:

@@ -15,7 +15,7 @@ from mcpyard.client.cache import Cache
 from mcpyard.client.redialing import Redialing
 from mcpyard.client.targets import AnyTarget, resolve
 from mcpyard.client.tasks import Task
-from mcpyard.client.watching import Changes
+from mcpyard.client.watching import Change, Changes
 from mcpyard.config.home import Home
 from mcpyard.core.background import Background, within
 from mcpyard.core.call import LOG_RANKS, Call, Caller, Emit, Question
@@ -248,12 +248,12 @@ class Client:
         return typed(result.get("completion"), types.Completion)
 
     @asynccontextmanager
-    async def watch(self, *uris: str) -> AsyncIterator[Changes]:
+    async def watch(self, *uris: str) -> AsyncIterator[AsyncIterator[Change]]:
         """Changes to these resources or, given none, to the lists. It outlives reconnections."""
         await self._server.connection()
         changes = Changes()
-        listen = self._listen(Interests(uris=uris) if uris else ALL_CHANGES, changes._receive)
-        listen.task.add_done_callback(lambda _: changes._end(listen.error))
+        listen = self._listen(Interests(uris=uris) if uris else ALL_CHANGES, changes.receive)
+        listen.task.add_done_callback(lambda _: changes.end(listen.error))
         try:
             try:
                 accepted = await within(self._timeout, listen.accepted())

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
+from mcpyard.config.launch import SECRET_NAME
 from mcpyard.core.call import Handler
 from mcpyard.era.inbound.service import Service
 from mcpyard.era.revisions import REVISIONS
 from mcpyard.server.server import Server
 from mcpyard.transport.dialing import Address, Command, Target, is_url
+from mcpyard.wire.headers import TOKEN
 
 AnyTarget = str | Path | Sequence[str] | Server | Handler
 
@@ -43,6 +45,7 @@ def resolve(
     if isinstance(target, str) and is_address:
         if not is_url(target):
             raise ValueError("A server's URL must be a valid http:// or https:// address.")
+        _check_headers(headers)
         secrets = tuple(value.rpartition(" ")[2] for value in headers.values())
         address = Address(target, dict(headers), transport)
         return Target(str(urlsplit(target).hostname), address, protocol, secrets=secrets)
@@ -54,7 +57,17 @@ def resolve(
         {k: str(v) for k, v in env.items()},
         None if cwd is None else str(cwd),
     )
-    return Target(os.path.basename(words[0]), command, protocol)
+    secrets = tuple(value for name, value in command.env.items() if SECRET_NAME.search(name))
+    return Target(os.path.basename(words[0]), command, protocol, secrets=secrets)
+
+
+def _check_headers(headers: Mapping[str, str]) -> None:
+    for name, value in headers.items():
+        if not (TOKEN.fullmatch(name) and value.replace("\t", "").isprintable()):
+            raise ValueError(
+                f"The header {name!r} cannot be sent. Its name must be one word, and its value one "
+                "line, without a line break at its end."
+            )
 
 
 @asynccontextmanager

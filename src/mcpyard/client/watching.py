@@ -31,7 +31,7 @@ class Changes:
         self._ended = False
         self._error: MCPError | None = None
 
-    def _receive(self, method: str, params: Fields) -> None:
+    def receive(self, method: str, params: Fields) -> None:
         if method == RESOURCE_UPDATED:
             change = Change("resource", field(params, "uri", str))
         elif method in CHANGE_FILTERS:
@@ -42,7 +42,7 @@ class Changes:
             self._unread[change] = None
             self._stirred.set()
 
-    def _end(self, error: MCPError | None) -> None:
+    def end(self, error: MCPError | None) -> None:
         self._ended, self._error = True, error
         self._stirred.set()
 

@@ -11,7 +11,6 @@ class Revision(Struct, frozen=True):
     audio: bool = False
     resource_links: bool = False
     structured_objects: bool = False  # `structuredContent`, if it is an object.
-    structured_values: bool = False  # `structuredContent` of any type.
     forms: bool = False
     rich_questions: bool = False  # URL elicitation, multiple choice, tools in sampling.
     primed_streams: bool = False  # Clients accept an empty event that only carries an id.
@@ -28,13 +27,7 @@ _JUNE = replace(
     forms=True,
 )
 NEWEST_WITH_SESSIONS = replace(_JUNE, name="2025-11-25", rich_questions=True, primed_streams=True)
-NEWEST = replace(
-    NEWEST_WITH_SESSIONS,
-    name="2026-07-28",
-    stateless=True,
-    structured_values=True,
-    primed_streams=False,
-)
+NEWEST = replace(NEWEST_WITH_SESSIONS, name="2026-07-28", stateless=True, primed_streams=False)
 
 REVISIONS = {r.name: r for r in (NEWEST, NEWEST_WITH_SESSIONS, _JUNE, _MARCH, _BASE)}
 STATELESS = {name: r for name, r in REVISIONS.items() if r.stateless}

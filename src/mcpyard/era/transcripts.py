@@ -26,7 +26,7 @@ _PROTOCOL_META = frozenset(
         words.PROGRESS_TOKEN,
     }
 )
-_PROTOCOL_PARAMS = frozenset({"_meta", "inputResponses", "requestState", "task"})
+_PROTOCOL_PARAMS = words.CONTINUATIONS | {"_meta"}
 _OF_ONE_LEG = frozenset({"_meta", "elicitationId", words.PROGRESS_TOKEN})
 _FOLLOW_UPS = methods.TASK_METHODS | {words.TASK_RESULT}
 _NOT_CALLS = (

@@ -26,6 +26,7 @@ ELICITATION_COMPLETE = "notifications/elicitation/complete"
 SESSION_ONLY_METHODS = frozenset(
     {INITIALIZE, PING, SET_LEVEL, SUBSCRIBE, UNSUBSCRIBE, TASK_RESULT, "tasks/list"}
 )
+CONTINUATIONS = frozenset({"task", "inputResponses", "requestState"})  # Keys in `params`.
 STATELESS_ONLY_FIELDS = ("resultType", "ttlMs", "cacheScope")
 
 OLD_RESOURCE_NOT_FOUND = -32002

@@ -12,7 +12,8 @@ from yarl import URL
 
 from mcpyard.search.embedding import Vectors
 from mcpyard.transport.dialing import is_url
-from mcpyard.transport.http.client_base import NETWORK_ERRORS, proxy_for
+from mcpyard.transport.http.client_base import NETWORK_ERRORS
+from mcpyard.transport.http.fence import proxy_for
 from mcpyard.wire.errors import ConfigError, MCPError
 
 _BATCH_SECONDS = 120

@@ -50,7 +50,7 @@ class Target(Struct, frozen=True):
 
 
 def masked(text: str, secrets: Iterable[str]) -> str:
-    for secret in secrets:
+    for secret in sorted(secrets, key=len, reverse=True):  # One may be part of another.
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "***")
     return text
@@ -108,7 +108,8 @@ async def _try_transports(
         try:
             return transport, await negotiation.connect(target.protocol, remembered)
         except HttpRefusal as refusal:
-            if refusal.status not in _NOT_STREAMABLE and not refusals:
+            # A server that has SSE alone turns the POST away, and asks for a token on the GET.
+            if refusal.status == 401 or not (refusals or refusal.status in _NOT_STREAMABLE):
                 raise
             refusals.append(refusal)
     raise refusals[0]

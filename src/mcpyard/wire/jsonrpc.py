@@ -202,6 +202,10 @@ def encode_result(request_id: RequestId, result: Fields) -> bytes:
 
 
 def error_object(error: MCPError) -> ErrorObject:
+    try:
+        encode(error.data)
+    except (TypeError, ValueError, RecursionError):  # The caller must be answered all the same.
+        return ErrorObject(error.code, error.message)
     return ErrorObject(error.code, error.message, error.data)
 
 

@@ -33,7 +33,7 @@ class Landing:
             self.answer.set_result(dict(query))
         return True
 
-    async def _greet(self, request: web.BaseRequest) -> web.Response:
+    async def greet(self, request: web.BaseRequest) -> web.Response:
         if not self.take(request.rel_url):
             text = "This is not the login that is being waited for. Open the newest link."
             return web.Response(status=400, text=text, headers=_HEADERS)
@@ -49,7 +49,7 @@ async def open_landing(required: str | None) -> AsyncIterator[Landing]:
         return
     with _bind(URL(required or _ANY_PORT)) as listening:
         landing = Landing(required or str(URL(_ANY_PORT).with_port(listening.getsockname()[1])))
-        runner = web.ServerRunner(web.Server(landing._greet, access_log=None), shutdown_timeout=1)
+        runner = web.ServerRunner(web.Server(landing.greet, access_log=None), shutdown_timeout=1)
         await runner.setup()
         try:
             await web.SockSite(runner, listening).start()

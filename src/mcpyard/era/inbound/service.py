@@ -1,5 +1,6 @@
 """What a transport is given to serve, and what it gives in return for sending."""
 
+import asyncio
 import logging
 from typing import Any, Protocol
 
@@ -116,7 +117,13 @@ def checked_level(level: Any) -> str:
     return level
 
 
-def as_error(error: Exception, method: str | None) -> MCPError:
+def is_given_up(failure: BaseException) -> bool:
+    """False for a handler that merely awaited something cancelled: its caller still waits."""
+    task = asyncio.current_task()
+    return isinstance(failure, asyncio.CancelledError) and (task is None or task.cancelling() > 0)
+
+
+def as_error(error: BaseException, method: str | None) -> MCPError:
     """What the client is told. The text of an unexpected exception stays in our log."""
     if isinstance(error, MCPError):
         return error

@@ -24,6 +24,7 @@ from mcpyard.era.inbound.service import (
     TappedOutlet,
     as_error,
     checked_level,
+    is_given_up,
     transcript_of,
 )
 from mcpyard.era.questions import pushed_params, upgrade_answer, usable_capabilities
@@ -92,15 +93,15 @@ class Session:
                 result = await self._forward(method, params, outlet)
                 result = downgrade_result(self.revision, method, result)
             response, failed = jsonrpc.encode_result(request_id, result), False
-        except Exception as failure:
+        except (Exception, asyncio.CancelledError) as failure:
+            if is_given_up(failure):
+                if transcript:
+                    transcript.cancel()
+                raise
             error = as_error(failure, method)
             if isinstance(error, ResourceNotFound):
                 error = MCPError(error.message, words.OLD_RESOURCE_NOT_FOUND, error.data)
             response, failed = jsonrpc.encode_error(request_id, error), True
-        except asyncio.CancelledError:
-            if transcript:
-                transcript.cancel()
-            raise
         if transcript:
             transcript.end(response, failed=failed)
         return response
@@ -216,7 +217,9 @@ class Session:
             meta = field(params, "_meta", dict, {})
             token = meta.pop(words.PROGRESS_TOKEN, None)
             del params["_meta"]
-        params.pop("task", None)  # We declare no tasks, so the request runs as an ordinary one.
+        if not words.CONTINUATIONS.isdisjoint(params):
+            # We declare no tasks, and a new server would take the rest for answers that we checked.
+            params = {key: value for key, value in params.items() if key not in words.CONTINUATIONS}
         emit = Notifier(outlet, token, self._log_level).emit
         call = Call(method, params, self.caller, meta or None, emit, self._log_level)
         call.transcript = transcript_of(outlet)

@@ -15,6 +15,7 @@ from mcpyard.era.inbound.service import (
     TappedOutlet,
     as_error,
     checked_level,
+    is_given_up,
     transcript_of,
 )
 from mcpyard.era.questions import asking_for_urls
@@ -78,7 +79,11 @@ async def respond(
             response = listen_ended(service, request_id)
         else:
             response = encode_result(request_id, _write_outcome(service, call, outcome))
-    except Exception as failure:
+    except (Exception, asyncio.CancelledError) as failure:
+        if is_given_up(failure):
+            if transcript:
+                transcript.cancel()
+            raise
         error = as_error(failure, request.method)
         if error.code in _FORBIDDEN_CODES:
             error = MCPError(f"{error.message} (code {error.code})", data=error.data)
@@ -86,10 +91,6 @@ async def respond(
         if transcript:
             transcript.end(response, failed=True)
         return response, _STATUSES.get(error.code, 200 if call else 400)
-    except asyncio.CancelledError:
-        if transcript:
-            transcript.cancel()
-        raise
     if transcript:
         transcript.end(response)
     return response, 200
@@ -124,6 +125,7 @@ def _read_call(
     if not isinstance(capabilities, dict):
         raise _lacks(words.CLIENT_CAPABILITIES, "an object")
     del params["_meta"]
+    params.pop("task", None)  # An old server would start one that nobody could follow.
     param_headers = None if headers is None else _check_headers(method, params, headers)
     if method in words.SESSION_ONLY_METHODS:
         raise MCPError(f"MCP {version} has no method {method}.", errors.METHOD_NOT_FOUND)

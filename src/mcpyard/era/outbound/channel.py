@@ -12,7 +12,7 @@ class HttpRefusal(ConnectionFailed):
     """The server answered with an HTTP status in place of a JSON-RPC response."""
 
     def __init__(self, message: str, status: int) -> None:
-        super().__init__(message, sent=status >= 500)
+        super().__init__(message, sent=not 400 <= status < 500)
         self.status = status
 
 

@@ -42,6 +42,7 @@ class Connection(ABC):
     def __init__(self, link: Link, introduction: Introduction) -> None:
         self.link = link
         self._introduction = introduction
+        self._heirs: dict[RequestId, RequestId] = {}  # By the token that outlives its own request.
 
     @abstractmethod
     async def __call__(self, call: Call) -> Outcome: ...
@@ -84,7 +85,8 @@ class Connection(ABC):
         self.link.drop(request)
 
     def _relay_progress(self, params: Fields, data: bytes) -> None:
-        if request := self.link.pending.get(id_in(params, PROGRESS_TOKEN)):
+        token = id_in(params, PROGRESS_TOKEN)
+        if request := self.link.pending.get(self._heirs.get(token, token)):
             del params[PROGRESS_TOKEN]
             request.transcribe("fromServer", data)
             request.renew()

@@ -25,13 +25,14 @@ from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId
 
 
 class OpenRequest(LiveCall):
-    __slots__ = ("deadline", "request_id")
+    __slots__ = ("deadline", "request_id", "timeout")
 
     request_id: int
+    timeout: float | None  # As it was at the start, whatever later rounds bring.
     deadline: float
 
     def renew(self) -> None:
-        timeout = self.call.timeout
+        timeout = self.timeout
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
 
     def transcribe(self, way: Way, data: bytes) -> None:
@@ -90,7 +91,7 @@ class Link:
         if len(data) > jsonrpc.MAX_MESSAGE_BYTES:
             raise jsonrpc.too_large(b"").error
         request = self.pending[request_id] = OpenRequest(call, lambda: self._cancel(request_id))
-        request.request_id = request_id
+        request.request_id, request.timeout = request_id, call.timeout
         request.renew()
         if request.deadline < self._alarm_time:
             self._set_alarm(request.deadline)
@@ -127,7 +128,7 @@ class Link:
             if request.open:
                 request.renew()  # It is the caller who is slow.
                 continue
-            silence = f"gave no answer or progress for {request.call.timeout:g} s"
+            silence = f"gave no answer or progress for {request.timeout:g} s"
             request.abandon(
                 CallTimeout(f"{self.name} {silence}; {request.call.method} was cancelled.")
             )

@@ -9,7 +9,7 @@ from mcpyard.core.questions import refusal
 from mcpyard.era.outbound.link import Link, OpenRequest
 from mcpyard.era.questions import downgrade_answer
 from mcpyard.era.revisions import Revision
-from mcpyard.wire.errors import METHOD_NOT_FOUND, MCPError
+from mcpyard.wire.errors import MCPError, unknown_method
 from mcpyard.wire.fields import Fields
 from mcpyard.wire.jsonrpc import RequestId, encode_error, encode_result
 from mcpyard.wire.methods import ELICIT, LIST_ROOTS, SAMPLE
@@ -38,7 +38,7 @@ class PushedQuestions:
     ) -> None:
         """Put the question to one of these calls, and send the server whatever comes of it."""
         if question.method not in (ELICIT, SAMPLE, LIST_ROOTS):
-            raise MCPError(f"Method not found: {question.method}", METHOD_NOT_FOUND)
+            raise unknown_method(question.method)
         request = _choose(question, calls)
         if isinstance(request, str):
             self._link.warn(f"{self._link.name}: {question.method} was declined, as {request}.")

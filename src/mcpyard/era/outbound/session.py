@@ -38,6 +38,7 @@ class SessionConnection(Connection):
         self._broadcast = Broadcast()
         self._watchers: Counter[str] = Counter()
         self._subscribed: dict[str, asyncio.Task[bool]] = {}
+        self._telling: dict[str, asyncio.Task[bool]] = {}  # The latest request about each URI.
         self._level: str | None = None  # The lowest that the server was told to send.
         self._level_change: asyncio.Task[None] | None = None
         self._task_tools: set[str] = set()  # Tools that run only as tasks.
@@ -169,18 +170,17 @@ class SessionConnection(Connection):
 
     async def _run_as_task(self, call: Call) -> Outcome:
         mute = replace(call, caller=replace(call.caller, capabilities={}))
-        created = await self._start(mute, call.params | {"task": {}}).wait() or {}
+        creation = self._start(mute, call.params | {"task": {}})
+        created = await creation.wait() or {}
         if "task" not in created:
             return created
         task = {"taskId": required(required(created, "task", dict), "taskId", str)}
         # The result blocks until the task ends, and its questions arrive in the meantime.
         request = self._start(replace(call, method=words.TASK_RESULT, timeout=None), task)
-        request.call = replace(call, timeout=None)
-        awaited = self._task_requests.items()
-        self._task_requests = {
-            key: number for key, number in awaited if number in self.link.pending
-        }
-        self._task_requests[task["taskId"]] = request.request_id
+        request.call, pending = call, self.link.pending
+        self._task_requests = {key: n for key, n in self._task_requests.items() if n in pending}
+        self._heirs = {token: n for token, n in self._heirs.items() if n in pending}
+        self._task_requests[task["taskId"]] = self._heirs[creation.request_id] = request.request_id
         return await self._parking.attend(request)
 
     def _announce_cancellation(self, request: OpenRequest) -> None:
@@ -210,8 +210,7 @@ class SessionConnection(Connection):
         try:
             for uri in uris:
                 if uri not in self._subscribed:
-                    subscribing = self._quietly(words.SUBSCRIBE, {"uri": uri})
-                    self._subscribed[uri] = self._background.spawn(subscribing)
+                    self._subscribed[uri] = self._tell_in_turn(words.SUBSCRIBE, uri)
             if attempts := [self._subscribed[uri] for uri in uris]:
                 await asyncio.wait(attempts)
             if self.link.ended.done():
@@ -224,7 +223,25 @@ class SessionConnection(Connection):
                 if self._watchers[uri] <= 0:
                     del self._watchers[uri], self._subscribed[uri]
                     if not self.link.ended.done():
-                        self._background.spawn(self._quietly(words.UNSUBSCRIBE, {"uri": uri}))
+                        self._tell_in_turn(words.UNSUBSCRIBE, uri)
+
+    def _tell_in_turn(self, method: str, uri: str) -> asyncio.Task[bool]:
+        """A server may take requests in any order, so those about one URI go one at a time."""
+        earlier = self._telling.get(uri)
+
+        async def tell() -> bool:
+            try:
+                if earlier:
+                    await asyncio.wait([earlier])
+                    if self._telling.get(uri) is not task:
+                        return False  # A later one overrules it.
+                return await self._quietly(method, {"uri": uri})
+            finally:
+                if self._telling.get(uri) is task:
+                    del self._telling[uri]
+
+        task = self._telling[uri] = self._background.spawn(tell())
+        return task
 
     def _expire(self) -> None:
         self._expired = True

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
-from mcpyard.client.answering import typed
+from mcpyard.client.answering import form_fields, typed
 from mcpyard.client.client import Client
 from mcpyard.core.call import Call, Question, Result
 from mcpyard.core.masking import MASK, is_secret_name
@@ -18,7 +18,7 @@ from mcpyard.monitor.replay.differences import Comparer, Difference
 from mcpyard.monitor.replay.trace_file import Trace, TracedCall
 from mcpyard.wire import methods
 from mcpyard.wire.errors import METHOD_NOT_FOUND, MCPError
-from mcpyard.wire.fields import Fields, encode, plain
+from mcpyard.wire.fields import Fields, encode, field, plain
 from mcpyard.wire.methods import ListKind
 from mcpyard.wire.types import ElicitRequest, ElicitResult, SamplingRequest, SamplingResult
 
@@ -108,7 +108,7 @@ class Checker:
     def on_elicit(self, request: ElicitRequest) -> ElicitResult:
         answer = self._recorded_answer(methods.ELICIT, plain(request))
         # The client would fill in defaults, and so send more than the recorded answer.
-        for schema in (request.requested_schema or {}).get("properties", {}).values():
+        for schema in form_fields(request).values():
             if isinstance(schema, dict):
                 schema.pop("default", None)
         return ElicitResult("decline") if answer is None else typed(answer, ElicitResult)
@@ -137,10 +137,10 @@ def _gist(question: TracedStep) -> Fields:
     """What every revision says alike."""
     params = question.params
     if question.method == methods.SAMPLE:
-        contents = [m.get("content") for m in params.get("messages", []) if isinstance(m, dict)]
+        contents = [m.get("content") for m in field(params, "messages", list[Fields], [])]
         blocks = [b for c in contents for b in (c if isinstance(c, list) else [c])]
         return {"sample": [block.get("text") for block in blocks if isinstance(block, dict)]}
-    fields = (params.get("requestedSchema") or {}).get("properties", {})
+    fields = form_fields(typed({"message": "", **params}, ElicitRequest))
     return {"message": params.get("message"), "fields": sorted(fields)}
 
 

@@ -12,8 +12,7 @@ from yarl import URL
 from mcpyard.core.background import Background
 from mcpyard.era.outbound.channel import Channel, HttpRefusal, Receiver
 from mcpyard.transport.authorizing import Authorizer, Challenge, LoginRequired
-from mcpyard.transport.http.fence import USER_AGENT, Fence, same_origin, shown
-from mcpyard.transport.http.fence import proxy_for as proxy_for
+from mcpyard.transport.http.fence import USER_AGENT, Fence, proxy_for, same_origin, shown
 from mcpyard.wire.errors import ConnectionFailed, MCPError
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, Message, decode, too_large
 from mcpyard.wire.sse import Event, EventParser
@@ -25,6 +24,7 @@ NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
 _MAX_REDIRECTS = 5
 _LARGE_BODY_BYTES = 1024 * 1024
 _CONNECT_SECONDS = 30
+_DELIVERY_SECONDS = 30.0  # For a message that no call waits on, and so has no other deadline.
 _IDLE_SECONDS = 4  # Node and uvicorn hang up after 5, and a request sent just then would be lost.
 _REASON_CHARACTERS = 400
 _MAX_RENEWALS = 2  # One for a token that has expired, and one for its scopes.
@@ -46,6 +46,7 @@ class HttpChannel(Channel):
         self.redact = redact
         self._authorizer = authorizer
         self._fence = Fence(self._url)
+        self._delivery_seconds = _DELIVERY_SECONDS
         self._background = Background()
         self._http: aiohttp.ClientSession | None = None
 

@@ -83,7 +83,7 @@ class Fence:
         connector.fence = self if is_own else None
         return connector
 
-    def _met(self, host: str) -> None:
+    def met(self, host: str) -> None:
         """A server that was once outside never counts as inside again."""
         self._zone = min(zone_of(host), self._zone or _ZONES[-1], key=_ZONES.index)
 
@@ -171,7 +171,7 @@ class _Watched(aiohttp.TCPConnector):
             if not peer:
                 connection.close()
                 raise aiohttp.ServerDisconnectedError
-            self.fence._met(peer[0])
+            self.fence.met(peer[0])
         return connection
 
 

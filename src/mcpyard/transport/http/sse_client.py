@@ -21,6 +21,7 @@ from mcpyard.wire.errors import ConnectionFailed, MCPError
 from mcpyard.wire.jsonrpc import RequestId, decode
 from mcpyard.wire.sse import Event, EventParser
 
+_POST_HEADERS = {"content-type": JSON}
 _ORDERING_SECONDS = 1.0
 
 
@@ -80,6 +81,10 @@ class SseChannel(HttpChannel):
             self._posting[request_id] = post
             post.add_done_callback(lambda _: self._posting.pop(request_id, None))
 
+    def drop(self, request_id: RequestId) -> None:
+        if post := self._posting.get(request_id):  # Some servers hold it until the call is done.
+            asyncio.get_running_loop().call_later(self._delivery_seconds, post.cancel)
+
     async def establish(self, version: str, initialized: bytes) -> None:
         await self._post(initialized, None, [])
 
@@ -89,8 +94,10 @@ class SseChannel(HttpChannel):
         if earlier:
             await asyncio.wait(earlier, timeout=_ORDERING_SECONDS)
         try:
-            posting = self._request("POST", {"content-type": JSON}, data, self._endpoint)
-            async with await posting as response:
+            async with (
+                asyncio.timeout(self._delivery_seconds if request_id is None else None),
+                await self._request("POST", _POST_HEADERS, data, self._endpoint) as response,
+            ):
                 body = await read_body(response)
                 if response.status >= 300:
                     raise self._refusal(response, body)

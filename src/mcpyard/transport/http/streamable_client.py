@@ -20,7 +20,7 @@ from mcpyard.transport.http.client_base import (
 )
 from mcpyard.wire import errors
 from mcpyard.wire.errors import ConnectionFailed, MCPError
-from mcpyard.wire.jsonrpc import Malformed, Message, RequestId, decode
+from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId, decode
 from mcpyard.wire.sse import EventParser
 
 log = logging.getLogger("mcpyard")
@@ -90,7 +90,10 @@ class StreamableChannel(HttpChannel):
 
     async def _notify(self, data: bytes) -> None:
         try:
-            async with await self._request("POST", _POST_HEADERS | self._session, data) as response:
+            async with (
+                asyncio.timeout(self._delivery_seconds),
+                await self._request("POST", _POST_HEADERS | self._session, data) as response,
+            ):
                 if response.status >= 400:
                     raise self._refusal(response, await read_body(response))
         except (MCPError, *NETWORK_ERRORS) as error:
@@ -157,9 +160,10 @@ class StreamableChannel(HttpChannel):
                 if event.name != "message":
                     continue
                 incoming = decode(event.data)
-                answered = False
                 if isinstance(incoming, Message) and incoming.method is None:
                     answered, incoming.id = True, request_id or incoming.id
+                else:
+                    answered = _answers(incoming, request_id)
                 self._receiver.received(incoming, request_id)
                 if answered and request_id in self._posts:
                     del self._posts[request_id]
@@ -223,3 +227,11 @@ class StreamableChannel(HttpChannel):
                     return  # It refuses the stream, and asking again would only use up tokens.
             opened.set()
             await asyncio.sleep(max(backoff(failures), parser.retry or 0))
+
+
+def _answers(incoming: Incoming, request_id: RequestId | None) -> bool:
+    """A response may come in a batch, or be unreadable."""
+    if isinstance(incoming, list):
+        return any(_answers(member, request_id) for member in incoming)
+    is_response = incoming.is_response if isinstance(incoming, Malformed) else not incoming.method
+    return is_response and incoming.request_id == request_id
