@@ -1,14 +1,12 @@
 """Chromium, and a tab of it that is used as a person would use it."""
 
 import json
-from contextlib import closing, contextmanager
-from http.client import HTTPConnection
+from contextlib import contextmanager
 from pathlib import Path
 
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.programs import PATIENCE, TOKEN, Hub
-from tests.support.wire import Http
 
 LAPTOP = {"width": 1280, "height": 800}
 PHONE = {"width": 375, "height": 720}
@@ -32,16 +30,6 @@ def chromium(program):
     expect.set_options(timeout=PATIENCE * 1000 / 2)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=_STAYING_LOCAL)
-
-
-def fill_traffic(hub, messages):
-    """Over one connection, which is much quicker."""
-    with Http(hub.url) as client, closing(HTTPConnection("127.0.0.1", hub.port)) as connection:
-        client.handshake(name="busy-client")
-        headers = client.headers | {"Content-Type": "application/json", "Accept": "*/*"}
-        for message in messages:
-            connection.request("POST", "/mcp", json.dumps(message).encode(), headers)
-            assert b'"result"' in connection.getresponse().read()
 
 
 class Tab:

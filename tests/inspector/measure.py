@@ -10,12 +10,14 @@ import sys
 import tempfile
 import threading
 import time
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
 
-from tests.inspector.browsing import LAPTOP, Tab, chromium, fill_traffic, hub_in
+from tests.inspector.browsing import LAPTOP, Tab, chromium, hub_in
 from tests.support.programs import ROOT, entry
-from tests.support.wire import request, tool
+from tests.support.wire import Http, request, tool
 
 TOOLS, EXCHANGES, ROUNDS, CALLS_A_SECOND = 1000, 10_000, 9, 200
 
@@ -62,6 +64,16 @@ def definition(number):
 def calls():
     for number in itertools.count():
         yield request("tools/call", tool(f"big__tool{number % TOOLS:04}", field0="x" * 100))
+
+
+def fill_traffic(hub, messages):
+    """Over one connection, which is much quicker."""
+    with Http(hub.url) as client, closing(HTTPConnection("127.0.0.1", hub.port)) as connection:
+        client.handshake(name="busy-client")
+        headers = client.headers | {"Content-Type": "application/json", "Accept": "*/*"}
+        for message in messages:
+            connection.request("POST", "/mcp", json.dumps(message).encode(), headers)
+            assert b'"result"' in connection.getresponse().read()
 
 
 def paced(stop):

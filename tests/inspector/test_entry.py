@@ -99,6 +99,8 @@ def test_the_page_says_when_the_hub_does_not_answer(tab):
     finally:
         tab.page.context.set_offline(False)
     tab.press("Try again")
+    expect(tab.main.get_by_role("alert")).to_have_count(0)
+    tab.go("servers")
     expect(tab.page.get_by_role("alert")).to_have_count(0)
     tab.errors[:] = [error for error in tab.errors if "DISCONNECTED" not in error]
 

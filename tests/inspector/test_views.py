@@ -11,7 +11,7 @@ from urllib.parse import quote
 from playwright.sync_api import expect
 
 from tests.agent.scripted import REPORT, Turn, call, together
-from tests.inspector.browsing import LAPTOP, PHONE, fill_traffic
+from tests.inspector.browsing import LAPTOP, PHONE
 from tests.inspector.conftest import MANY, MARKUP
 from tests.support.programs import KITCHEN, MCPYARD, PATIENCE, TOKEN
 from tests.support.registry import server_json
@@ -197,7 +197,7 @@ def test_the_overview_counts_by_server_and_tool(tab, editor):
 
 
 def test_a_run_grows_as_a_tree_with_tokens_and_time(tab, editor, models):
-    calls = together(call("kitchen__wait_for", event="served"), call("kitchen__fail"))
+    calls = together(call("kitchen__wait_for", event="served"), call("kitchen__add"))
     part = models.script(calls, Turn(MARKUP))
     tab.go("runs")
     tab.press("New run")
@@ -220,7 +220,7 @@ def test_a_run_grows_as_a_tree_with_tokens_and_time(tab, editor, models):
         "agent cook 220 tokens",
         "model main 110 tokens",
         "tool kitchen__wait_for",
-        "tool kitchen__fail error",
+        "tool kitchen__add error",
         "model main 110 tokens",
         "model main 110 tokens",
     ]
@@ -391,7 +391,10 @@ def test_long_lists_are_whole_but_draw_only_what_is_in_sight(tab, hub):
     expect(tab.rows.last).to_contain_text(f"tool{MANY - 1:04}")
     assert tab.rows.count() < 40
 
-    fill_traffic(hub, [request("ping")] * 10_000)
+    with Http(hub.url) as client:
+        client.handshake("2025-03-26")  # The one revision with batches, which are quicker.
+        for _ in range(100):
+            assert client.post([request("ping") for _ in range(100)]).json()
     tab.go("traffic")
     tab.see("of 10,000 exchanges")
     tab.page.get_by_role("listbox").press("End")
