@@ -364,3 +364,20 @@ async def test_a_server_that_has_only_sse_and_turns_posts_away_first_gets_a_logi
 
     with pytest.raises(Reached):
         await Client(server.url, auth=OAuth(on_login=on_login)).__aenter__()
+
+
+async def test_what_was_kept_under_one_login_is_not_shown_under_the_next(issuer, server):
+    serve = server.pages["/mcp"]
+
+    def lasting(request):
+        status, reply, *headers = serve(request)
+        if "result" in reply:
+            reply["result"] |= {"ttlMs": 3_600_000, "cacheScope": "private"}
+        return status, reply, *headers
+
+    server.pages["/mcp"] = lasting
+    async with Client(server.url, auth=person()) as client:
+        assert (await client.list_tools())[-1].name == "only_ana"
+        issuer.person = "bo"
+        await client.call_tool("write")
+        assert (await client.list_tools())[-1].name == "only_bo"

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from mcpyard import CallTimeout, Client, ConnectionFailed, MCPError
 from mcpyard.core.background import within
+from mcpyard.core.call import InputRequired, Question
 from mcpyard.transport.http import client_base
 from tests.support.programs import NEW, OLD, PATIENCE
 
@@ -283,3 +284,75 @@ def test_a_header_that_cannot_be_sent_is_named_without_its_value(headers):
     with pytest.raises(ValueError, match=r"header 'X.Key'") as failure:
         Client("http://127.0.0.1:1/mcp", headers=headers)
     assert "hunter2" not in str(failure.value)
+
+
+async def test_an_sse_session_that_the_server_forgot_is_replaced_though_its_stream_stays(serve):
+    streams = []
+
+    async def server(request):
+        if request.method == "GET":
+            streams.append(stream := web.StreamResponse(headers=STREAM))
+            await stream.prepare(request)
+            await stream.write(f"event: endpoint\ndata: /{len(streams)}\n\n".encode())
+            await Stall()()
+        message = await request.json()
+        if (request.path, message["method"]) == ("/1", "tools/call"):
+            return web.Response(status=404)
+        if "id" in message:
+            await streams[-1].write(event(id=message["id"], result={"protocolVersion": OLD} | DONE))
+        return web.Response(status=202)
+
+    async with Client(await serve(server), transport="sse") as client:
+        assert (await client.call_tool("work")).text == "done"
+
+
+async def test_a_server_that_is_busy_at_first_is_asked_for_its_stream_again(serve):
+    server, refusals, streaming = OldServer(), [429], asyncio.Event()
+
+    async def busy(request):
+        if request.method != "GET":
+            return await server(request)
+        if not refusals:
+            streaming.set()
+        return web.Response(status=refusals.pop() if refusals else 405)
+
+    async with Client(await serve(busy), protocol=OLD):
+        await within(PATIENCE, streaming.wait())
+
+
+async def test_questions_without_end_are_refused_before_any_is_put():
+    async def asking(call):
+        question = Question("elicitation/create", {"message": "Go?"})
+        return InputRequired({str(number): question for number in range(1025)})
+
+    asked = []
+    async with Client(handling(asking), on_elicit=asked.append) as client:
+        with pytest.raises(MCPError, match="limit of 1024"):
+            await client.call_tool("x")
+    assert asked == []
+
+
+@pytest.mark.parametrize("protocol", [OLD, NEW])
+async def test_closing_a_client_ends_a_call_that_waits_for_a_person(protocol):
+    async def asking(call):
+        return InputRequired({"go": Question("elicitation/create", {"message": "Go?"})})
+
+    async def pondering(request):
+        shown.set()
+        await Stall()()
+
+    shown = asyncio.Event()
+    async with Client(handling(asking), protocol=protocol, on_elicit=pondering) as client:
+        call = asyncio.create_task(client.call_tool("x"))
+        await shown.wait()
+
+    with pytest.raises(ConnectionFailed):
+        await within(PATIENCE, call)
+
+
+async def test_a_key_in_the_url_stays_out_of_a_refusal_that_quotes_it(serve):
+    async def quoting(request):
+        return web.Response(status=403, text=f"Bad key {request.query['api_key']}.")
+
+    with pytest.raises(ConnectionFailed, match=r"Bad key \*\*\*"):
+        await Client(await serve(quoting) + "/mcp?api_key=hunter2hunter2").__aenter__()

@@ -1,5 +1,6 @@
 """Putting a server's questions and notifications to the host's callbacks."""
 
+import asyncio
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Sequence
@@ -60,6 +61,7 @@ class Answering:
     ) -> None:
         self._on_elicit = on_elicit
         self._on_sample = on_sample
+        self._busy: set[asyncio.Task[Any]] = set()
         if isinstance(roots, str | Path):  # Taken letter by letter, a path would grant `/`.
             roots = [roots] if roots else []
         self.roots: list[Fields] = [
@@ -75,6 +77,20 @@ class Answering:
             self.capabilities["roots"] = {}
 
     async def __call__(self, question: Question) -> Fields:
+        task = asyncio.current_task()  # Each question has its own.
+        assert task is not None
+        self._busy.add(task)
+        try:
+            return await self._answer(question)
+        finally:
+            self._busy.discard(task)
+
+    def withdraw(self) -> None:
+        """Stop the callbacks that are still answering."""
+        for task in self._busy - {asyncio.current_task()}:
+            task.cancel()
+
+    async def _answer(self, question: Question) -> Fields:
         answer: Fields
         if question.method == methods.ELICIT and self._on_elicit:
             request = typed(question.params, ElicitRequest)

@@ -1,4 +1,4 @@
-"""Results kept for as long as their `ttlMs` allows. One client has one set of credentials."""
+"""Results kept for as long as their `ttlMs` allows."""
 
 import time
 from collections import OrderedDict
@@ -43,6 +43,11 @@ class Cache:
         for kind in LISTS.values():
             if kind.changed == notification:
                 self._drop((kind.method, ""))
+
+    def clear(self) -> None:
+        self.generation += 1
+        self._entries.clear()
+        self._size = 0
 
     def _drop(self, key: Key) -> None:
         if entry := self._entries.pop(key, None):

@@ -95,13 +95,13 @@ class Client:
         self._answer = answer = Answering(on_elicit, on_sample, roots)
         info = {"name": name, "version": version}
         introduction = Introduction(info, answer.capabilities, answer.roots or None)
-        cache = None if callable(target.place) else Home.find().era_cache
-        self._server = Redialing(target, introduction, cache, auth)
+        eras = None if callable(target.place) else Home.find().era_cache
+        self._cache = Cache()
+        self._server = Redialing(target, introduction, eras, auth, on_login=self._cache.clear)
         self._caller = Caller(capabilities=answer.capabilities, info=info)
         self._timeout = timeout
         self._on_log = on_log
         self._log_level = log_level if on_log else None
-        self._cache = Cache()
         self._standing: Subscription | None = None
         self._subscriptions: set[Subscription] = set()
         self._callbacks = Background()
@@ -124,7 +124,9 @@ class Client:
     async def close(self) -> None:
         """Safe from any task, in any order, and more than once. Calls in flight fail."""
         self._server.is_open = False
-        self._standing, self._cache = None, Cache()
+        self._standing = None
+        self._cache.clear()
+        self._answer.withdraw()
         await asyncio.gather(*(listen.close() for listen in list(self._subscriptions)))
         await self._server.close()
         await self._callbacks.join(_ACKNOWLEDGE_SECONDS)

@@ -26,7 +26,12 @@ T = TypeVar("T")
 
 class Redialing:
     def __init__(
-        self, target: Target, introduction: Introduction, cache: Path | None, auth: "OAuth | None"
+        self,
+        target: Target,
+        introduction: Introduction,
+        cache: Path | None,
+        auth: "OAuth | None",
+        on_login: Callable[[], None] = lambda: None,
     ) -> None:
         self._keeper: Keeper | None = None
         if auth:
@@ -39,6 +44,7 @@ class Redialing:
         self._target = target
         self._introduction = introduction
         self._cache = cache
+        self._on_login = on_login
         self._dialing: asyncio.Task[Connection | ConnectionFailed] | None = None
 
     async def open(self) -> None:
@@ -75,6 +81,7 @@ class Redialing:
                     raise
                 answered.add(demand.status)
                 await self._keeper.answer(demand)
+                self._on_login()
 
     async def _send(self, call: Call) -> Outcome:
         connection = await self.connection()

@@ -3,12 +3,12 @@
 import os
 import shlex
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Literal
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from mcpyard.config.launch import SECRET_NAME
 from mcpyard.core.call import Handler
@@ -46,9 +46,11 @@ def resolve(
         if not is_url(target):
             raise ValueError("A server's URL must be a valid http:// or https:// address.")
         _check_headers(headers)
+        parts = urlsplit(target)
         secrets = tuple(value.rpartition(" ")[2] for value in headers.values())
+        secrets += _secrets_among(parse_qsl(parts.query))
         address = Address(target, dict(headers), transport)
-        return Target(str(urlsplit(target).hostname), address, protocol, secrets=secrets)
+        return Target(str(parts.hostname), address, protocol, secrets=secrets)
     words = _words(target, cwd)
     if not words:
         raise ValueError("Name a server: a URL, a command, or a Server.")
@@ -57,8 +59,12 @@ def resolve(
         {k: str(v) for k, v in env.items()},
         None if cwd is None else str(cwd),
     )
-    secrets = tuple(value for name, value in command.env.items() if SECRET_NAME.search(name))
+    secrets = _secrets_among(command.env.items())
     return Target(os.path.basename(words[0]), command, protocol, secrets=secrets)
+
+
+def _secrets_among(pairs: Iterable[tuple[str, str]]) -> tuple[str, ...]:
+    return tuple(value for name, value in pairs if SECRET_NAME.search(name))
 
 
 def _check_headers(headers: Mapping[str, str]) -> None:

@@ -12,6 +12,7 @@ from mcpyard.wire.fields import Fields, field
 from mcpyard.wire.methods import ELICIT, LIST_ROOTS, SAMPLE
 
 MAX_ROUNDS = 100
+_MAX_AT_ONCE = 1024
 _PAUSE_WITHOUT_QUESTIONS = 0.05
 
 Answerer = Callable[[Question], Awaitable[Fields]]
@@ -82,6 +83,8 @@ async def _answer_round(asked: InputRequired, answer: Answerer) -> Answers:
 
 async def answer_all(questions: dict[str, Question], answer: Answerer, answers: Answers) -> None:
     """Fill `answers` as they come, so that those already given outlive a cancellation."""
+    if len(questions) > _MAX_AT_ONCE:
+        raise MCPError(f"The server's questions are over the limit of {_MAX_AT_ONCE} at once.")
 
     async def answer_one(key: str, question: Question) -> None:
         try:

@@ -7,7 +7,7 @@ from contextlib import suppress
 import aiohttp
 from yarl import URL
 
-from mcpyard.era.outbound.channel import Receiver
+from mcpyard.era.outbound.channel import HttpRefusal, Receiver
 from mcpyard.transport.http.client_base import (
     EVENT_STREAM,
     JSON,
@@ -105,3 +105,6 @@ class SseChannel(HttpChannel):
             if request_id is not None:
                 failure = error if isinstance(error, MCPError) else self._failure(error)
                 self._receiver.request_failed(request_id, failure)
+            if isinstance(error, HttpRefusal) and error.status == 404:
+                # A proxy can keep the stream open after the server behind it has restarted.
+                self._receiver.closed(ConnectionFailed(f"{self._name} has forgotten our session."))

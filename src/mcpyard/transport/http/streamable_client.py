@@ -28,6 +28,7 @@ log = logging.getLogger("mcpyard")
 _POST_HEADERS = {"content-type": JSON, "accept": f"{JSON}, {EVENT_STREAM}"}
 _MAX_RESUMPTIONS = 5
 _BRIEF_SECONDS = 1.0
+_PASSING = (408, 409, 429)  # Refusals that do not say that the server has no such stream.
 # Codes that show that the server read the request, and not merely its headers.
 _CONSIDERED = (
     errors.METHOD_NOT_FOUND,
@@ -216,7 +217,7 @@ class StreamableChannel(HttpChannel):
                         lasted = asyncio.get_running_loop().time() - began
                         if lasted > _BRIEF_SECONDS or parser.last_id != position:
                             failures = 1
-                    elif response.status < 500 and response.status != 409:
+                    elif response.status < 500 and response.status not in _PASSING:
                         body = await read_body(response)
                         if not ever_open or self._shows_expiry(response.status, body, session):
                             return
