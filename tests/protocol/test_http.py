@@ -1,12 +1,16 @@
 """Serving over HTTP, as seen on the wire."""
 
+import asyncio
+import gc
 import json
 import signal
 import socket
+import weakref
 from urllib.parse import urlsplit
 
 import pytest
 
+from mcpyard import Server
 from tests.support.programs import KITCHEN, NEW, OLD, TOKEN, Hub, Served, kitchen
 from tests.support.wire import (
     PREFIX,
@@ -258,3 +262,39 @@ def test_a_response_is_whole_before_its_connection_closes(served, ending):
 
     assert head.startswith(b"HTTP/1.1 404")
     assert "/mcp" in json.loads(body)["error"]["message"]
+
+
+async def test_a_slow_request_is_freed_without_the_garbage_collector():
+    server, watched, sent = Server("slow"), asyncio.Event(), []
+    bodies = [json.dumps(stateless("tools/call", tool("slow"))).encode()]
+
+    @server.tool
+    async def slow() -> str:
+        await watched.wait()
+        return "done"
+
+    async def receive():
+        if bodies:
+            return {"type": "http.request", "body": bodies.pop()}
+        watched.set()
+        await asyncio.Future()
+
+    async def send(event):
+        sent.append(event)
+
+    headers = {"host": "localhost", "content-type": "application/json"}
+    headers |= {"mcp-protocol-version": NEW, "mcp-method": "tools/call", "mcp-name": "slow"}
+    pairs = [(name.encode(), value.encode()) for name, value in headers.items()]
+    scope = {"type": "http", "method": "POST", "path": "/mcp", "headers": pairs}
+    app, freed = server.asgi(), asyncio.Event()
+    weakref.finalize(send, freed.set)
+    gc.disable()
+    try:
+        async with app.lifespan(), asyncio.timeout(30):
+            await app(scope, receive, send)
+            del send
+            await freed.wait()
+    finally:
+        gc.enable()
+
+    assert text_of(json.loads(sent[-1]["body"])) == "done"

@@ -112,6 +112,7 @@ class Reply:
         self._clock.ages.pop(self, None)
         if self._gone:
             self._gone.cancel()
+            self._gone = None  # Its traceback leads back here, and the cycle would hold the memory.
         if self._stream and self._writer:
             self._stream.end()
             self._writer.cancel()
