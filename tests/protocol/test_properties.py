@@ -110,9 +110,14 @@ def test_decoding_never_raises(noise, position):
         assert isinstance(jsonrpc.decode(data), Message | Malformed | list)
 
 
-@given(st.integers(190, 210), awkward_text, st.lists(st.booleans(), min_size=1, max_size=3))
-def test_the_depth_limit_counts_structure_and_not_text(depth, text, kinds):
-    value = text * 30
+@given(
+    st.integers(190, 210),
+    awkward_text,
+    st.lists(st.booleans(), min_size=1, max_size=3),
+    st.sampled_from([0, 100_000]),
+)
+def test_the_depth_limit_counts_structure_and_not_text(depth, text, kinds, padding):
+    value = text * 30 + "x" * padding
     for level in range(depth - 2):
         value = [text, value, []][: 2 + (level > 0)] if kinds[level % len(kinds)] else {text: value}
 

@@ -174,14 +174,24 @@ def too_large(head: bytes, tail: bytes = b"") -> Malformed:
     return salvage(MCPError(TOO_LARGE, INVALID_REQUEST), head, tail)
 
 
+_LONG_BYTES = 32 * 1024
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _QUOTED = re.compile(rb'"[^"]*"')
 
 
+def _count_to_limit(data: bytes, mark: bytes) -> int:
+    """`find` passes over a long text some thirty times as fast as `count`."""
+    found, at = 0, -1
+    while found <= MAX_DEPTH and (at := data.find(mark, at + 1)) >= 0:
+        found += 1
+    return found
+
+
 def too_deep(data: bytes) -> bool:
     """Measure nesting with byte operations alone, as the payload is never decoded."""
-    if data.count(b"{") + data.count(b"[") <= MAX_DEPTH:
+    count = bytes.count if len(data) < _LONG_BYTES else _count_to_limit
+    if count(data, b"{") + count(data, b"[") <= MAX_DEPTH:
         return False
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     structure = unescaped.translate(_STEPS, _NOT_STRUCTURE).replace(b'""', b"")

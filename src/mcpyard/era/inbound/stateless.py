@@ -161,6 +161,8 @@ def _check_headers(method: str, params: Fields, headers: Mapping[str, str]) -> d
         sent = headers.get(words.NAME_HEADER)
         if sent is None or unwrap("Mcp-Name", sent) != name:
             raise mismatch(f"Mcp-Name must mirror `params.{key}`")
+    if PARAM_PREFIX not in "".join(headers):  # As with nearly every call.
+        return {}
     return {name: value for name, value in headers.items() if name.startswith(PARAM_PREFIX)}
 
 
