@@ -28,6 +28,7 @@ UPSTREAMS = {
 }
 EXPECTED_ERRORS = ("was ended by signal", "is not running")
 CALL_SECONDS = 60
+WARMING_CALLS = 15_000  # Enough to fill the hub's capture, and all else that is bounded.
 
 
 class CountingClient(HttpClient):
@@ -99,7 +100,7 @@ async def at_rest(pid, url):
 
 async def soak(pid, url, options):
     await at_rest(pid, url)
-    await drive(url, options.clients, 2000, options.pace)  # Lets buffers reach their working size.
+    await drive(url, options.clients, WARMING_CALLS, options.pace)
     before, kills = await at_rest(pid, url), []
     killer = asyncio.create_task(kill_at_random(pid, kills))
     outcomes = await drive(url, options.clients, options.calls, options.pace)
