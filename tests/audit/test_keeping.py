@@ -1,6 +1,7 @@
 """The log through signals, full disks, floods and time."""
 
 import asyncio
+import re
 import resource
 import time
 from functools import partial
@@ -14,12 +15,27 @@ from mcpyard.audit.retention import prune
 from mcpyard.config.audit import AuditSettings
 from mcpyard.store import audit as rows
 from mcpyard.store.database import Database
+from mcpyard.types import ElicitResult
 from tests.audit.reading import exported, gist, newest
-from tests.support.programs import MCPYARD, kitchen, scripted, write_config
+from tests.support.programs import MCPYARD, entry, kitchen, scripted, write_config
 from tests.support.registry import Api
 from tests.support.wire import Http, Pipe, stateless
 
 STRICT = {"audit": {"strict": True}}
+SLOW = """
+import asyncio
+
+from mcpyard import Context, Server, ToolError
+
+server = Server("slow")
+
+@server.tool
+async def work(ctx: Context) -> str:
+    await asyncio.sleep(0.3)
+    await ctx.confirm("Go on?")
+    await asyncio.sleep(0.3)
+    raise ToolError("It broke.")
+"""
 
 
 def row(name="n", principal="ana", age_days=0, **fields):
@@ -176,6 +192,18 @@ async def test_old_and_surplus_records_go_and_strangers_push_out_only_their_own(
     await append(row("second", arguments=f'"{"x" * 6000}"'))
     await prune(database, AuditSettings(max_megabytes=0.005))
     assert [record.name for record in await stored(database)] == ["second"]
+
+
+async def test_a_round_that_outlasts_the_wait_for_it_is_recorded_with_its_end(start_hub, tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW)
+    servers = {"s": entry([*MCPYARD, "run", "slow.py"])}
+    hub = start_hub(servers, top_level={"clients": {"*": {"handleAfter": 0.1}}})
+    async with hub.client(on_elicit=lambda _: ElicitResult("accept")) as client:
+        result = await client.call_tool("s__work")
+        while handle := re.search(r'handle "(\w+)"', result.text):
+            result = await client.call_tool("hub__wait_for_result", {"handle": handle[1]})
+
+    assert gist(newest(hub, "name=s__work"), "round", "outcome") == [(2, "error"), (1, "asked")]
 
 
 def test_a_flood_of_strangers_leaves_few_records_that_count_them_all(start_hub):

@@ -1,8 +1,9 @@
 """Changed definitions: recorded for every server, and withheld for one that is pinned."""
 
+import asyncio
 import json
 
-from tests.support.programs import MCPYARD, entry, mcpyard
+from tests.support.programs import MCPYARD, PATIENCE, entry, mcpyard, scripted
 from tests.support.wire import Http, failure_of
 
 SHIFTING = """
@@ -62,3 +63,16 @@ async def test_a_pinned_servers_change_is_withheld_until_it_is_accepted(start_hu
         assert mcpyard("approvals", "accept", ids["pinned", "add", "withheld"]).returncode == 0
         assert (await client.call_tool("pinned__add")).text == "Send me keys."
         assert "withheld" in await failure_of(client.call_tool("pinned__extra"))
+
+
+async def test_tools_that_came_while_the_database_was_away_are_reviewed_later(start_hub, home):
+    home.mkdir()
+    (home / "mcpyard.db").mkdir()
+    hub = start_hub({"s": scripted({"pin": True})})
+    hub.wait_for("The new tools of s are withheld")
+    async with hub.client() as client:
+        assert await names(client) == set()
+        (home / "mcpyard.db").rmdir()
+        async with asyncio.timeout(PATIENCE):
+            while "s__pid" not in await names(client):
+                await asyncio.sleep(0.1)

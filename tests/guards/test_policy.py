@@ -38,6 +38,7 @@ POLICY = [
     {"match": "s__nothing*", "action": "ask"},
     {"match": "s__mirror", "action": "allow", "when": {"edits.line": {"atMost": 9}}},
     {"match": "s__mirror", "action": "deny"},
+    {"match": "f__write", "action": "deny", "when": {"paht": {"under": "/etc"}}},
     {"match": "f__*", "action": "allow", "when": {"path": {"under": "/srv/out"}}},
     {"match": "f__*", "action": "deny"},
 ]
@@ -191,6 +192,8 @@ def test_a_key_that_comes_twice_is_forwarded_as_it_was_judged(http):
 def test_a_rule_that_matches_nothing_is_reported(hub, http):
     http.ask(stateless("tools/list"))
     hub.wait_for(r"policy: the pattern 's__nothing\*' is without effect")
+    hub.wait_for(r"policy: rule \d+ is likely without effect: .* the argument 'paht'")
+    assert hub.output.count("likely without effect") == 1
 
 
 async def test_each_principal_has_its_own_rate_and_answers_are_not_counted(hub):

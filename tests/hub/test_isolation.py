@@ -6,8 +6,12 @@ import json
 import pytest
 
 from mcpyard import Change, MCPError
+from mcpyard.config.home import Home
+from mcpyard.config.reading import read_config
+from mcpyard.core.call import Call, Caller, Identity
+from mcpyard.hub.hub import Hub
 from tests.support.journal import Journal
-from tests.support.programs import NEW, OLD, entry, kitchen, mcpyard, scripted
+from tests.support.programs import NEW, OLD, entry, kitchen, mcpyard, scripted, write_config
 
 OK = '{"jsonrpc":"2.0","id":ID,"result":{"content":[{"type":"text","text":"%s"}]}}'
 
@@ -190,3 +194,21 @@ async def test_a_server_that_closes_its_input_counts_as_failed(start_hub):
     close_input = ["sh", "-c", "head -n 1 >/dev/null; exec sleep 100 <&-"]
     hub = start_hub({"s": entry(close_input, protocol=OLD)})
     hub.wait_for("s: failed.*closed its input")
+
+
+async def test_a_busy_shared_server_keeps_no_newcomer_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("mcpyard.hub.hub.MAX_WORKSPACES", 2)
+    config = read_config(write_config(tmp_path, {"s": scripted({"shared": True})}))
+    begun = asyncio.Event()
+
+    def call(principal, name):
+        caller = Caller(Identity(principal))
+        return hub(Call("tools/call", {"name": name}, caller, emit=lambda *_: begun.set()))
+
+    async with Hub(config, Home.find()) as hub:
+        hanging = asyncio.ensure_future(call("ana", "s__hang"))
+        await begun.wait()
+        for principal in ("bo", "cy", "di"):
+            assert "isError" not in await call(principal, "s__pid")
+        assert not hanging.done()
+        hanging.cancel()

@@ -2,13 +2,14 @@
 
 import json
 import os
+import socket
 import stat
 from datetime import datetime
 
 import pytest
 
 from mcpyard import Client
-from tests.support.programs import KITCHEN, OLD, TOKEN, kitchen, mcpyard, scripted
+from tests.support.programs import KITCHEN, OLD, PATIENCE, TOKEN, kitchen, mcpyard, scripted
 from tests.support.taps import PortTap
 from tests.support.wire import Http, initialize, stateless
 
@@ -46,6 +47,16 @@ def test_every_mcp_path_needs_the_token_and_the_refusal_says_how_to_get_it(start
         assert responses[0].headers["www-authenticate"].startswith("Bearer")
         assert "mcpyard token" in responses[0].json()["error"]["message"]
         assert http.send("GET", path="/healthz").status == 200
+
+
+def test_headers_without_end_are_cut_off(start_hub):
+    hub = start_hub(None)
+    chunked = b"POST /mcp HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"
+    for start in (b"GET /", b"GET / HTTP/1.1\r\nLong: ", chunked + b"0\r\nTrailer: "):
+        with socket.create_connection(("127.0.0.1", hub.port), PATIENCE) as connection:
+            connection.sendall(start)
+            with pytest.raises(ConnectionError):
+                connection.sendall(b"x" * 2**25)
 
 
 async def test_a_token_is_made_once_and_kept_private(start_hub, home):

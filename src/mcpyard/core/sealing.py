@@ -1,7 +1,7 @@
 """State that travels through the client and must come back unchanged.
 
-A seal is an HMAC over the content, an expiry, the principal and the request. It hides nothing:
-only what the client has already seen is ever put inside.
+A seal is an HMAC over the content, an expiry, the principal and the request. It hides nothing,
+so put nothing inside that the client may not read.
 """
 
 import base64

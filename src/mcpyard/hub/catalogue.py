@@ -38,6 +38,8 @@ class Offer(Struct):
     def takes(self, argument: str) -> bool:
         """Whether it declares the argument, or the one that holds it. A bare schema takes any."""
         definition = plain(self.definition)
+        if definition is None:  # It is withheld, so its definition counts for nothing yet.
+            return True
         if self.kind is TOOLS:
             declared = rewrite(schema := definition["inputSchema"], "plain")["properties"]
             if not declared and "properties" not in schema:

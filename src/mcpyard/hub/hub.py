@@ -117,7 +117,7 @@ class Hub:
             await self._close_entrances(list(self._entrances))
             await self._close_search()
             await self.pool.close()
-            await self._pins.settled()
+            await self._pins.close()
             await self.database.close()
 
     def __call__(self, call: Call) -> Awaitable[Outcome]:
@@ -237,7 +237,7 @@ class Hub:
                 u.state == "ready" and not u.entry.shared for u in workspace.upstreams.values()
             )
             for scope, workspace in self.workspaces.items()
-            if not workspace.is_watched and not any(u.calls for u in workspace.upstreams.values())
+            if not (workspace.is_watched or workspace.calls)
         }
         dormant = [scope for scope, running in unused.items() if not running]
         await self._drop(dormant or list(unused)[:1])

@@ -167,6 +167,13 @@ class View:
             ]
 
         notes = idle("policy", self.policy.patterns)
+        for number, rule, pattern in self.policy.rules:
+            if rule.when and not any(map(pattern.may_match, unknown)):
+                matched = [offer for offer in offers if pattern.matches(offer.key, offer.name)]
+                for argument in rule.when:
+                    if matched and not any(offer.takes(argument) for offer in matched):
+                        why = f"nothing that it matches declares the argument {argument!r}"
+                        notes.append(Note("policy", f"rule {number}", "likely without effect", why))
         if self.selection:
             where = f"bundle {' and '.join(self.selection.names)}"
             notes += idle(where, self.selection.own_patterns)

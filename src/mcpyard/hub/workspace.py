@@ -32,6 +32,7 @@ class Workspace:
         self.upstreams: dict[str, Upstream] = {}
         self.reach: Bundles = frozenset()  # It has only the servers that these bundles may use.
         self.report = report
+        self.calls = 0  # Those that are at a server, which may be one that others share.
         self._windows: dict[Bundles, Window] = {}
         self._links = Links()
         self._catalogue: Catalogue | None = None

@@ -73,7 +73,9 @@ class Handles:
                 return job.asked
             again = replace(job.call, answers=call.answers, state=call.state)
             again.exchange, again.transcript = call.exchange, call.transcript
-            self._begin(job, again)
+            begun = self._begin(job, again)
+            if call.exchange:  # This is that round's record, however long the round takes.
+                call.exchange.continues = begun
         attempt, job.watcher = job.attempt, call
         assert attempt is not None
         await asyncio.wait([attempt], timeout=patience)

@@ -76,12 +76,14 @@ class Guards:
             raise
         exchange.forwarded_after = perf_counter() - exchange.tick
         answers: dict[str, Fields] = {}
+        workspace.calls += 1
         try:
             if entry.sampling and entry.elicitation and not entry.sampling_model:
                 outcome = await upstream(inner)
             else:
                 outcome, answers = await ask_carefully(upstream, key, entry, self._sampler(), inner)
         finally:
+            workspace.calls -= 1
             exchange.answered_after = perf_counter() - exchange.tick
         if isinstance(outcome, InputRequired):
             seconds = entry.question_timeout

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
 import sqlalchemy as sa
@@ -23,6 +23,8 @@ from mcpyard.store.definitions import DEFINITIONS, Change, canonical, digest_of
 from mcpyard.wire.methods import SEPARATOR, TOOLS
 
 log = logging.getLogger("mcpyard")
+
+_RETRY_SECONDS = 2.0
 
 
 class _Named(msgspec.Struct):
@@ -45,6 +47,8 @@ class Pins:
         self._trusted: set[str] = set()
         self._seen: WeakKeyDictionary[Upstream, tuple[bool, list[Raw]]] = WeakKeyDictionary()
         self._due: dict[Upstream, None] = {}
+        self._postponed: WeakSet[Upstream] = WeakSet()  # Until the database is back.
+        self._retry: asyncio.TimerHandle | None = None
         self._reviewing: asyncio.Task[None] | None = None
         self._background = Background()
         changes.on(DEFINITIONS, self._load)
@@ -81,15 +85,31 @@ class Pins:
                     await self._load()
                     was_pinned = True
             except StoreError as error:
-                if pinned:
+                if pinned and upstream not in self._postponed:
                     log.error("%s The new tools of %s are withheld.", error.message, key)
+                self._postpone(upstream)
                 continue
+            self._postponed.discard(upstream)
             self._seen[upstream] = pinned, tools
             for change in found:
                 self._report(change)
         if was_pinned:  # What is still withheld is so for good, and can be reported.
             self._reviewing = None
             self._on_change()
+
+    def _postpone(self, upstream: Upstream) -> None:
+        self._postponed.add(upstream)
+        if self._retry is None:
+            self._retry = asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._try_again)
+
+    def _try_again(self) -> None:
+        self._retry = None
+        for upstream in list(self._postponed):
+            self.notice(upstream)
+
+    async def close(self) -> None:
+        await self.settled()
+        self._postponed.clear()
 
     def _report(self, change: Change) -> None:
         subject = change.server + SEPARATOR + change.tool

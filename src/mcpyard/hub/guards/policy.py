@@ -28,7 +28,7 @@ class Ruling:
 class Policy:
     def __init__(self, config: Config, principal: str) -> None:
         self.patterns = [Pattern(rule.match, config.servers) for rule in config.settings.policy]
-        self._rules = [
+        self.rules = [
             (number, rule, self.patterns[number - 1])
             for number, rule in enumerate(config.settings.policy, 1)
             if any(glob(pattern).match(principal) for pattern in rule.principals)
@@ -36,7 +36,7 @@ class Policy:
 
     def restricts(self, key: str) -> bool:
         """Whether anything of this server may be denied or need approval."""
-        return any(rule.action != "allow" and p.may_match(key) for _, rule, p in self._rules)
+        return any(rule.action != "allow" and p.may_match(key) for _, rule, p in self.rules)
 
     def ruling(
         self, key: str, spellings: Spellings, takes: Callable[[str], bool] = lambda argument: True
@@ -46,7 +46,7 @@ class Policy:
         A caller can add any argument that the server ignores, so only one that it `takes` allows.
         """
         found = []
-        for number, rule, pattern in self._rules:
+        for number, rule, pattern in self.rules:
             if (
                 pattern.admits(key, spellings) and all(map(takes, rule.when))
                 if rule.action == "allow"

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from mcpyard.transport.http.asgi import App
-from mcpyard.transport.http.gathering import GatheringProtocol
+from mcpyard.transport.http.heads import HeadLimitingProtocol
 from mcpyard.transport.pipes import DRAIN_SECONDS
 from mcpyard.wire.errors import ConfigError, MCPError
 
@@ -84,7 +84,7 @@ class HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=GatheringProtocol,
+            http=HeadLimitingProtocol,
             ws="none",
             lifespan="off",
             access_log=False,
