@@ -204,6 +204,16 @@ def test_an_approval_outlives_the_client_and_the_hub_and_is_only_for_that_call(s
     assert "has not run" in attempt(hub, a=1, b=2)
 
 
+def test_a_token_that_is_revoked_while_no_hub_runs_leaves_no_approval_to_the_next(start_hub):
+    top_level = {"policy": POLICY[1:2], "approvals": {"wait": 0}}
+    hub = start_hub({"s": scripted(tools=TOOLS)}, top_level=top_level)
+    with Http(hub.url, bearer(new_token(hub, "ana"))) as http:
+        assert "has not run" in text_of(http.ask(stateless("tools/call", tool("s__wipe"))))
+    hub.stop()
+    assert mcpyard("token", "revoke", "ana").returncode == 0
+    assert json.loads(mcpyard("approvals", "--json").stdout) == []
+
+
 def test_a_request_expires(start_hub):
     top_level = {"policy": POLICY[1:2], "approvals": {"wait": 1, "expiry": 0.5}}
     hub = start_hub({"s": scripted(tools=TOOLS)}, top_level=top_level)
