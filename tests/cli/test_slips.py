@@ -29,6 +29,8 @@ def run(*words):
         (["list", "-s", "localhost:3000/mcp"], "with http:// or https://"),
         (["list", "-s", "none.py"], "There is no file"),
         (["list", "-s", "none.toml"], "none.toml cannot be read"),
+        (["call", "tag", "names=a", "names=b"], "write names=ONE,TWO"),
+        (["bundle", "set", "b", "*", "--pinned", "a__b"], "goes with --search"),
         (["registry", "show", "a.b/c"], "mcpyard registry list"),
         (["registry", "disable", "c"], "mcpyard registry enabled"),
     ],

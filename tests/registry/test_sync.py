@@ -47,7 +47,8 @@ def test_only_changes_are_read_again_and_local_entries_are_safe(source, start_hu
     assert [second[key] for key in ("read", "added", "updated")] == [2, 1, 1]
     assert ours.listed() == ["b@1.0.0", "c@1.0.0", "ours@1.0.0"]
     assert counts(sync(source.origin, "--json")) == [0, 0, 0, 0]
-    assert "HTTP 401" in mcpyard("registry", "sync", source.origin).stderr
+    said = mcpyard("registry", "sync", source.url).stderr
+    assert all(words in said for words in ("HTTP 401", "--token-from", "leave out /mcp"))
 
 
 def test_an_interrupted_sync_goes_on_where_it_stood(source, cleanup):

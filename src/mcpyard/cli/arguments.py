@@ -21,6 +21,7 @@ def refuse_a_bare_address(target: str) -> None:
 
 def parse_arguments(words: Sequence[str], schema: dict[str, Any]) -> dict[str, Any]:
     arguments: dict[str, Any] = {}
+    named = set()
     for word in words:
         if word.lstrip().startswith("{"):
             arguments |= _json(word, dict[str, Any])
@@ -28,8 +29,12 @@ def parse_arguments(words: Sequence[str], schema: dict[str, Any]) -> dict[str, A
         name, equals, text = word.partition("=")
         if not equals or not name:
             raise click.UsageError(f"Write {word!r} as NAME=VALUE, NAME:=JSON or one JSON object.")
+        key = name.removesuffix(":")
+        if key in named:
+            raise click.UsageError(f"{key} is given twice. For a list, write {key}=ONE,TWO.")
+        named.add(key)
         if name.endswith(":"):
-            arguments[name[:-1]] = _json(text, Any)
+            arguments[key] = _json(text, Any)
         else:
             arguments[name] = from_text(text, schema.get("properties", {}).get(name, {}))
     return arguments

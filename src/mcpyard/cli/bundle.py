@@ -78,6 +78,8 @@ def set_(name: str, as_json: bool, **keys: Any) -> None:
     """
     if not (keys["include"] or keys["bundles"]):
         raise click.UsageError("Give a PATTERN, or --with another bundle.")
+    if keys["pinned"] and not keys["search"]:
+        raise click.UsageError("--pinned goes with --search. Without that, every tool is listed.")
     stored = at_desk(lambda desk: desk.bundles.put(name, converted(present(**keys), BundleEntry)))
     report(stored, as_json, [_line(stored)])
 

@@ -83,4 +83,6 @@ class Fetcher:
             said = f"It points to {location}."
         reason = " ".join(str(said or "That is not a registry's answer.").split())
         reason = reason.replace(self._token, "***") if self._token else reason
-        raise Refusal(f"{url} answered HTTP {response.status}. {reason[:400]}", response.status)
+        hint = " If that is a hub, leave out /mcp." * self._origin.endswith("/mcp")
+        message = f"{url} answered HTTP {response.status}. {reason[:400]}{hint}"
+        raise Refusal(message, response.status)

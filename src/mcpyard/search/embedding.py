@@ -60,7 +60,7 @@ async def open_embedder(settings: SearchSettings, report: Callable[[Progress], N
 def _load(folder: Path) -> Embedder:
     from mcpyard.search.local_model import LocalModel
 
-    return LocalModel(folder)
+    return LocalModel(folder.absolute())
 
 
 class _Variables(Launch):
