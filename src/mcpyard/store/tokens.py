@@ -14,6 +14,7 @@ from mcpyard.auth.named import Grant, digest_of, new_token
 from mcpyard.config.model import BundleName
 from mcpyard.core.call import OWNER, Identity
 from mcpyard.core.faults import Conflict, Invalid, NotFound
+from mcpyard.store.approvals import withdraw_all
 from mcpyard.store.changes import announce
 from mcpyard.store.clock import begin_writing, microseconds, moment
 from mcpyard.store.credentials import forget_principal
@@ -102,6 +103,7 @@ class Tokens:
             found = _find(connection, name)
             connection.execute(tokens.delete().filter_by(name=name))
             forget_principal(connection, name)  # Or the next token of this name would have them.
+            withdraw_all(connection, name)
             disown_runs(connection, name)
             announce(connection, TOKENS)
             return found
