@@ -41,6 +41,15 @@ async def test_a_toml_file_is_served(tmp_path):
         assert "a__pid" in [tool.name for tool in await client.list_tools()]
 
 
+def test_a_file_of_settings_alone_is_read_and_takes_a_first_server(run, home):
+    path = put(home / "mcp.json", {"registry": {"publicReads": True}})
+    assert read_config(path).settings.registry.public_reads
+    run("add", "a", "--", "b")
+    config = read_config(path)
+    assert list(config.servers) == ["a"]
+    assert config.settings.registry.public_reads
+
+
 def test_a_mistake_is_one_line_without_a_traceback(tmp_path):
     path = put(tmp_path / "mcp.json", {"mcpServers": {"git": {"command": "a", "args": "-v"}}})
     result = mcpyard("serve", "--stdio", path)

@@ -9,7 +9,7 @@ from mcpyard.config.checking import checked, keys_of, plain_spelling, unused
 from mcpyard.config.dialects import Unsupported
 from mcpyard.config.documents import Document
 from mcpyard.config.model import Config, Settings
-from mcpyard.config.sources import Found, Source, leads_back
+from mcpyard.config.sources import COMMENT_MARKS, Found, Source, leads_back
 from mcpyard.wire.errors import ConfigError
 
 _ALSO_THEIRS = ("agents", "auth", "models")  # In another client's file they mean something else.
@@ -83,7 +83,7 @@ def _settings(source: Source, warnings: list[str]) -> Settings:
                 fields[ours] = checked(value, known[ours], key)
             except ConfigError as error:
                 raise ConfigError(f"{path}{error.message}") from None
-        elif not (ours or source.client or key in expected or key.startswith(("//", "_", "$"))):
+        elif not (ours or source.client or key in expected or key.startswith(COMMENT_MARKS)):
             warnings.append(f"{path}: {unused(key, [*known, 'mcpServers'])}")
     try:
         return msgspec.convert(fields, Settings)

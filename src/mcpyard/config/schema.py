@@ -35,7 +35,6 @@ def generate() -> dict[str, Any]:
         "allowTrailingCommas": True,
         "type": "object",
         "properties": {"$schema": pointer, "mcpServers": servers, **settings},
-        "required": ["mcpServers"],
         "additionalProperties": False,
         "$defs": parts,
     }

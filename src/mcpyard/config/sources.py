@@ -9,12 +9,12 @@ from typing import Any
 from msgspec import Struct
 
 from mcpyard.config import clients
-from mcpyard.config.checking import refuse_guards, suggestion
+from mcpyard.config.checking import keys_of, refuse_guards, suggestion
 from mcpyard.config.clients import ClientApp
 from mcpyard.config.dialects import Translation
 from mcpyard.config.documents import Document
 from mcpyard.config.jsonc import Keys
-from mcpyard.config.model import ServerEntry
+from mcpyard.config.model import ServerEntry, Settings
 from mcpyard.wire.errors import ConfigError
 
 _SECTIONS = (
@@ -24,6 +24,7 @@ _SECTIONS = (
     ("mcp_servers",),
     ("mcp", "servers"),
 )
+COMMENT_MARKS = ("//", "_", "$")
 _HUB_COMMAND = re.compile(
     r"""(?:^|[\s/\\"'])mcpyard(?:\.exe|[@=\[]\S*)?["']?\s+(connect|serve)\b"""
 )
@@ -48,6 +49,8 @@ class Source:
         self.sections: list[Keys] = [k for k in _SECTIONS if document.get(*k) is not None]
         if not self.sections and _is_bare_map(document.data):
             self.sections = [()]
+        elif not (self.sections or self.client) and _is_settings_alone(document.data):
+            self.sections = [_SECTIONS[0]]
 
     def servers(self, *, refusing_guards: bool = True) -> list[Found]:
         """Raises ConfigError for a fault of the whole file."""
@@ -95,7 +98,7 @@ class Source:
         else:
             raise self._no_map(section[-1])
         for key, value in pairs:
-            if key.startswith(("//", "_", "$")) and isinstance(value, str):
+            if key.startswith(COMMENT_MARKS) and isinstance(value, str):
                 continue  # How people write a comment where JSON allows none.
             found = Found(key.encode(errors="backslashreplace").decode(), (*section, key))
             try:
@@ -162,6 +165,12 @@ def _is_bare_map(data: dict[str, Any]) -> bool:
     return bool(data) and all(
         isinstance(entry, dict) and not entry.keys().isdisjoint(launches) for entry in data.values()
     )
+
+
+def _is_settings_alone(data: dict[str, Any]) -> bool:
+    """A hub may have only agents, or take all its servers from the registry."""
+    keys = {key for key in data if not key.startswith(COMMENT_MARKS)}
+    return bool(keys) and keys <= keys_of(Settings).keys()
 
 
 def hub_subcommand(entry: ServerEntry) -> str | None:
