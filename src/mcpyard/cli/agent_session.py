@@ -15,7 +15,7 @@ from mcpyard.agent.hosting.dispatcher import Conversation, Dispatcher
 from mcpyard.agent.tree import Tree
 from mcpyard.cli.agent_steps import StepLog, footer
 from mcpyard.cli.asking import Person, read_line
-from mcpyard.cli.serve import _open_search
+from mcpyard.cli.serve import search_on_demand
 from mcpyard.cli.terminal import log_to_stderr, say
 from mcpyard.cli.visiting import errand
 from mcpyard.client.answering import Answering
@@ -56,7 +56,7 @@ async def _hosted(config: Path | None, name: str | None) -> AsyncIterator[AgentH
     settings = await asyncio.to_thread(source.read)
     if name is not None:
         usable_agent(settings, name)
-    hub = Hub(settings, home, on_state, lambda note: log.warning("%s", note), _open_search)
+    hub = Hub(settings, home, on_state, lambda note: log.warning("%s", note), search_on_demand)
     station = Station(hub, source, home)
     station.agents.takes_queue = False
     async with station.running(open_own=False):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from mcpyard.auth.oauth.encryption import KEY_VARIABLE
 from mcpyard.auth.owner import TOKEN_VARIABLE, owner_token
-from mcpyard.cli.reaching import _header, _names_config
+from mcpyard.cli.reaching import names_config, parse_header
 from mcpyard.cli.terminal import json_option, log_to_stderr, show, show_json, verbose_option
 from mcpyard.cli.visiting import errand
 from mcpyard.client.targets import resolve
@@ -65,7 +65,7 @@ def inspect(
         if not no_browser:  # Some browsers return only when they are closed.
             threading.Thread(target=webbrowser.open, args=[link], daemon=bool(target)).start()
 
-    home, is_file = Home.find(), target is not None and _names_config(target)
+    home, is_file = Home.find(), target is not None and names_config(target)
     if (headers or protocol) and (target is None or is_file):
         raise click.UsageError("--header and --protocol go with one server as the TARGET.")
     if target is None:
@@ -77,7 +77,7 @@ def inspect(
     if is_file:
         _serve(Path(target), home, target, port, offer)
         return
-    key, entry = _server_for(target, dict(map(_header, headers)), protocol)
+    key, entry = _server_for(target, dict(map(parse_header, headers)), protocol)
     with TemporaryDirectory(prefix="mcpyard-") as folder:
         file = Path(folder, "mcp.json")
         write_private(file, encode({"mcpServers": {key: entry}}))

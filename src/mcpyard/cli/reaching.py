@@ -76,11 +76,11 @@ class Reach(Struct):
         target: str | list[str] = self.server or f"{_hub_origin(home)}/mcp"
         if self.server:
             _refuse_a_slip(self.server)
-        headers = dict(map(_header, self.headers))
+        headers = dict(map(parse_header, self.headers))
         # The person typed this command themselves, so it gets their whole environment.
         ours = (TOKEN_VARIABLE, KEY_VARIABLE)
         env = {name: value for name, value in os.environ.items() if name not in ours}
-        if self.server and _names_config(self.server):
+        if self.server and names_config(self.server):
             read_config(Path(self.server))  # Its mistakes read better from here than from a child.
             target = [sys.executable, "-P", "-m", "mcpyard", "serve", "--stdio", self.server]
             env[KEY_VARIABLE] = os.environ.get(KEY_VARIABLE, "")
@@ -116,7 +116,7 @@ def _with_login(target: Target, url: str, home: Home) -> Target:
     return attached(target, options, partial(login_advice, url, OWNER.principal, None))
 
 
-def _names_config(target: str) -> bool:
+def names_config(target: str) -> bool:
     is_one_path = os.path.isfile(target) or not (" " in target or "://" in target)
     return is_one_path and target.endswith((".json", ".jsonc", ".toml"))
 
@@ -144,7 +144,7 @@ def _is_own_hub(url: str, home: Home) -> bool:
     )
 
 
-def _header(text: str) -> tuple[str, str]:
+def parse_header(text: str) -> tuple[str, str]:
     name, colon, value = text.partition(":")
     if not (colon and TOKEN.fullmatch(name.strip()) and value.isprintable()):
         raise click.BadParameter("write it as 'Name: value'.", param_hint="--header")

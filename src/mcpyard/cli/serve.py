@@ -121,7 +121,7 @@ def _origin(url: str) -> str:
 
 def assemble(source: Source, home: Home) -> Station:
     hub = Hub(
-        source.read(), home, _StateReport(), lambda note: log.warning("%s", note), _open_search
+        source.read(), home, _StateReport(), lambda note: log.warning("%s", note), search_on_demand
     )
     return Station(hub, source, home)
 
@@ -158,7 +158,7 @@ def serve_http(
         loop.run(run_on_http(station, site, greet))
 
 
-def _open_search(settings: SearchSettings, home: Home) -> ToolSearch:
+def search_on_demand(settings: SearchSettings, home: Home) -> ToolSearch:
     from mcpyard.search.engine import open_search
 
     return open_search(settings, home)
