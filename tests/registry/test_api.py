@@ -133,6 +133,8 @@ def test_a_faulty_document_is_refused_by_its_field(api, change, field):
         ("GET", "/api/nothing", None, {}, 404),
         ("DELETE", "/v0.1/servers", None, {}, 405),
         ("GET", "/v0.1/servers", None, {"Authorization": None}, 401),
+        ("GET", "/api/servers/nobody/stderr", None, {}, 404),
+        ("POST", "/api/try", b'{"method": "initialize"}', {}, 400),
         ("GET", "/api/servers", None, {"Origin": "https://page.example"}, 403),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -58,7 +58,7 @@ class Problem(Struct, omit_defaults=True):
 
 class Route:
     """The function takes the path's parameters by name, and perhaps a typed `query` or `body`, and
-    the `caller`. One that is an async generator gives a stream of JSON Lines.
+    the `caller`. One that yields, or returns an async iterator, gives a stream of JSON Lines.
     """
 
     def __init__(
@@ -70,7 +70,7 @@ class Route:
         self.function = function
         self.is_change = verb != "GET" if is_change is None else is_change
         self.hints = typing.get_type_hints(function)
-        self.streams = inspect.isasyncgenfunction(function)
+        self.streams = typing.get_origin(self.hints["return"]) is AsyncIterator
         if self.streams:
             self.hints["return"] = typing.get_args(self.hints["return"])[0]
 
@@ -84,10 +84,12 @@ class Route:
             async with self._audited(station, request, arguments):
                 if unfit:
                     raise unfit
+                if inspect.isawaitable(answer := self.function(**arguments)):
+                    answer = await answer
                 if self.streams:
-                    lines = _lines(self.function(**arguments), station.stopping)
+                    lines = _lines(answer, station.stopping)
                     return StreamingResponse(lines, 200, _HEADERS, _JSON_LINES)
-                return _json(await self.function(**arguments))
+                return _json(answer)
         except MCPError as error:
             status = next(
                 (code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400

@@ -41,8 +41,8 @@ def agent_routes(station: Station) -> list[Route]:
 
     async def follow_run(id: str) -> AsyncIterator[Run]:
         """Get the tree now and after each change, until the run ends."""
-        async for run in runs.follow(id):
-            yield run
+        await runs.get(id)  # An unknown run is refused while the status can still say so.
+        return runs.follow(id)
 
     async def cancel_run(id: str) -> Run:
         """Cancel a run, with its calls in flight and its delegates."""

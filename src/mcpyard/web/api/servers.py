@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncIterator
 from typing import Any
 
 from msgspec import Struct
@@ -73,12 +73,14 @@ def server_routes(station: Station) -> list[Route]:
         entry_of(key)
         return _report(hub, key)
 
-    async def follow_stderr(key: str) -> AsyncGenerator[list[StderrLine], None]:
+    def masked(lines: list[StderrLine]) -> list[StderrLine]:
+        masker = station.monitor.masker()
+        return [replace(line, text=masker.text(line.text)) for line in lines]
+
+    async def follow_stderr(key: str) -> AsyncIterator[list[StderrLine]]:
         """A server's last lines on stderr, and then new ones as they come."""
         entry_of(key)
-        async for lines in station.page.stderr.follow(key):
-            masker = station.monitor.masker()
-            yield [replace(line, text=masker.text(line.text)) for line in lines]
+        return (masked(lines) async for lines in station.page.stderr.follow(key))
 
     async def restart_server(key: str) -> list[ServerStatus]:
         """Restart each running instance, or start one. Its calls in flight fail."""

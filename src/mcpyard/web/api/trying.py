@@ -3,8 +3,7 @@
 Each request enters the hub as a client's does, so policy, approval and audit all apply.
 """
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct
@@ -83,16 +82,14 @@ def trying_routes(station: Station) -> list[Route]:
         client = as_client(caller, query.bundle)
         return Offers(*[await offered(kind, client) for kind in LISTS.values()])
 
-    async def try_request(caller: Identity, body: TrialRequest) -> AsyncGenerator[Happening, None]:
+    async def try_request(caller: Identity, body: TrialRequest) -> AsyncIterator[Happening]:
         """Make a request, and follow it to its result. Closing the connection cancels it."""
         if body.method in SESSION_ONLY_METHODS:
             raise Invalid("method", f"{body.method} belongs to a session, and this has none.")
         meta = field(body.params, "_meta", dict)
         params: dict[str, Raw] = {k: as_raw(v) for k, v in body.params.items() if k != "_meta"}
         call = Call(body.method, params, as_client(caller, body.bundle), meta, log_level="debug")
-        async with aclosing(Trial(hub, call, questions).happenings()) as happenings:
-            async for happening in happenings:
-                yield happening
+        return Trial(hub, call, questions).happenings()
 
     async def answer_question(caller: Identity, question: str, body: TrialAnswer) -> None:
         """Answer a question that a request of yours is waiting on."""
