@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# Or, where PYTHONDONTWRITEBYTECODE is set, each program that is started compiles the source anew.
+COMPILE := @$(BIN)/python -m compileall -q src
 
 .PHONY: run test lint peers bench
 
@@ -10,6 +12,7 @@ run: $(VENV)/installed
 	@$(BIN)/mcpyard serve $(ARGS)
 
 test: $(VENV)/installed-dev
+	$(COMPILE)
 	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/installed-dev
@@ -25,6 +28,7 @@ peers:
 
 bench: $(VENV)/installed
 	PYTHON=$(PYTHON) tests/peers/install
+	$(COMPILE)
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 $(BIN)/python:

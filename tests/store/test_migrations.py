@@ -58,3 +58,11 @@ async def test_hubs_of_a_later_version_that_start_together_migrate_once(
     assert await asyncio.gather(*(hub.run(read) for hub in hubs)) == 4 * [(written, 7)]
     for hub in hubs:
         await hub.close()
+
+
+def test_the_index_of_strangers_leaves_out_other_records(each_database, home):
+    def condition(connection):
+        (index,) = sa.inspect(connection).get_indexes("audit_records")
+        return str(index["dialect_options"][f"{connection.dialect.name}_where"])
+
+    assert "principal" in Database.once(home / "mcpyard.db", condition)

@@ -1,5 +1,7 @@
 """The `mcpyard` command. Each subcommand is imported only when it runs."""
 
+import atexit
+import gc
 import os
 from importlib import import_module
 from typing import Any
@@ -78,5 +80,8 @@ def _refuse_a_lost_directory() -> None:
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(VERSION, prog_name="mcpyard")
-def main() -> None:
+@click.pass_context
+def main(ctx: click.Context) -> None:
     """All your MCP servers behind one endpoint, for any client."""
+    if ctx.invoked_subcommand != "run":  # A user's objects may count on their finalizers.
+        atexit.register(gc.freeze)  # The collections at exit are a fifth of a command's time.

@@ -1,10 +1,10 @@
 """The audit log."""
 
-from sqlalchemy import BigInteger, Column, Index, Integer, String, Table, text
+from sqlalchemy import BigInteger, Column, Connection, Index, Integer, String, Table, event, text
 
 from mcpyard.store.tables.base import metadata
 
-_STRANGER = text("principal = ''")
+_strangers = Index("audit_strangers", "seq")
 
 # What does not apply is empty and not null, which SQLite's driver is several times slower to bind.
 audit_records = Table(
@@ -28,8 +28,15 @@ audit_records = Table(
     Column(
         "seq", BigInteger().with_variant(Integer, "sqlite"), primary_key=True, autoincrement=False
     ),
-    Index("audit_strangers", "seq", sqlite_where=_STRANGER, postgresql_where=_STRANGER),
+    _strangers,
 )
+
+
+@event.listens_for(audit_records, "before_create")
+def _index_only_strangers(table: Table, connection: Connection, **_: object) -> None:
+    """To name PostgreSQL's option at once would load its dialect, at every start of every hub."""
+    _strangers.dialect_options[connection.dialect.name]["where"] = text("principal = ''")
+
 
 # One row. Writers hold it until they commit, so records become visible in the order of `seq`.
 audit_head = Table(
