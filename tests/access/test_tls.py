@@ -16,6 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 
+from mcpyard.transport.http.listener import origin_of
 from mcpyard.transport.http.tls import Certificate
 from mcpyard.wire.errors import ConfigError
 from tests.access.conftest import ECHO, LISTEN, hub_in
@@ -96,6 +97,14 @@ def test_run_serves_tls_from_one_file_as_windows_would_save_it(tmp_path, cleanup
     cleanup.callback(served.stop)
     with Https(int(served.wait_for(r"https://127.0.0.1:(\d+)/mcp")[1]), certificate, {}) as https:
         assert text_of(https.ask(stateless("tools/call", tool("echo", text="hi")))) == "hi"
+
+
+def test_an_address_is_announced_if_the_certificate_names_it(tmp_path):
+    certify(tmp_path, *(x509.IPAddress(ip_address(own)) for own in ("127.0.0.1", "::1")))
+    certificate = Certificate(tmp_path / "cert.pem", tmp_path / "key.pem")
+    for bound, host in [("127.0.0.1", "127.0.0.1"), ("::1", "[::1]"), ("::", NAME), ("::2", NAME)]:
+        listening = mock.Mock(**{"getsockname.return_value": (bound, 7337)})
+        assert origin_of(listening, certificate) == f"https://{host}:7337"
 
 
 def test_files_that_will_not_do_are_explained(tmp_path):

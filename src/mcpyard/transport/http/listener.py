@@ -52,8 +52,8 @@ def certificate_in(chain: str | Path | None, key: str | Path | None) -> "Certifi
 def origin_of(listening: socket.socket, certificate: "Certificate | None" = None) -> str:
     """The address by which this machine reaches the socket or, with TLS, one that will verify."""
     bound, port = listening.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(bound, bound)  # noqa: S104
-    host = f"[{host}]" if ":" in host else host
+    bound = f"[{bound}]" if ":" in bound else bound
+    host = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(bound, bound)  # noqa: S104
     if certificate is None:
         return f"http://{host}:{port}"
     if certificate.names and bound not in certificate.names:
