@@ -14,6 +14,7 @@ import msgspec
 from joserfc.errors import JoseError, SecurityWarning
 from joserfc.jwk import JWKRegistry, Key
 
+from mcpyard.auth.issuers import metadata_places
 from mcpyard.core.background import Background
 from mcpyard.transport.http.asgi import Refused
 from mcpyard.transport.http.fence import Fence
@@ -80,14 +81,8 @@ class IssuerKeys:
 
     async def _discover(self, fence: Fence) -> str:
         url = urlsplit(self._issuer)
-        origin, path = f"{url.scheme}://{url.netloc}", url.path.rstrip("/")
-        places = [
-            f"{origin}/.well-known/oauth-authorization-server{path}",
-            f"{origin}/.well-known/openid-configuration{path}",
-            f"{origin}{path}/.well-known/openid-configuration",
-        ]
         fault = 'It publishes no metadata with a "jwks_uri". Give the address of its keys.'
-        for place in dict.fromkeys(places):
+        for place in metadata_places(f"{url.scheme}://{url.netloc}", url.path.rstrip("/")):
             metadata = await _document(fence, place)
             if isinstance(found := metadata.get("jwks_uri"), str):
                 if metadata.get("issuer") == self._issuer:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 from yarl import URL
 
+from mcpyard.auth.issuers import metadata_places
 from mcpyard.auth.oauth.records import Authority, Metadata
 from mcpyard.transport.authorizing import Challenge
 from mcpyard.transport.http.fence import Fence, OutOfBounds, same_origin, shown
@@ -63,13 +64,7 @@ async def discover(url: str, challenge: Challenge, pinned: str | None) -> Author
 
 async def _issuer(fence: Fence, name: str, *, is_stated: bool) -> Metadata | None:
     url = fence.checked(name)
-    origin, path = url.origin(), _path(url)
-    places = [
-        f"{origin}/.well-known/oauth-authorization-server{path}",
-        f"{origin}/.well-known/openid-configuration{path}",
-        f"{origin}{path}/.well-known/openid-configuration",
-    ]
-    metadata = await _first(fence, places, Metadata)
+    metadata = await _first(fence, metadata_places(str(url.origin()), _path(url)), Metadata)
     if metadata is None and is_stated:
         raise MCPError(f"The issuer {shown(url)} publishes no metadata that can be used.")
     # Nobody spelled an issuer that we derived from the server's origin, so a slash may end it.
