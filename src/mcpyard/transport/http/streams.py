@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from contextlib import suppress
 
-from mcpyard.transport.http.asgi import Headers, Request
+from mcpyard.transport.http.asgi import Request
 from mcpyard.wire import sse
 
 KEEP_ALIVE_SECONDS = 15.0
@@ -84,19 +84,13 @@ class EventStream:
         self.unread_bytes = 0
         return frames
 
-    async def write_to(
-        self, request: Request, gone: asyncio.Future[None], headers: Headers = ()
-    ) -> None:
+    async def write_to(self, request: Request, gone: asyncio.Future[None]) -> None:
         """Write until the stream ends, the client is `gone`, or a newer reader takes over."""
         loop = asyncio.get_running_loop()
         me = self._reader = object()
         self._notify()
         gone.add_done_callback(lambda _: self._notify())
-        start = {
-            "type": "http.response.start",
-            "status": 200,
-            "headers": [*_STREAM_HEADERS, *headers],
-        }
+        start = {"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]}
         try:
             with suppress(OSError):  # How some ASGI servers report a client that has left.
                 await request.send(start)
@@ -117,9 +111,9 @@ class EventStream:
             if self._reader is me:
                 self._reader = None
 
-    async def serve(self, request: Request, headers: Headers = ()) -> None:
+    async def serve(self, request: Request) -> None:
         gone = asyncio.ensure_future(request.disconnected())
         try:
-            await self.write_to(request, gone, headers)
+            await self.write_to(request, gone)
         finally:
             gone.cancel()
