@@ -69,6 +69,7 @@ def office(tmp_path_factory, models, outside):
             "clerk": clerk | {"description": "Keeps the books."},
             "single": clerk | {"concurrency": 1},
             "poet": clerk | {"sampling": "allow"},
+            "reader": clerk | {"resources": ["ledger://rules"]},
             "finder": clerk | {"bundle": "found"},
             "lead": {"model": "main", "bundle": "team", "maxDepth": 2, "maxSteps": 12},
             "deputy": {"model": "main", "bundle": "team", "concurrency": 1},

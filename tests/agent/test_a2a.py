@@ -58,6 +58,14 @@ async def test_the_sdks_client_completes_a_task_and_goes_on_in_its_context(conne
         assert [page.tasks[0].id for page in (first, second)] == [later.id, task.id]
 
 
+async def test_an_agents_resources_come_with_every_task_of_a_context(connect, models):
+    async with connect("reader") as client:
+        task = await send(client, "Read on.")
+        await send(client, "And further.", context_id=task.context_id)
+    for prompt in ("Read on.", "And further."):
+        assert "".join(models.asked(prompt)[0].prompts).count("Every entry is made once.") == 1
+
+
 async def test_a_task_is_streamed_to_its_end(connect, models):
     async with connect(streaming=True) as client:
         first, *_, answer, end = await events(client, "Hello.")

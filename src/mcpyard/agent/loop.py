@@ -108,10 +108,12 @@ class Loop:
         node = self._node
         if (first := node.recall("1", _Turn)) and first.opening:
             return first.opening
+        # A chat's history holds the resources already. An A2A context's has only jobs and answers.
+        is_attached = self._history and not node.job.context
         return await mentions.opening(
             self._toolbox,
             node.run.prompt,
-            () if self._history else node.entry.resources,
+            () if is_attached else node.entry.resources,
             partial(self._answer, "A server"),
             is_typed=node.job.is_typed,
         )
