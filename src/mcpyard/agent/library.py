@@ -11,6 +11,7 @@ import msgspec
 
 from mcpyard.agent import delegation, mentions
 from mcpyard.agent.loop import Loop, capabilities
+from mcpyard.agent.models.api import OnText
 from mcpyard.agent.toolbox import Toolbox
 from mcpyard.agent.tree import Node, Tree
 from mcpyard.client import targets
@@ -34,7 +35,6 @@ from mcpyard.wire.types import SamplingMessage, Tool
 
 INFO = {"name": "mcpyard-agent", "version": VERSION}
 
-OnText = Callable[[str], object]
 OnStep = Callable[[Run, Step], object]
 
 

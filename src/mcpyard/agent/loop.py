@@ -187,7 +187,7 @@ class Loop:
         step = await self._node.begin(Step(step_id, "tool", call.name, arguments_of(call)))
         step.status, step.text = "error", fault
         await self._node.end(step)
-        return ToolResult([Text(fault)], is_error=True)
+        return _failure(fault)
 
     async def _call(self, step_id: str, call: ToolUse) -> ToolResult:
         node, toolbox = self._node, self._toolbox

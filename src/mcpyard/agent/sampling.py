@@ -22,7 +22,6 @@ from mcpyard.wire.types import (
     SamplingRequest,
     SamplingResult,
     Text,
-    ToolUse,
 )
 
 REFUSED = -1  # The protocol's code for a user's refusal.
@@ -105,8 +104,7 @@ async def reviewed(
 
 def as_answer(reply: Reply, model: str) -> Fields:
     """One block unless there are calls, which is all that servers of older revisions take."""
-    has_calls = any(isinstance(block, ToolUse) for block in blocks_of(reply.message))
-    content = _bare(reply.message) if has_calls else Text(reply.message.text)
+    content = _bare(reply.message) if reply.calls else Text(reply.message.text)
     stop = "maxTokens" if reply.stop == "contextFull" else reply.stop
     answer: Fields = plain(SamplingResult("assistant", content, model, stop))
     return answer

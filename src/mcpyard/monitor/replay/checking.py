@@ -122,10 +122,9 @@ class Checker:
         """Only for the same question, so that a yes is never given to something else."""
         call, position = self._current, len(self._asked)
         self._asked.append(asked := TracedStep(method, params))
-        questions = [step for step in call.steps if step.is_question] if call else []
-        if call is None or position >= len(questions):
+        if call is None or position >= len(call.questions):
             return None
-        step, comparer = questions[position], replace(self._comparer, masked=call.masked)
+        step, comparer = call.questions[position], replace(self._comparer, masked=call.masked)
         path = f"{call.name}.questions.{position}"
         changed = any(comparer.differences(path, _gist(step), _gist(asked)))
         if step.answer is None or step.method != method or (changed and method == methods.ELICIT):

@@ -14,7 +14,7 @@ from mcpyard.core.subscriptions import Broadcast, Interests
 from mcpyard.era.inbound.service import Service
 from mcpyard.era.transcripts import TracedStep
 from mcpyard.monitor.replay.differences import Comparer
-from mcpyard.monitor.replay.trace_file import Trace, TracedCall, name_of
+from mcpyard.monitor.replay.trace_file import Trace, name_of
 from mcpyard.version import VERSION
 from mcpyard.wire import errors, methods
 from mcpyard.wire.errors import MCPError, ResourceNotFound
@@ -104,7 +104,7 @@ class StandIn:
         asking = {
             number: questions[answered]
             for number in fitting
-            if len(questions := _questions(self._trace.calls[number])) > answered
+            if len(questions := self._trace.calls[number].questions) > answered
         }
         alike = [
             number
@@ -139,10 +139,6 @@ class StandIn:
 
 def _key(answered: int) -> str:
     return f"question-{answered + 1}"
-
-
-def _questions(call: TracedCall) -> list[TracedStep]:
-    return [step for step in call.steps if step.is_question]
 
 
 def _is_wanted(call: Call, step: TracedStep) -> bool:

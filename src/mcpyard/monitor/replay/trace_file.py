@@ -53,6 +53,10 @@ class TracedCall(_Line, tag="call"):
     def name(self) -> str:
         return name_of(self.method, self.params)
 
+    @property
+    def questions(self) -> list[TracedStep]:
+        return [step for step in self.steps if step.is_question]
+
 
 class Untraced(_Line, tag="note"):
     """Says what had to be left out."""
