@@ -241,6 +241,10 @@ async def test_a_published_bundle_is_enabled_in_one_step_with_its_servers(hub, a
         assert done.returncode == 0, done.stderr
 
     api.enable("office", key="office")
+    twice = await asyncio.to_thread(
+        run, "registry", "enable", "com.example/office", "--key", "other", "--replace", "--yes"
+    )
+    assert 'is already enabled, as "office"' in twice.stderr
 
     async with hub.client("/mcp/office") as client:
         assert len({(await client.call_tool(name)).text for name in ("w__pid", "s__pid")}) == 2

@@ -243,6 +243,13 @@ class _Planner:
                 del stored[name]
         # Its parts are named after it, so that they meet none of the hub's own bundles.
         names = {name: key if name == bundle.name else f"{key}-{name}" for name in bundle.bundles}
+        # Bundles leave by their release, so replacing or disabling one copy would take the other.
+        present = [name for name, other in stored.items() if other.release == release]
+        if present and key not in present:
+            raise Conflict(
+                f'{release} is already enabled, as "{min(present)}". Disable that first, or '
+                "include it in a bundle of your own."
+            )
         for name, entry in bundle.bundles.items():
             check_key(names[name], "key")
             if names[name] in self._file.settings.bundles:
