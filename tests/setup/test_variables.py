@@ -4,8 +4,10 @@ import os
 
 import pytest
 
+from mcpyard.config.home import Home
 from mcpyard.config.launch import Launch
 from mcpyard.config.reading import read_config
+from mcpyard.config.secrets import known_secrets
 from mcpyard.wire.errors import ConfigError
 from tests.setup.files import put
 
@@ -74,3 +76,21 @@ def test_a_line_that_cannot_be_read_is_named_once_and_not_shown(target, tmp_path
         assert target(envFile=".env").place.env == {"A": "1", "B": "2"}
     assert [text.partition(" is ")[0] for text in caplog.messages] == [f"{path}, line 3"]
     assert "hunter2" not in caplog.text
+
+
+def test_every_secret_of_the_configuration_is_known_for_masking(tmp_path):
+    (tmp_path / "more.env").write_text("WORD=of-a-client")
+    oauth = {"clientId": "a", "clientSecret": "${WORD}"}
+    keys = {
+        "mcpServers": {"a": {"url": "http://localhost", "envFile": "more.env", "oauth": oauth}},
+        "models": {"m": {"apiKey": "of-a-model", "headers": {"api-key": "of-a-gateway"}}},
+        "agents": {
+            "b": {
+                "url": "http://localhost",
+                "headers": {"X-Unset-Key": "${UNSET}", "Authorization": "Token of-an-agent"},
+            }
+        },
+    }
+    config = read_config(put(tmp_path / "a.json", keys))
+    known = known_secrets(config, Home.find(), str(tmp_path))
+    assert known >= {"of-a-client", "of-a-model", "of-a-gateway", "of-an-agent"}

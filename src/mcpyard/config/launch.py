@@ -46,7 +46,7 @@ class Launch:
         self._key = key
         self._entry = entry
         self._project = project
-        self._secrets: set[str] = set()
+        self.secrets: set[str] = set()  # Among all that has been expanded.
         self._own: dict[str, str] = {}  # The entry's variables, which its other keys may use.
         self.inherited: set[str] = set()  # The variables that came from this process.
 
@@ -68,7 +68,7 @@ class Launch:
         entry = self._entry
         self._load_environment()
         place = builtin or (self._address(entry.url) if entry.url else self._command())
-        secrets = tuple(sorted(self._secrets, key=len, reverse=True))
+        secrets = tuple(sorted(self.secrets, key=len, reverse=True))
         return Target(self._key, place, entry.protocol, entry.start_timeout, secrets)
 
     def roots(self) -> list[Fields]:
@@ -118,7 +118,7 @@ class Launch:
             self._own = self._dotenv(self._absolute(self.expand(file, "envFile")), "envFile")
             for name, value in self._own.items():
                 self._mask_if_secret(name, value)
-        self._own |= self._expand_all(self._entry.env, "env")
+        self._own |= self.expand_all(self._entry.env, "env")
 
     def _command(self) -> Command:
         entry = self._entry
@@ -133,9 +133,7 @@ class Launch:
         url = self.expand(url, "url")
         if not is_url(url):
             raise ConfigError(f'{self.where}, key "url": this is not a valid http(s) address.')
-        headers = {
-            k: v.strip() for k, v in self._expand_all(self._entry.headers, "headers").items()
-        }
+        headers = {k: v.strip() for k, v in self.expand_all(self._entry.headers, "headers").items()}
         for name, value in headers.items():
             if not TOKEN.fullmatch(name) or not value.isprintable():
                 raise ConfigError(f'{self.where}, key "headers": {name!r} is not a valid header.')
@@ -145,7 +143,7 @@ class Launch:
     def _absolute(self, path: str) -> str:
         return os.path.normpath(os.path.join(self._project, os.path.expanduser(path)))
 
-    def _expand_all(self, values: dict[str, str], key: str) -> dict[str, str]:
+    def expand_all(self, values: dict[str, str], key: str) -> dict[str, str]:
         expanded = {name: self.expand(value, f"{key}.{name}") for name, value in values.items()}
         for name, value in expanded.items():
             self._mask_if_secret(name, value)
@@ -153,7 +151,7 @@ class Launch:
 
     def _mask_if_secret(self, name: str, value: str) -> None:
         if SECRET_NAME.search(name) or ("://" in value and "@" in value):
-            self._secrets |= {value, value.rpartition(" ")[2]}
+            self.secrets |= {value, value.rpartition(" ")[2]}
 
     def expand(self, text: str, key: str) -> str:
         return REFERENCE.sub(lambda m: m[0][1:] if m[1] else self._value(m[2], key), text)
@@ -172,7 +170,7 @@ class Launch:
         kind, colon, rest = name.partition(":")
         if colon and kind == "file":
             value = self._text_of(self._absolute(self.expand(rest, key)), key).strip()
-            self._secrets.add(value)
+            self.secrets.add(value)
             return value
         if colon and kind not in ("env", "input"):
             raise ConfigError(
