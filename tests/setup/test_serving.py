@@ -182,7 +182,11 @@ def test_what_only_the_client_can_run_is_left_out_with_a_warning(user):
 
 def test_another_hub_may_be_a_server_but_not_this_one(tmp_path):
     path = tmp_path / "a.json"
-    files = {"this": [str(path)], "other": ["b.json"]}
+    files = {
+        "this": [str(path)],
+        "default": ["--bundle", "office"],
+        "other": ["--bundle=office", "b.json"],
+    }
     servers = {
         k: {"command": "mcpyard", "args": ["serve", "--stdio", *f]} for k, f in files.items()
     }

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,16 @@ _SECTIONS = (
 COMMENT_MARKS = ("//", "_", "$")
 _HUB_COMMAND = re.compile(
     r"""(?:^|[\s/\\"'])mcpyard(?:\.exe|[@=\[]\S*)?["']?\s+(connect|serve)\b"""
+)
+# The options of `serve` whose next word is not a file to serve.
+_TAKE_VALUES = (
+    "--bundle",
+    "--host",
+    "--port",
+    "--allow-host",
+    "--tls-cert",
+    "--tls-key",
+    "--advertise",
 )
 
 
@@ -183,6 +194,7 @@ def leads_back(entry: ServerEntry, path: Path) -> bool:
     """Whether a hub that serves this file would, by this entry, be a server of its own."""
     subcommand = hub_subcommand(entry)
     if subcommand == "serve" and "serve" in entry.args:
-        files = [a for a in entry.args[entry.args.index("serve") + 1 :] if not a.startswith("-")]
+        words = pairwise(entry.args[entry.args.index("serve") :])
+        files = [w for before, w in words if not (w.startswith("-") or before in _TAKE_VALUES)]
         return not files or os.path.realpath(path) in map(os.path.realpath, files)
     return subcommand == "connect"
