@@ -28,6 +28,8 @@ def run(*words):
         (["run", "a.py", "--host", "localhost"], "Give a --port"),
         (["list", "-s", "localhost:3000/mcp"], "with http:// or https://"),
         (["list", "-s", "none.py"], "There is no file"),
+        (["inspect", "--no-browser", "localhost:3000/mcp"], "with http:// or https://"),
+        (["inspect", "--no-browser", "none.py"], "There is no file"),
         (["list", "-s", "none.toml"], "none.toml cannot be read"),
         (["call", "tag", "names=a", "names=b"], "write names=ONE,TWO"),
         (["bundle", "set", "b", "*", "--pinned", "a__b"], "goes with --search"),

@@ -302,8 +302,10 @@ async def test_a_group_goes_on_without_the_servers_that_fail(tmp_path, start_ser
     with pytest.raises(ConnectionFailed):
         await old.list_tools()
     assert "only the hub hides" in caplog.text
-    with pytest.raises(TypeError, match="use ClientGroup"):
-        Client(config)
+    (tmp_path / "mcp.toml").touch()
+    for file in (config, tmp_path / "mcp.toml"):
+        with pytest.raises(TypeError, match="use ClientGroup"):
+            Client(file)
     with pytest.raises(TypeError, match="Set protocol in each server's entry"):
         ClientGroup(config, protocol=OLD)
     with pytest.raises(ConfigError, match=r"missing\.json"):

@@ -17,7 +17,7 @@ from mcpyard.cli.agent_steps import StepLog, footer
 from mcpyard.cli.asking import Person, read_line
 from mcpyard.cli.serve import search_on_demand
 from mcpyard.cli.terminal import log_to_stderr, say
-from mcpyard.cli.visiting import errand
+from mcpyard.cli.visiting import errand, served_file
 from mcpyard.client.answering import Answering
 from mcpyard.config.home import Home
 from mcpyard.core.call import OWNER
@@ -44,8 +44,7 @@ _COMPLETION_SECONDS = 5
 @asynccontextmanager
 async def _hosted(config: Path | None, name: str | None) -> AsyncIterator[AgentHost]:
     home, failed = Home.find(), set()
-    if config is None and (served := (await errand(home, "status") or {}).get("config")):
-        config = Path(served)
+    config = config or served_file(await errand(home, "status"))
 
     def on_state(upstream: Upstream) -> None:
         if upstream.state == "failed" and upstream.key not in failed:

@@ -12,6 +12,10 @@ import msgspec
 _BOOLEANS = {"y": True, "yes": True, "true": True, "n": False, "no": False, "false": False}
 _BARE_ADDRESS = re.compile(r"([\w.-]+:\d+(/\S*)?|[\w-]+(\.[\w-]+)+/(\S*/)?(mcp|sse)/?)")
 
+header_option = click.option(
+    "-H", "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="For a URL."
+)
+
 
 def refuse_a_bare_address(target: str) -> None:
     """Without its scheme it would be taken for a command."""

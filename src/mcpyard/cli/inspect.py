@@ -12,16 +12,21 @@ from tempfile import TemporaryDirectory
 import click
 from msgspec.structs import replace
 
-from mcpyard.auth.oauth.encryption import KEY_VARIABLE
-from mcpyard.auth.owner import TOKEN_VARIABLE, owner_token
-from mcpyard.cli.reaching import names_config, parse_header
+from mcpyard.auth.owner import owner_token
+from mcpyard.cli.arguments import header_option
+from mcpyard.cli.reaching import (
+    names_config,
+    parse_header,
+    protocol_option,
+    refuse_a_slip,
+    typed_commands_environment,
+)
 from mcpyard.cli.terminal import json_option, log_to_stderr, show, show_json, verbose_option
 from mcpyard.cli.visiting import errand
 from mcpyard.client.targets import resolve
 from mcpyard.config.home import Home, write_private
 from mcpyard.config.launch import REFERENCE
 from mcpyard.config.model import ServerEntry, legal
-from mcpyard.era.revisions import REVISIONS
 from mcpyard.transport import loop
 from mcpyard.transport.dialing import Address, Command
 from mcpyard.wire.errors import MCPError
@@ -34,10 +39,8 @@ _RUNNERS = re.compile(r"(python[\d.]*|node|npx|uvx?|bunx?|deno|docker|run|mcpyar
 
 @click.command()
 @click.argument("target", required=False)
-@click.option(
-    "-H", "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="For a URL."
-)
-@click.option("--protocol", type=click.Choice(list(REVISIONS)), help="Skip detection.")
+@header_option
+@protocol_option
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="Default: a free one.")
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
 @json_option
@@ -77,6 +80,7 @@ def inspect(
     if is_file:
         _serve(Path(target), home, target, port, offer)
         return
+    refuse_a_slip(target)
     key, entry = _server_for(target, dict(map(parse_header, headers)), protocol)
     with TemporaryDirectory(prefix="mcpyard-") as folder:
         file = Path(folder, "mcp.json")
@@ -130,8 +134,7 @@ def _server_for(
         return stored_name(place.url), entry  # The key under which `mcpyard login URL` stores.
     assert isinstance(place, Command)
     entry.command, *entry.args = map(_literal, place.argv)
-    # As with `mcpyard call`, a command that the person typed gets their whole environment.
-    names = filter(str.isidentifier, os.environ.keys() - {TOKEN_VARIABLE, KEY_VARIABLE})
+    names = filter(str.isidentifier, typed_commands_environment())
     entry.env = {variable: f"${{env:{variable}}}" for variable in names}
     words = (Path(word).name for word in place.argv)
     name = next((Path(word).stem for word in words if not _RUNNERS.fullmatch(word)), "")

@@ -13,10 +13,10 @@ from msgspec import Struct
 
 from mcpyard.auth.oauth.encryption import KEY_VARIABLE, Cipher
 from mcpyard.auth.owner import TOKEN_VARIABLE, owner_token
-from mcpyard.cli.arguments import refuse_a_bare_address
+from mcpyard.cli.arguments import header_option, refuse_a_bare_address
 from mcpyard.cli.terminal import json_option, verbose_option
 from mcpyard.client.client import Client
-from mcpyard.client.targets import resolve
+from mcpyard.client.targets import CONFIG_SUFFIXES, names_address, resolve
 from mcpyard.config.home import Home
 from mcpyard.config.reading import read_config
 from mcpyard.config.running import running_hub
@@ -28,6 +28,10 @@ from mcpyard.wire.headers import TOKEN
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+protocol_option = click.option(
+    "--protocol", type=click.Choice(list(REVISIONS)), help="Skip detection."
+)
+
 _OPTIONS = [
     click.option(
         "-s",
@@ -36,10 +40,8 @@ _OPTIONS = [
         help="A URL, a command in quotes, a Python file or an mcpServers file. "
         "The default is the running hub.",
     ),
-    click.option(
-        "-H", "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="For a URL."
-    ),
-    click.option("--protocol", type=click.Choice(list(REVISIONS)), help="Skip detection."),
+    header_option,
+    protocol_option,
     click.option(
         "--root", "roots", multiple=True, metavar="FOLDER", help="Offer the server this root."
     ),
@@ -75,16 +77,14 @@ class Reach(Struct):
         home = Home.find()
         target: str | list[str] = self.server or f"{_hub_origin(home)}/mcp"
         if self.server:
-            _refuse_a_slip(self.server)
+            refuse_a_slip(self.server)
         headers = dict(map(parse_header, self.headers))
-        # The person typed this command themselves, so it gets their whole environment.
-        ours = (TOKEN_VARIABLE, KEY_VARIABLE)
-        env = {name: value for name, value in os.environ.items() if name not in ours}
+        env = typed_commands_environment()
         if self.server and names_config(self.server):
             read_config(Path(self.server))  # Its mistakes read better from here than from a child.
             target = [sys.executable, "-P", "-m", "mcpyard", "serve", "--stdio", self.server]
             env[KEY_VARIABLE] = os.environ.get(KEY_VARIABLE, "")
-        is_address = isinstance(target, str) and "://" in target.partition(" ")[0]
+        is_address = names_address(target)
         if is_address and _is_own_hub(str(target), home):
             headers.setdefault("authorization", f"Bearer {owner_token(home)}")
         try:
@@ -116,12 +116,17 @@ def _with_login(target: Target, url: str, home: Home) -> Target:
     return attached(target, options, partial(login_advice, url, OWNER.principal, None))
 
 
+def typed_commands_environment() -> dict[str, str]:
+    """A command that the person typed themselves gets all of theirs, but for the hub's keys."""
+    return {k: v for k, v in os.environ.items() if k not in (TOKEN_VARIABLE, KEY_VARIABLE)}
+
+
 def names_config(target: str) -> bool:
     is_one_path = os.path.isfile(target) or not (" " in target or "://" in target)
-    return is_one_path and target.endswith((".json", ".jsonc", ".toml"))
+    return is_one_path and target.endswith(CONFIG_SUFFIXES)
 
 
-def _refuse_a_slip(target: str) -> None:
+def refuse_a_slip(target: str) -> None:
     """Either would be taken for a command, and fail in a way that misleads."""
     refuse_a_bare_address(target)
     is_script = target.endswith(".py") and not (" " in target or "://" in target)

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from mcpyard.cli.arguments import refuse_a_bare_address
+from mcpyard.cli.arguments import header_option, refuse_a_bare_address
 from mcpyard.cli.terminal import json_option, say, show, show_json
 from mcpyard.config.checking import checked_entry
 from mcpyard.config.editing import editing
@@ -43,9 +43,7 @@ class _Add(click.Command):
 @click.argument("target", nargs=-1, required=True, metavar="URL | -- COMMAND [ARGS]...")
 @click.option("-e", "--env", multiple=True, metavar="NAME=VALUE", help="For a command.")
 @click.option("--cwd", metavar="FOLDER", help="For a command. The default is the open project.")
-@click.option(
-    "-H", "--header", "headers", multiple=True, metavar="'NAME: VALUE'", help="For a URL."
-)
+@header_option
 @click.option("--type", "kind", type=click.Choice(["http", "sse"]), help="For a URL: no detection.")
 @click.option("--replace", is_flag=True, help="Replace a server of that name.")
 @json_option

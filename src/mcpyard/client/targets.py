@@ -20,6 +20,8 @@ from mcpyard.wire.headers import TOKEN
 
 AnyTarget = str | Path | Sequence[str] | Server | Handler
 
+CONFIG_SUFFIXES = (".json", ".jsonc", ".toml")
+
 
 def resolve(
     target: AnyTarget,
@@ -33,7 +35,7 @@ def resolve(
         raise ValueError(f"protocol must be one of {', '.join(REVISIONS)}, not {protocol!r}.")
     if isinstance(target, Mapping) or (isinstance(target, str | Path) and is_config(target)):
         raise TypeError("A Client has one server. For an mcpServers file, use ClientGroup(path).")
-    is_address = isinstance(target, str) and "://" in target.partition(" ")[0]
+    is_address = names_address(target)
     if (headers or transport) and not is_address:
         raise ValueError("headers and transport are for a URL, which begins with http(s)://.")
     if (env or cwd) and (is_address or callable(target)):
@@ -81,8 +83,13 @@ async def _serving_handler(handler: Handler) -> AsyncIterator[Service]:
     yield Service(handler, {"name": "handler", "version": "0"})
 
 
+def names_address(target: AnyTarget) -> bool:
+    """Valid or not. A URL further on is a command's argument."""
+    return isinstance(target, str) and "://" in target.partition(" ")[0]
+
+
 def is_config(target: str | Path) -> bool:
-    return str(target).endswith((".json", ".jsonc")) and os.path.isfile(target)
+    return str(target).endswith(CONFIG_SUFFIXES) and os.path.isfile(target)
 
 
 def _words(target: str | Path | Sequence[str], cwd: str | Path | None) -> list[str]:
