@@ -4,9 +4,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from mcpyard.config.fields import Seconds
+
 _Share = Annotated[float, Meta(ge=0, le=1)]
 _Count = Annotated[int, Meta(ge=1)]
-_Seconds = Annotated[float, Meta(gt=0, le=365 * 24 * 3600)]
 
 
 class ModelEntry(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
@@ -26,7 +27,7 @@ class ModelEntry(Struct, rename="camel", omit_defaults=True, forbid_unknown_fiel
         Annotated[float, Meta(ge=0, le=2)] | None, Meta(description="Default: the provider's.")
     ] = None
     images: Annotated[bool, Meta(description="It can be shown pictures.")] = True
-    timeout: Annotated[_Seconds, Meta(description="Seconds that it may stay silent.")] = 300
+    timeout: Annotated[Seconds, Meta(description="Seconds that it may stay silent.")] = 300
     retries: Annotated[
         int, Meta(ge=0, le=20, description="Further attempts after a rate limit or an outage.")
     ] = 2
@@ -54,7 +55,7 @@ class AgentEntry(Struct, rename="camel", omit_defaults=True, forbid_unknown_fiel
     max_tokens: Annotated[
         _Count, Meta(description="Tokens read and written, its delegates' included.")
     ] = 1_000_000
-    max_seconds: Annotated[_Seconds, Meta(description="Seconds that a run may take.")] = 1800
+    max_seconds: Annotated[Seconds, Meta(description="Seconds that a run may take.")] = 1800
     max_depth: Annotated[
         int, Meta(ge=0, le=16, description="Levels of delegation below its runs.")
     ] = 3

@@ -6,11 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-_Patterns = Annotated[list[Annotated[str, Meta(max_length=1024)]], Meta(max_length=4096)]
-
-
-def _about(description: str) -> Meta:
-    return Meta(description=description)
+from mcpyard.config.fields import Patterns, about
 
 
 @lru_cache(maxsize=1024)
@@ -29,11 +25,11 @@ def searcher(expression: str) -> Callable[[str], bool]:
 class Condition(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
     """Tests of one argument, which must all hold."""
 
-    one_of: Annotated[list[Any] | None, _about("It equals one of these values.")] = None
-    matches: Annotated[str | None, _about("This regular expression is found in it.")] = None
-    under: Annotated[str | None, _about("It is this path, or a path below it.")] = None
-    at_least: Annotated[float | None, _about("It is this number or more.")] = None
-    at_most: Annotated[float | None, _about("It is this number or less.")] = None
+    one_of: Annotated[list[Any] | None, about("It equals one of these values.")] = None
+    matches: Annotated[str | None, about("This regular expression is found in it.")] = None
+    under: Annotated[str | None, about("It is this path, or a path below it.")] = None
+    at_least: Annotated[float | None, about("It is this number or more.")] = None
+    at_most: Annotated[float | None, about("It is this number or less.")] = None
 
     def __post_init__(self) -> None:
         tests = (self.one_of, self.matches, self.under, self.at_least, self.at_most)
@@ -50,16 +46,14 @@ class Condition(Struct, rename="camel", omit_defaults=True, forbid_unknown_field
 class Rule(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
     """What happens to the requests that fit all of its other keys."""
 
-    match: Annotated[
-        str, Meta(max_length=1024), _about("A pattern of SERVER__NAME or SERVER__URI.")
-    ]
-    action: Annotated[Literal["allow", "deny", "ask"], _about("What happens to the request.")]
-    principals: Annotated[_Patterns, _about("Patterns of whom it is for. Default: all.")] = field(
+    match: Annotated[str, Meta(max_length=1024), about("A pattern of SERVER__NAME or SERVER__URI.")]
+    action: Annotated[Literal["allow", "deny", "ask"], about("What happens to the request.")]
+    principals: Annotated[Patterns, about("Patterns of whom it is for. Default: all.")] = field(
         default_factory=lambda: ["*"]
     )
-    when: Annotated[dict[str, Condition], _about("Conditions, by the argument's name.")] = {}
-    admin: Annotated[bool, _about('With "ask", only an administrator can approve.')] = False
-    reason: Annotated[str | None, _about("Shown to the caller and to the approver.")] = None
+    when: Annotated[dict[str, Condition], about("Conditions, by the argument's name.")] = {}
+    admin: Annotated[bool, about('With "ask", only an administrator can approve.')] = False
+    reason: Annotated[str | None, about("Shown to the caller and to the approver.")] = None
 
     def __post_init__(self) -> None:
         if self.admin and self.action != "ask":
@@ -71,8 +65,8 @@ class Rule(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=Tru
 class RateLimit(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
     """How many tool calls, reads and prompts each principal may make."""
 
-    calls: Annotated[int, Meta(ge=1), _about("The number of calls.")]
-    seconds: Annotated[float, Meta(gt=0), _about("The time in which they may be made.")] = 60
+    calls: Annotated[int, Meta(ge=1), about("The number of calls.")]
+    seconds: Annotated[float, Meta(gt=0), about("The time in which they may be made.")] = 60
 
 
 class ApprovalSettings(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
@@ -81,10 +75,10 @@ class ApprovalSettings(Struct, rename="camel", omit_defaults=True, forbid_unknow
     wait: Annotated[
         float,
         Meta(ge=0, le=86_400),
-        _about("Seconds that a call waits before it is told to retry."),
+        about("Seconds that a call waits before it is told to retry."),
     ] = 50
     expiry: Annotated[
         float,
         Meta(gt=0, le=604_800),
-        _about("Seconds for which a request, or its approval, holds."),
+        about("Seconds for which a request, or its approval, holds."),
     ] = 900
