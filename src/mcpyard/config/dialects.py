@@ -150,12 +150,13 @@ class Translation:
         return [n for s in spellings for n in checked(self._left.pop(s) or [], _NAMES, s)]
 
     def _approvals(self, asked: list[str]) -> None:
-        cannot = "needed your approval for each call, which this version cannot ask for"
+        needed = "needed your approval for each call"
+        remedy = 'Before you switch it on, add a "policy" rule with the action "ask".'
         if asked:
-            self._lose(f'{", ".join(asked)} {cannot}, and so stays switched off under "tools".')
+            self._lose(f'{", ".join(asked)} {needed}, and so is off under "tools". {remedy}')
         if (self._take("default_tools_approval_mode") or "auto") not in _SILENT_MODES:
             self._fields["disabled"] = True
-            self._lose(f'Its tools {cannot}, so it is "disabled".')
+            self._lose(f'Its tools {needed}, so it is "disabled". {remedy}')
         for key in _APPROVED:
             if self._take(key):
                 self.notes.append(
