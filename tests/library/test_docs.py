@@ -3,11 +3,11 @@
 import ast
 import inspect
 import re
+from importlib import import_module
 
 import pytest
+from msgspec import Struct
 
-import mcpyard
-import mcpyard.types
 from tests.support.programs import ROOT
 
 
@@ -28,7 +28,21 @@ async def test_the_samples_run_in_order(name, tmp_path, monkeypatch):
             await running
 
 
-def test_the_lists_of_public_names_are_exact():
-    lists = "".join(page(name).split("## Public names")[1] for name in ("server.md", "client.md"))
-    public = {*mcpyard.__all__, *mcpyard.types.__all__} - {"__version__"}
-    assert set(re.findall(r"`([A-Z]\w+)`", lists)) == public
+@pytest.mark.parametrize("name", ["mcpyard", "mcpyard.types", "mcpyard.agent"])
+def test_the_list_of_public_names_is_exact(name):
+    module, listed = import_module(name), []
+    section = page("names.md").split(f"## `{name}`\n")[1].partition("\n## ")[0]
+    for row in re.findall(r"^\| (`.*) \|$", section, re.MULTILINE):
+        names, _, *members = (re.findall(r"`(\w+)`", cell) for cell in row.split("|"))
+        listed += names
+        if members and members[0]:
+            check_members(getattr(module, names[0]), set(members[0]))
+    assert sorted(listed) == sorted(module.__all__)
+    assert all(hasattr(module, name) for name in listed)
+
+
+def check_members(kind, listed):
+    assigned = re.findall(r"\bself\.([a-z]\w*)(?::[^=\n]+)? = ", inspect.getsource(kind))
+    present = {*assigned, *(name for name in vars(kind) if not name.startswith("_"))}
+    # A struct also carries what only mcpyard reads. Any other class hides that.
+    assert listed <= present if issubclass(kind, Struct) else listed == present, kind
