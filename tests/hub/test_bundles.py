@@ -35,7 +35,7 @@ FORECAST = {
 }
 SERVERS = {
     "k": kitchen(prefix="cook", tools={"fail": {"name": "echo_too"}}),
-    "k__2": scripted(tools=[{"name": LONG}]),
+    "k__2": scripted({"validate": False}, tools=[{"name": LONG}]),
     "files": scripted(**READS_ANYTHING),
     "big": scripted(tools=[*MANY, FORECAST]),
 }
@@ -48,7 +48,12 @@ BUNDLES = {
         "exclude": ["k__muse"],
     },
     "all-of-k": {"include": ["k__*"], "exclude": ["k__kitchen://shelf/{number}"]},
-    "find": {"include": ["big__*"], "bundles": ["talk"], "search": True, "pinned": ["k__echo"]},
+    "find": {
+        "include": ["big__*", "k__2__mirror"],
+        "bundles": ["talk"],
+        "search": True,
+        "pinned": ["k__echo"],
+    },
 }
 
 
@@ -228,6 +233,8 @@ async def test_too_many_tools_become_two_that_find_and_call_the_rest(hub, revisi
         assert json.loads((await call("big__forecast", '{"days": "2"}')).text)["arguments"] == {
             "days": 2
         }
+        unchecked = await client.call_tool("call_tool", {"name": "k__2__mirror"})
+        assert "arguments" not in json.loads(unchecked.text)
         assert (await call("cook__muse")).text == "Hm."
         assert "expected integer" in (await call("big__forecast", {"days": "soon"})).text
         for outside in ("cook__add", "call_tool"):

@@ -123,12 +123,9 @@ class Searching:
         }
 
     async def _call(self, call: Call, arguments: Fields) -> Outcome:
+        params = {key: value for key, value in call.params.items() if key != "arguments"}
         try:
-            return await self._inner(
-                replace(
-                    call, params=call.params | {"arguments": None} | arguments, param_headers=None
-                )
-            )
+            return await self._inner(replace(call, params=params | arguments, param_headers=None))
         except MCPError as error:
             if error.code != INVALID_PARAMS or call.state is not None:
                 raise
