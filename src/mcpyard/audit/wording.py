@@ -78,13 +78,12 @@ class Wording:
         return *map(self.text, (identity.principal, client, server or "", name)), details
 
     def of_event(self, event: Event) -> Row:
+        """Of its details, `server` and `reason` have columns of their own."""
         details = dict(event.details)
-        arguments, reason = details.pop("arguments", None), str(details.pop("reason", None) or "")
+        server, reason = details.pop("server", ""), str(details.pop("reason", None) or "")
         who, what = event.principal, event.subject
         row = self.row(event.kind, who, what, event.outcome, reason, details=details)
-        row.id, row.arguments = event.exchange_id or row.id, self.arguments(arguments)
-        server, separator, _ = row.name.partition(methods.SEPARATOR)
-        row.server = server if separator else ""
+        row.id, row.server = event.exchange_id or row.id, self.text(server)
         return row
 
     def row(

@@ -134,7 +134,11 @@ class Approving:
         verdict = f"{approval.status} by {approval.decided_by}"
         if exchange := call.exchange:
             exchange.notes += (f"It was {verdict}.",)
-            details = {"approval": approval.id, "by": approval.decided_by}
+            details = {
+                "server": approval.server,
+                "approval": approval.id,
+                "by": approval.decided_by,
+            }
             self._recorder.announce(
                 Event(
                     "approval",

@@ -113,7 +113,7 @@ class Pins:
 
     def _report(self, change: Change) -> None:
         subject = change.server + SEPARATOR + change.tool
-        details = {"change": change.id, "diff": change.diff}
+        details = {"server": change.server, "change": change.id, "diff": change.diff}
         self._recorder.announce(Event("definition", "hub", subject, change.status, details))
 
     async def _load(self) -> None:
