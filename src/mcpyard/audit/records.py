@@ -42,7 +42,7 @@ class Record(Struct, rename="camel"):
     details: dict[str, Any]
 
 
-class AuditFilter(Struct, kw_only=True):
+class AuditFilter(Struct, kw_only=True, forbid_unknown_fields=True):
     kind: Kind | None = None
     principal: _Term = ""
     server: _Term = ""

@@ -20,7 +20,7 @@ class Decision(Struct, forbid_unknown_fields=True):
     comment: Annotated[str, Meta(max_length=1000)] | None = None
 
 
-class ChangeQuery(Struct):
+class ChangeQuery(Struct, forbid_unknown_fields=True):
     """With `all`, also the changes that are in force."""
 
     all: bool = False

@@ -28,7 +28,7 @@ _DECLINED = -1  # The code that the specification shows for a user's refusal.
 _Bundle = Annotated[str | None, Meta(description="Come in by this bundle.")]
 
 
-class Doorway(Struct):
+class Doorway(Struct, forbid_unknown_fields=True):
     bundle: _Bundle = None
 
 
