@@ -26,8 +26,12 @@ _PRUNE_SECONDS = 3600
 _ALWAYS = frozenset({*KINDS, methods.UPDATE_TASK, methods.CANCEL_TASK})
 
 
-def _may_have_effects(exchange: Exchange) -> bool:
-    return exchange.forwarded is not None and exchange.call.method not in methods.WITHOUT_EFFECTS
+def _matters(exchange: Exchange) -> bool:
+    """Whether it gets a record even if it is not refused."""
+    method = exchange.call.method
+    return method in _ALWAYS or (
+        exchange.forwarded is not None and method not in methods.WITHOUT_EFFECTS
+    )
 
 
 class AuditLog:
@@ -121,10 +125,9 @@ class AuditLog:
     def _note_exchange(self, exchange: Exchange) -> None:
         """Keeping the exchange for later would keep its whole request and result alive."""
         started = self._started.pop(id(exchange), None) if self._started else None
-        matters = exchange.call.method in _ALWAYS or _may_have_effects(exchange)
         if started:
             self._superseded.append(started)
-        elif not ((matters or exchange.verdict == "refused") and self._settings.enabled):
+        elif not ((_matters(exchange) or exchange.verdict == "refused") and self._settings.enabled):
             return
         self._ended.append(self._wording.of_exchange(exchange, exchange.verdict))
         if self._timer is None:
@@ -145,7 +148,7 @@ class AuditLog:
             )
 
     async def _commit_first(self, exchange: Exchange) -> None:
-        if not (exchange.call.method in _ALWAYS or _may_have_effects(exchange)):
+        if not _matters(exchange):
             return
         if not self.fault and id(exchange) not in self._started:
             self._ended.append(first := self._wording.of_exchange(exchange, "started"))

@@ -167,8 +167,8 @@ class Catalogue:
         if kind is TOOLS:
             offer.mirrored = _mirrored(item)
             offer.check = ArgumentCheck(item["inputSchema"]) if entry.validate else None
-            self._relink_app(key, item)
             if "_meta" in item:
+                self._relink_app(key, item)
                 self._rename_successor(key, item)
             if override.description is not None or override.hint:
                 own = field(item, "description", str)
@@ -193,11 +193,7 @@ class Catalogue:
 
     def _relink_app(self, key: str, tool: Fields) -> None:
         """A tool with a user interface names the resource that holds it."""
-        if "_meta" not in tool:
-            return
-        meta = plain(tool["_meta"])
-        if not isinstance(meta, dict):
-            return
+        meta = field(tool, "_meta", dict, {})
         for holder, name in [
             (meta.get("ui"), "resourceUri"),
             *((meta, name) for name in _APP_KEYS),
