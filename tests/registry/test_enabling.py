@@ -240,6 +240,10 @@ async def test_a_published_bundle_is_enabled_in_one_step_with_its_servers(hub, a
         done = await asyncio.to_thread(run, "bundle", *words)
         assert done.returncode == 0, done.stderr
 
+    api.ok("PUT", "/api/bundles/odd", {"include": ["w__x__pid"]})
+    odd = ["odd", "com.example/odd@1.0.0", *given, "--server", "w__x=com.example/words"]
+    assert "a key without __" in (await asyncio.to_thread(run, "bundle", "publish", *odd)).stderr
+
     api.enable("office", key="office")
     twice = await asyncio.to_thread(
         run, "registry", "enable", "com.example/office", "--key", "other", "--replace", "--yes"

@@ -175,6 +175,9 @@ def _spelled_out(patterns: list[str], keys: list[str]) -> list[str]:
         if not separator and (pattern.count("*") != 1 or not pattern.endswith("*")):
             raise Invalid("", f"To publish it, write {pattern!r} as SERVER{SEPARATOR}NAME.")
         matching = [key for key in keys if Pattern(servers + SEPARATOR, ()).matches(key, "")]
+        for key in keys:  # Whoever enables it finds a pattern's server before the first separator.
+            if SEPARATOR in key and (key in matching or pattern.startswith(key + SEPARATOR)):
+                raise Invalid("servers", f'To publish it, give "{key}" a key without {SEPARATOR}.')
         if not matching:
             raise Invalid(
                 "servers",
