@@ -180,10 +180,12 @@ def test_what_only_the_client_can_run_is_left_out_with_a_warning(user):
     assert "mcpyard itself" in itself
 
 
-def test_another_hub_may_be_a_server_but_not_this_one(tmp_path):
+def test_another_hub_may_be_a_server_but_not_this_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("FOLDER", str(tmp_path))
     path = tmp_path / "a.json"
     files = {
         "this": [str(path)],
+        "by a variable": ["${FOLDER}/a.json"],
         "default": ["--bundle", "office"],
         "other": ["--bundle=office", "b.json"],
     }

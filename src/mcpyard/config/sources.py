@@ -196,5 +196,6 @@ def leads_back(entry: ServerEntry, path: Path) -> bool:
     if subcommand == "serve" and "serve" in entry.args:
         words = pairwise(entry.args[entry.args.index("serve") :])
         files = [w for before, w in words if not (w.startswith("-") or before in _TAKE_VALUES)]
-        return not files or os.path.realpath(path) in map(os.path.realpath, files)
+        meant = (os.path.realpath(os.path.expanduser(os.path.expandvars(file))) for file in files)
+        return not files or os.path.realpath(path) in meant
     return subcommand == "connect"
