@@ -58,6 +58,7 @@ def test_a_failed_run_keeps_its_transcript(office, models):
         ("POST", "/api/runs", {"agent": "nobody", "prompt": "Hi."}, 404, "The agents are: clerk"),
         ("POST", "/api/runs", {"agent": "astray", "prompt": "Hi."}, 400, 'no bundle "none"'),
         ("POST", "/api/runs", {"agent": "clerk", "prompt": ""}, 400, "prompt"),
+        ("GET", "/api/runs?agnet=clerk", None, 400, "agnet"),
         ("GET", "/api/runs/0123", None, 404, "There is no run"),
         ("GET", "/api/runs/0123/follow", None, 404, "There is no run"),
         ("POST", "/api/runs/0123/cancel", None, 404, "There is no run"),

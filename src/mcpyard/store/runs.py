@@ -49,7 +49,7 @@ class Job(Struct, omit_defaults=True):
     depth: int = 0  # Levels of delegation that it has come through outside this hub.
 
 
-class RunQuery(Struct, rename="camel"):
+class RunQuery(Struct, rename="camel", forbid_unknown_fields=True):
     agent: str | None = None
     status: RunStatus | None = None
     before: Annotated[str | None, Meta(description="The id of the previous page's last.")] = None

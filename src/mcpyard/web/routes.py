@@ -173,7 +173,9 @@ def application(routes: list[Route], station: Station) -> Starlette:
     async def refuse(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
         hint = ". /api/openapi.json lists the routes." if error.status_code in (404, 405) else ""
-        return _json(Problem(error.detail + hint), error.status_code)
+        response = _json(Problem(error.detail + hint), error.status_code)
+        response.headers.update(error.headers or {})
+        return response
 
     served = [StarletteRoute(r.path, partial(r.respond, station), methods=[r.verb]) for r in routes]
     app = Starlette(
