@@ -25,12 +25,12 @@ from mcpyard.core.call import OWNER, Caller, Result
 from mcpyard.era.outbound.connection import Introduction
 from mcpyard.hub.finding import ToolSearch
 from mcpyard.hub.fitting.arguments import ArgumentCheck
-from mcpyard.search.words import well_formed
 from mcpyard.store.runs import Job
 from mcpyard.store.transcripts import Run, Step
 from mcpyard.transport.dialing import Target, is_url
 from mcpyard.version import VERSION
 from mcpyard.wire.fields import Fields, plain
+from mcpyard.wire.text import well_formed
 from mcpyard.wire.types import SamplingMessage, Tool
 
 INFO = {"name": "mcpyard-agent", "version": VERSION}

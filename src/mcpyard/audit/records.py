@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from mcpyard.registry.entries import Moment, microseconds, moment
+from mcpyard.registry.entries import Moment
 from mcpyard.store import audit as rows
 from mcpyard.store.audit import Filter, Row
+from mcpyard.store.clock import microseconds, moment
 from mcpyard.store.database import Database
 
 MAX_PAGE = 500

@@ -1,10 +1,9 @@
 """The owner's bearer token: making it, and who its holder is."""
 
 import os
-from contextlib import suppress
 
 from mcpyard.auth.named import new_token
-from mcpyard.config.home import Home, write_private
+from mcpyard.config.home import Home, kept_secret
 from mcpyard.core.call import OWNER, Identity
 from mcpyard.transport.http.asgi import Request
 from mcpyard.transport.http.guard import is_loopback
@@ -20,11 +19,7 @@ def owner_token(home: Home) -> str:
     if not token:
         source = str(home.token_file)
         try:
-            if not home.token_file.exists():
-                with suppress(FileExistsError):
-                    fresh = f"{new_token()}\n"
-                    write_private(home.token_file, fresh.encode(), replace=False)
-            token = home.token_file.read_text("utf-8-sig", "replace").strip()
+            token = kept_secret(home.token_file, new_token).decode(errors="replace")
         except OSError as error:
             reason = f"The token cannot be kept in {source}: {error.strerror}."
             raise ConfigError(f"{reason} Set MCPYARD_HOME or {TOKEN_VARIABLE}.") from None

@@ -15,11 +15,11 @@ from mcpyard.config.running import running_hub
 from mcpyard.core.call import OWNER
 from mcpyard.hub.joining import joined, usable_agent
 from mcpyard.hub.reloading import Source
-from mcpyard.search.words import well_formed
 from mcpyard.store.additions import read_additions
 from mcpyard.store.runs import Job, RunQuery, Runs, queue_of
 from mcpyard.store.transcripts import Run, RunStatus
 from mcpyard.wire.errors import MCPError
+from mcpyard.wire.text import well_formed
 
 _MAX_PROMPT_BYTES = 16 * 1024 * 1024
 

@@ -26,12 +26,12 @@ from mcpyard.hub.joining import usable_agent
 from mcpyard.hub.reloading import Source
 from mcpyard.hub.status import status_of
 from mcpyard.hub.upstream import Upstream
-from mcpyard.search.words import well_formed
 from mcpyard.store.runs import Job
 from mcpyard.store.transcripts import Run
 from mcpyard.transport import loop
 from mcpyard.web.agent_host import AgentHost, AgentInfo
 from mcpyard.web.station import Station
+from mcpyard.wire.text import well_formed
 
 log = logging.getLogger("mcpyard")
 

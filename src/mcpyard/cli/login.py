@@ -24,7 +24,12 @@ _LONGEST_ADDRESS = 64 * 1024
 
 @click.command()
 @click.argument("server", required=False)
-@click.option("--for", "principal", metavar="NAME", help="For this named token, and not for you.")
+@click.option(
+    "--for",
+    "principal",
+    metavar="NAME",
+    help="For this named token or oauth:SUBJECT, and not for you.",
+)
 @click.option("--scope", "scopes", multiple=True, help="Ask for this scope too. May be repeated.")
 @click.option("--no-browser", is_flag=True, help="Only print the link.")
 @click.option("--logout", is_flag=True, help="Revoke the login and forget it.")

@@ -2,6 +2,9 @@
 
 import os
 import tempfile
+from codecs import BOM_UTF8
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -64,3 +67,11 @@ def write_private(path: Path, data: bytes, *, replace: bool = True) -> None:
         (os.replace if replace else os.link)(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def kept_secret(path: Path, make: Callable[[], str]) -> bytes:
+    """What the file holds, made first if there is none. Processes that race get the same."""
+    if not path.exists():
+        with suppress(FileExistsError):
+            write_private(path, f"{make()}\n".encode(), replace=False)
+    return path.read_bytes().removeprefix(BOM_UTF8).strip()

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from mcpyard.wire.fields import as_raw, encode
+from mcpyard.wire.text import well_formed
 
 MASK = "***"
 
@@ -91,12 +92,12 @@ class Masker:
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         known = {secret for secret in secrets if len(secret) >= _SHORTEST_LITERAL}
-        known |= {encode(_sound(secret)).decode()[1:-1] for secret in known}
+        known |= {encode(well_formed(secret)).decode()[1:-1] for secret in known}
         self._literals = sorted(known, key=len, reverse=True)
 
     def text(self, text: str, limit: int = _UNLIMITED) -> str:
         unread = max(len(text) - limit - _OVERHANG, 0)
-        text = _sound(text[: limit + _OVERHANG])
+        text = well_formed(text[: limit + _OVERHANG])
         if self._is_suspect(text):
             for literal in self._literals:
                 text = text.replace(literal, MASK)
@@ -197,8 +198,3 @@ def _mask_named(text: str) -> str:
             parts += [text[kept:at], value[value.lastindex] if value.lastindex else "", MASK]
             kept = at = value.end()
     return "".join([*parts, text[kept:]])
-
-
-def _sound(text: str) -> str:
-    """A command's arguments may hold bytes that are no text, and could not be stored."""
-    return text if text.isascii() else text.encode(errors="replace").decode()

@@ -19,6 +19,7 @@ from mcpyard.hub.joining import joined
 from mcpyard.store.additions import ADDITIONS, Additions, read_additions
 from mcpyard.store.database import Database, StoreError, database_exists
 from mcpyard.wire.errors import ConfigError
+from mcpyard.wire.text import well_formed
 
 log = logging.getLogger("mcpyard")
 
@@ -79,7 +80,7 @@ class Source:
                 log.info("%s was reloaded.", self.path)
 
     def _announce(self, hub: Hub, outcome: str, **details: object) -> None:
-        details["file"] = str(self.path).encode(errors="replace").decode()
+        details["file"] = well_formed(str(self.path))
         hub.recorder.announce(Event("admin", OWNER.principal, "reload", outcome, details))
 
     async def _refresh(self, hub: Hub) -> None:

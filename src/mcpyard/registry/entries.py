@@ -13,9 +13,7 @@ from mcpyard.registry.document import OFFICIAL_KEY
 from mcpyard.registry.history import History
 from mcpyard.registry.validation import check_text, checked_document, read_document
 from mcpyard.store import versions
-from mcpyard.store.clock import begin_writing, last_write
-from mcpyard.store.clock import microseconds as microseconds
-from mcpyard.store.clock import moment as moment
+from mcpyard.store.clock import begin_writing, last_write, microseconds, moment
 from mcpyard.store.database import Database
 from mcpyard.store.versions import Filter, Row
 

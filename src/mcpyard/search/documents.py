@@ -9,8 +9,9 @@ from typing import Any
 from msgspec import Struct
 
 from mcpyard.hub.finding import Searchable
-from mcpyard.search.words import spelled_out, well_formed, words
+from mcpyard.search.words import spelled_out, words
 from mcpyard.wire.methods import SEPARATOR
+from mcpyard.wire.text import well_formed
 
 MAX_TOOLS = 50_000  # Held at once, over all callers.
 _KEYWORD_CHARACTERS = 8000

@@ -19,8 +19,8 @@ from mcpyard.core.extras import installing
 from mcpyard.hub.finding import Found, Searchable, ToolSearch
 from mcpyard.search.documents import MAX_TOOLS
 from mcpyard.search.shelf import Shelf
-from mcpyard.search.words import well_formed
 from mcpyard.wire.errors import MCPError
+from mcpyard.wire.text import well_formed
 from mcpyard.wire.types import Progress
 
 if TYPE_CHECKING:

@@ -34,8 +34,3 @@ def words(text: str) -> list[str]:
             parts = _HUMP.split(word)
             found += [part.casefold() for part in ([word, *parts] if parts[1:] else parts)]
     return [word for word in found if word not in _FILLERS]
-
-
-def well_formed(text: str) -> str:
-    """Without the lone surrogates that JSON and command lines can carry, and UTF-8 cannot."""
-    return text.encode(errors="replace").decode()

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 from mcpyard.wire.methods import TASKS_EXTENSION
+from mcpyard.wire.text import well_formed
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -20,9 +21,7 @@ class MCPError(Exception):
     """The root of every error that mcpyard raises. In a handler, it becomes a JSON-RPC error."""
 
     def __init__(self, message: str, code: int = INTERNAL_ERROR, data: Any = None) -> None:
-        message = str(message)
-        if not message.isascii():  # It may quote a path that is no text, and must still be sent.
-            message = message.encode(errors="replace").decode()
+        message = well_formed(str(message))  # It may quote a path that is no text.
         super().__init__(message)
         self.message = message
         self.code = code

@@ -13,8 +13,8 @@ from mcpyard.agent.models.api import (
     tool_use,
 )
 from mcpyard.config.agents import ModelEntry
-from mcpyard.search.words import well_formed
 from mcpyard.wire.fields import Fields, encode, present
+from mcpyard.wire.text import well_formed
 from mcpyard.wire.types import (
     SamplingContent,
     SamplingMessage,

@@ -13,9 +13,9 @@ from mcpyard.agent.extra import load, require
 from mcpyard.agent.models.api import Api, ModelFailed, OnText, Reply
 from mcpyard.config.agents import ModelEntry
 from mcpyard.core.background import backoff
-from mcpyard.search.words import well_formed
 from mcpyard.transport.dialing import is_url
 from mcpyard.wire.fields import encode
+from mcpyard.wire.text import well_formed
 from mcpyard.wire.types import SamplingRequest
 
 Expand = Callable[[str, str, str], str]

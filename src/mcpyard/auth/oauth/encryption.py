@@ -5,7 +5,7 @@ import secrets
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from mcpyard.config.home import Home, write_private
+from mcpyard.config.home import Home, kept_secret
 from mcpyard.wire.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -60,11 +60,7 @@ class Cipher:
 
     def _kept(self) -> bytes:
         try:
-            if not self._file.exists():
-                with suppress(FileExistsError):
-                    fresh = f"{secrets.token_urlsafe(32)}\n"
-                    write_private(self._file, fresh.encode(), replace=False)
-            return self._file.read_bytes().removeprefix(b"\xef\xbb\xbf").strip()
+            return kept_secret(self._file, lambda: secrets.token_urlsafe(32))
         except OSError as error:
             reason = f"The key for logins cannot be kept in {self._file}: {error.strerror}."
             raise ConfigError(f"{reason} Set MCPYARD_HOME or {KEY_VARIABLE}.") from None
