@@ -1,6 +1,7 @@
 """The listings of all servers, merged into what clients see. Built anew at each change."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
@@ -34,6 +35,12 @@ class Offer(Struct):
     mirrored: headers.ParamPaths | None = None
     check: ArgumentCheck | None = None
     definition: Raw = _NOTHING
+
+    def argument_schema(self) -> dict[str, Any]:
+        definition = plain(self.definition)
+        if self.kind is PROMPTS:
+            return {"properties": {given["name"]: {} for given in definition.get("arguments", ())}}
+        return definition["inputSchema"] if self.kind is TOOLS else {}
 
     def takes(self, argument: str) -> bool:
         """Whether it declares the argument, or the one that holds it. A bare schema takes any."""

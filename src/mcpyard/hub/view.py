@@ -67,7 +67,7 @@ class View:
             )
             if self.selection and not self.selection.has(key, spellings):
                 return
-            if ruling := self.policy.ruling(key, spellings, offer.takes):
+            if ruling := self.policy.ruling(key, spellings, offer.takes, offer.argument_schema):
                 self.rulings[kind][public] = ruling
         if not (ruling and ruling.always_denies):
             self.offers[kind][public] = offer

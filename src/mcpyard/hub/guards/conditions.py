@@ -1,7 +1,8 @@
 """Whether a call's arguments meet a rule's conditions.
 
 There are three answers. A value that a test cannot judge, such as a number where text is expected,
-counts against the caller: it fits a rule that restricts, and never one that allows.
+counts against the caller: it fits a rule that restricts, and never one that allows. An argument
+that is left out is judged by its default, and cannot be judged if its schema declares none.
 """
 
 import posixpath
@@ -10,40 +11,71 @@ import unicodedata
 from decimal import Decimal
 from typing import Any
 
-from mcpyard.config.policy import Condition, searcher
+from msgspec import Struct
+from msgspec.structs import replace
 
-_NUMBERS = (int, Decimal)
+from mcpyard.config.policy import Condition, searcher
+from mcpyard.hub.guards.defaults import Declared
+
+_NUMBERS = (int, float, Decimal)
 # A server may expand or decode these, and so reach a place that the text does not show.
 _EXPANDABLE = re.compile(r"\A[~\s]|\s\Z|://|\Afile:|[\0$]|%[0-9A-Fa-f]{2}")
 _DRIVE = re.compile(r"[A-Za-z]:/")
 _WINDOWS = re.compile(r"\A[A-Za-z]:|\\")
 _UNCLEAR = object()
+_ABSENT = object()
+_UNKNOWN = object()  # The default of an argument whose schema declares none.
 
 
-def meets(arguments: Any, when: dict[str, Condition], *, restricts: bool) -> bool:
+class _Default(Struct):
+    """A value that the server may use in place of one that the call does not give."""
+
+    value: Any
+
+
+class Verdict(Struct):
+    holds: bool
+    by_omission: bool  # It goes against the caller only for want of a value.
+
+
+def evaluate(
+    arguments: Any, name: str, condition: Condition, declared: Declared | None, *, restricts: bool
+) -> Verdict:
     """A list meets a condition that restricts by any item, and one that allows by all of them."""
-    for name, condition in when.items():
-        verdicts = {_judge(value, condition) for value in _values(arguments, name)}
-        if not (verdicts - {False} if restricts else verdicts == {True}):
-            return False
-    return True
+    given, assumed = set(), set()
+    for value in _values(arguments, name, declared):
+        if isinstance(value, _Default):
+            assumed.add(_judge(value.value, condition))
+        else:
+            given.add(_judge(value, condition))
+    harmless = {not restricts}
+    is_against = bool((given | assumed) - harmless)
+    return Verdict(is_against == restricts, is_against and given <= harmless)
 
 
-def _values(holder: Any, path: str | None) -> list[Any]:
-    """None stands for one that is absent."""
+def _values(holder: Any, path: str | None, declared: Declared | None) -> list[Any]:
+    """None stands for no value at all."""
+    if holder is _ABSENT or holder is None:
+        defaults = _defaults(path, declared)
+        if defaults and holder is None:  # A server may keep a null, or take it for an omission.
+            defaults.append(_Default(None))
+        return defaults + _assumed(path, declared)
+    if holder == [] or holder == "":  # Many servers cannot tell these from an omission.
+        own = None if holder == [] else holder if path is None else _UNCLEAR
+        return [own, *_defaults(path, declared)]
     if isinstance(holder, list):
-        return [value for item in holder for value in _values(item, path)] or [None]
-    if holder is None or path is None:
+        return [value for item in holder for value in _values(item, path, declared)]
+    if path is None:
         return [holder]
     if not isinstance(holder, dict):
         return [_UNCLEAR]
+    members = declared.members if declared else {}
     head, _, rest = path.partition(".")
-    if rest and path in holder:  # A name may have dots, but must not hide a nested field.
-        found = _values(holder[path], None) + (
-            _values(holder[head], rest) if head in holder else []
-        )
-    else:
-        found = _values(holder.get(head), rest or None)
+    found = []
+    if rest and (path in holder or path in members):
+        found += _values(holder.get(path, _ABSENT), None, members.get(path))
+    if not found or head in holder or head in members:  # A name with dots hides no nested field.
+        found += _values(holder.get(head, _ABSENT), rest or None, members.get(head))
     folded = head.casefold(), path.casefold()
     for key in holder:
         # Some servers, such as those written in Go, read a key in any case.
@@ -52,9 +84,29 @@ def _values(holder: Any, path: str | None) -> list[Any]:
     return found
 
 
+def _defaults(path: str | None, declared: Declared | None) -> list[_Default]:
+    """What the declared defaults of a holder have at the path."""
+    if declared is None or not declared.defaults:
+        return []
+    inside = replace(declared, defaults=[], always_has_default=True)
+    values = [value for default in declared.defaults for value in _values(default, path, inside)]
+    return [value if isinstance(value, _Default) else _Default(value) for value in values]
+
+
+def _assumed(path: str | None, declared: Declared | None) -> list[Any]:
+    """What an omitted holder has at the path, where no default of its own says so."""
+    if declared is None or declared.always_has_default:
+        return [] if declared and declared.defaults else [_Default(None)]
+    if path is None or (declared.is_list and declared.members):
+        return [_Default(_UNKNOWN)]
+    return _values({}, path, declared)
+
+
 def _judge(value: Any, condition: Condition) -> bool | None:
-    if value is None:
-        return False
+    if value is None or value is _UNKNOWN:
+        if None in (condition.one_of or ()):
+            return True
+        return False if value is None else None
     if value is _UNCLEAR:
         return None
     verdicts: list[bool | None] = []
@@ -66,9 +118,9 @@ def _judge(value: Any, condition: Condition) -> bool | None:
     if condition.under is not None:
         verdicts.append(_is_under(value, condition.under) if is_text else None)
     if condition.at_least is not None:
-        verdicts.append(value >= _exact(condition.at_least) if is_number else None)
+        verdicts.append(_exact(value) >= _exact(condition.at_least) if is_number else None)
     if condition.at_most is not None:
-        verdicts.append(value <= _exact(condition.at_most) if is_number else None)
+        verdicts.append(_exact(value) <= _exact(condition.at_most) if is_number else None)
     return False if False in verdicts else None if None in verdicts else True
 
 

@@ -3,26 +3,54 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from mcpyard.config.model import Config
 from mcpyard.config.policy import Rule
-from mcpyard.hub.guards.conditions import meets
+from mcpyard.hub.guards.conditions import evaluate
+from mcpyard.hub.guards.defaults import declared_along
 from mcpyard.hub.patterns import Pattern, Spellings, glob
 
 
 class Ruling:
-    """The rules that may decide about one tool, prompt or resource, with their numbers."""
+    """The rules that may decide about one tool, prompt or resource, with their numbers.
 
-    def __init__(self, rules: Sequence[tuple[int, Rule]]) -> None:
+    It holds only plain data, so that it can be pickled.
+    """
+
+    def __init__(self, rules: Sequence[tuple[int, Rule]], schema: dict[str, Any]) -> None:
         self._rules = rules
+        names = {name for _, rule in rules for name in rule.when}
+        self._declared = {name: declared_along(schema, name) for name in names}
         self.always_denies = (
             all(rule.action == "deny" for _, rule in rules) and not rules[-1][1].when
         )
 
     def decide(self, arguments: Any) -> tuple[int, Rule] | None:
+        """If it is an omitted argument that stops the call, the rule's reason says so."""
+        omitted: list[str] = []
         for number, rule in self._rules:
-            if meets(arguments, rule.when, restricts=rule.action != "allow"):
-                return None if rule.action == "allow" else (number, rule)
+            restricts = rule.action != "allow"
+            verdicts = {
+                name: evaluate(arguments, name, test, self._declared[name], restricts=restricts)
+                for name, test in rule.when.items()
+            }
+            lacking = [name for name, verdict in verdicts.items() if verdict.by_omission]
+            if all(verdict.holds for verdict in verdicts.values()):
+                return (number, _explained(rule, omitted + lacking)) if restricts else None
+            if not restricts and all(v.holds or v.by_omission for v in verdicts.values()):
+                omitted += lacking
         return None
+
+
+def _explained(rule: Rule, omitted: list[str]) -> Rule:
+    if not omitted:
+        return rule
+    names = " or ".join(f"`{name}`" for name in dict.fromkeys(omitted))
+    note = f"The call gives no value for {names}, so the server would choose one."
+    if rule.action == "deny":
+        note += " Call again with an explicit value."
+    return replace(rule, reason=f"{rule.reason} {note}" if rule.reason else note)
 
 
 class Policy:
@@ -39,7 +67,11 @@ class Policy:
         return any(rule.action != "allow" and p.may_match(key) for _, rule, p in self.rules)
 
     def ruling(
-        self, key: str, spellings: Spellings, takes: Callable[[str], bool] = lambda argument: True
+        self,
+        key: str,
+        spellings: Spellings,
+        takes: Callable[[str], bool] = lambda argument: True,
+        schema: Callable[[], dict[str, Any]] = dict,
     ) -> Ruling | None:
         """None if every request for it is allowed.
 
@@ -55,4 +87,6 @@ class Policy:
                 found.append((number, rule))
                 if not rule.when:
                     break
-        return Ruling(found) if any(rule.action != "allow" for _, rule in found) else None
+        if all(rule.action == "allow" for _, rule in found):
+            return None
+        return Ruling(found, schema() if any(rule.when for _, rule in found) else {})
