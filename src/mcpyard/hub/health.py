@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from mcpyard.era.outbound.connection import Connection
 from mcpyard.wire.errors import MCPError
+from mcpyard.wire.jsonrpc import RequestId
 
 HISTORY = 20
 _PROBE_SECONDS = 10.0
@@ -42,6 +43,28 @@ class Health:
         self.failures_in_a_row += 1
         self.last_error = Check(_now(), error=error.message)
         self.history.append(self.last_error)
+
+
+class Silence:
+    """Counts the missed checks that no call explains.
+
+    A server with one thread cannot answer while it works. But only a call that was open at the
+    first miss can be what it works on, so the retries that come later excuse nothing.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._signs_of_life: int | None = None
+        self._excuses: set[RequestId] = set()
+        self._misses = 0
+
+    def count_miss(self) -> int:
+        link = self._connection.link
+        if link.signs_of_life != self._signs_of_life:
+            self._signs_of_life, self._misses = link.signs_of_life, 0
+            self._excuses = {request.request_id for request in self._connection.open_calls()}
+        self._misses += self._excuses.isdisjoint(link.pending)
+        return self._misses
 
 
 def _now() -> str:

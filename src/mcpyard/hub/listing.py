@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from mcpyard.core.background import Background, backoff
 from mcpyard.core.call import Call, Caller
 from mcpyard.core.paging import WholeList, read_list
+from mcpyard.era.outbound.channel import message_for
 from mcpyard.era.outbound.connection import Connection
 from mcpyard.wire.errors import METHOD_NOT_FOUND, MCPError
 from mcpyard.wire.fields import field
@@ -115,7 +116,9 @@ class Lister:
             whole = await read_list(self._connection, call, link.name)
         except MCPError as error:
             if error.code != METHOD_NOT_FOUND:
-                reason = link.channel.redact(f"Its {kind.key} cannot be listed. {error.message}")
+                # Any caller may be told this, so it must quote no other's calls.
+                cause = message_for(None, link.ended.result() if link.ended.done() else error)
+                reason = link.channel.redact(f"Its {kind.key} cannot be listed. {cause}")
                 if self.errors.get(kind) != reason and not link.ended.done():
                     link.warn(f"{link.name}: {reason}")
                 self.errors[kind] = reason

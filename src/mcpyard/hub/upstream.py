@@ -13,9 +13,10 @@ from mcpyard.core.background import Background, backoff, within
 from mcpyard.core.call import Call, Caller, Outcome, Result
 from mcpyard.core.parking import Parking
 from mcpyard.core.subscriptions import ALL_CHANGES, Subscription, keep_listening
+from mcpyard.era.outbound.channel import message_for
 from mcpyard.era.outbound.connection import Connection
 from mcpyard.hub.gate import Gate
-from mcpyard.hub.health import Health
+from mcpyard.hub.health import Health, Silence
 from mcpyard.hub.listing import Lister, Listing
 from mcpyard.transport.authorizing import LoginRequired
 from mcpyard.wire import methods
@@ -119,13 +120,13 @@ class Upstream:
             if call.state in self.parking:  # Its process may be one that is being replaced.
                 return await self.parking.resume(call)
             try:
-                return await (self._connection or await self._connected())(call)
+                return await (self._connection or await self._connected(call.caller))(call)
             except ConnectionFailed as error:
                 if error.sent or self._connection is None or not self._connection.link.ended.done():
                     raise
             # The connection was already dead, so the call never left.
             await self._stirred.wait()
-            return await (await self._connected())(call)
+            return await (await self._connected(call.caller))(call)
         finally:
             self._gate.leave()
             self.keep_for(self.entry.idle_timeout)
@@ -188,12 +189,12 @@ class Upstream:
         if self._lister and self.state == "ready":
             self._lister.refresh_if_stale(kind)
 
-    async def ready(self) -> None:
-        """Start it if need be, and wait for its lists. Raises why it cannot start."""
-        await self._connected()
+    async def ready(self, caller: Caller | None = None) -> None:
+        """Start it if need be, and wait for its lists. Raises what `caller` may know of a fault."""
+        await self._connected(caller or (None if self.entry.shared else self._caller))
         await self.settled()
 
-    async def _connected(self) -> Connection:
+    async def _connected(self, caller: Caller | None) -> Connection:
         attempted = False
         while self._connection is None:
             if self._closed:
@@ -201,16 +202,17 @@ class Upstream:
             if self.state == "failed":
                 wait = self._retry_at - time.monotonic()
                 if attempted or (wait > _CALLS_WAIT_SECONDS and not self.entry.url):
-                    raise self._unavailable(wait)
+                    raise self._unavailable(wait, caller)
                 self._hurry.set()  # Trying a URL again costs nothing, and it may well be back.
             self.start()
             attempted = attempted or self.state == "starting"
             await self._stirred.wait()
         return self._connection
 
-    def _unavailable(self, wait: float) -> ConnectionFailed:
+    def _unavailable(self, wait: float, caller: Caller | None) -> ConnectionFailed:
         retry = f" The next attempt is in {wait:.0f} s." if 1 <= wait <= _LONGEST_BACKOFF else ""
-        return ConnectionFailed(f"{self.key} is not running.{retry} {self.failure}", sent=False)
+        cause = self.failure and message_for(caller.principal if caller else None, self.failure)
+        return ConnectionFailed(f"{self.key} is not running.{retry} {cause}", sent=False)
 
     def _enter(self, state: State) -> None:
         self.state = state
@@ -266,7 +268,7 @@ class Upstream:
         durable = partial(
             keep_listening, connection, is_open=lambda: not connection.link.ended.done()
         )
-        emit, checking = partial(self._hear, lister), Background()
+        emit, checking = partial(self._hear, connection, lister), Background()
         standing = Subscription(
             durable,
             Call(methods.LISTEN, ALL_CHANGES.as_params(), self._caller, None, emit, "debug"),
@@ -298,12 +300,14 @@ class Upstream:
 
     async def _keep_checking(self, connection: Connection) -> None:
         """A check is no use of the server, so it keeps none from going idle."""
-        missed = 0
-        while missed < _MISSED_CHECKS:
+        silence = Silence(connection)
+        while True:
             await self.health.probe(connection, self.entry.health_interval)
-            # A server with one thread cannot answer while it works, and is no worse for that.
-            missed = missed + (not connection.busy) if self.health.failures_in_a_row else 0
-            await asyncio.sleep(self.entry.health_interval if missed < _MISSED_CHECKS else 0)
+            if not self.health.failures_in_a_row:
+                silence = Silence(connection)
+            elif silence.count_miss() >= _MISSED_CHECKS:
+                break
+            await asyncio.sleep(self.entry.health_interval)
         reason = f"{self.key} failed {_MISSED_CHECKS} health checks in a row, so it is restarted."
         connection.link.closed(ConnectionFailed(reason))
 
@@ -342,17 +346,19 @@ class Upstream:
         changed, self.listing = listing != self.listing, listing
         self._observer.listing_read(self, changed=changed)
 
-    def _hear(self, lister: Lister, method: str, params: Fields) -> None:
+    def _hear(self, connection: Connection, lister: Lister, method: str, params: Fields) -> None:
         if method in methods.CHANGE_FILTERS:
             lister.refresh(method)
-        else:
+        elif len(connection.link.served) < 2:  # Otherwise it may be about anyone's call.
             self._observer.said(self, method, params)
 
     async def watch(self, call: Call) -> Result:
         """A listen call that keeps the server running, and outlives its restarts."""
 
         async def listen_once(attempt: Call) -> Outcome:
-            return await (await self._connected())(attempt)
+            connection = await self._connected(attempt.caller)
+            connection.link.note_caller(attempt.caller.principal)  # Its output may name the URIs.
+            return await connection(attempt)
 
         self.used = True
         self._watchers += 1

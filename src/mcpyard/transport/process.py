@@ -183,7 +183,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
             self._signal(force=True)
             await self._exits_within(_GRACE_SECONDS)
             await self._last_words()
-            self._receiver.closed(ProcessEnded(self._obituary()))
+            self._receiver.closed(ProcessEnded(self._how_it_ended(), self.last_output()))
         finally:
             self._signal(force=True)
             self._lineage.end()
@@ -208,11 +208,11 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
             else:
                 os.killpg(self._process.get_pid(), signal.SIGKILL if force else signal.SIGTERM)
 
-    def _obituary(self) -> str:
+    def _how_it_ended(self) -> str:
         assert self._process is not None
         code = self._process.get_returncode() or 0
         how = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
-        return f"{self._name} {how}.{self.last_output()}"
+        return f"{self._name} {how}."
 
     def last_output(self) -> str:
         lines = "".join(f"\n  {line}" for line in self._stderr)

@@ -17,7 +17,20 @@ class HttpRefusal(ConnectionFailed):
 
 
 class ProcessEnded(ConnectionFailed):
-    """The server's process exited."""
+    """The server's process exited. The message ends with the last that it wrote to stderr."""
+
+    def __init__(self, summary: str, last_output: str = "", *, sent: bool = True) -> None:
+        super().__init__(summary + last_output, sent=sent)
+        self.summary = summary
+        self.has_output = bool(last_output)
+        self.served: set[str] = set()  # The principals whose calls that output may quote.
+
+
+def message_for(principal: str | None, error: MCPError) -> str:
+    """What a caller may be told of a failure. None is for text that any caller may get to see."""
+    if isinstance(error, ProcessEnded) and error.has_output and error.served - {principal}:
+        return f"{error.summary} Others use it too, so only an administrator sees its last output."
+    return error.message
 
 
 class StartTimeout(ConnectionFailed):

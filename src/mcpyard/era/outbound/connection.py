@@ -9,18 +9,15 @@ from msgspec import Struct
 
 from mcpyard.core.call import Call, Outcome, Result
 from mcpyard.core.parking import Parking
-from mcpyard.era.outbound.link import Link, OpenRequest
+from mcpyard.era.outbound.link import QUIET_METHODS, Link, OpenRequest
 from mcpyard.era.revisions import Revision
-from mcpyard.era.vocabulary import PROGRESS_TOKEN, SESSION_ONLY_METHODS
+from mcpyard.era.vocabulary import PROGRESS_TOKEN
 from mcpyard.wire import methods
 from mcpyard.wire.errors import CallTimeout, ConnectionFailed, MCPError
 from mcpyard.wire.fields import Fields, RawFields, field
 from mcpyard.wire.jsonrpc import RequestId, encode_notification, id_in
 
 log = logging.getLogger("mcpyard")
-
-# Requests that report no progress, and are never taken for the source of a question or a log.
-_QUIET_METHODS = SESSION_ONLY_METHODS | {methods.DISCOVER, methods.LISTEN, *methods.LISTS}
 
 
 class Introduction(Struct):
@@ -54,7 +51,7 @@ class Connection(ABC):
     @property
     def busy(self) -> bool:
         """Whether a call is open, parked ones included."""
-        return bool(self._open_calls(None))
+        return bool(self.open_calls())
 
     async def probe(self, timeout: float) -> None:
         """Raises unless the server answers. An error of its own is an answer too."""
@@ -75,7 +72,7 @@ class Connection(ABC):
     def _meta(call: Call, request_id: int) -> dict[str, Any]:
         """Progress is asked for even if the caller ignores it, since it renews our deadline."""
         meta = dict(call.meta) if call.meta else {}
-        if call.method not in _QUIET_METHODS:
+        if call.method not in QUIET_METHODS:
             meta[PROGRESS_TOKEN] = request_id
         return meta
 
@@ -86,26 +83,42 @@ class Connection(ABC):
 
     def _relay_progress(self, params: Fields, data: bytes) -> None:
         token = id_in(params, PROGRESS_TOKEN)
-        if request := self.link.pending.get(self._heirs.get(token, token)):
+        request_id = self._heirs.get(token, token)
+        if request := self.link.pending.get(request_id):
+            self.link.signs_of_life += 1
             del params[PROGRESS_TOKEN]
             request.transcribe("fromServer", data)
             request.renew()
             request.emit(methods.PROGRESS, params)
+        else:
+            self.link.abandoned.progressed(request_id)
 
-    def _open_calls(self, related: RequestId | None) -> list[OpenRequest]:
+    def open_calls(self, related: RequestId | None = None) -> list[OpenRequest]:
         """The calls that a message may belong to, oldest first."""
         if related is not None:
             return [self.link.pending[related]] if related in self.link.pending else []
-        return [r for r in self.link.pending.values() if r.call.method not in _QUIET_METHODS]
+        return [r for r in self.link.pending.values() if r.call.method not in QUIET_METHODS]
+
+    def _is_contested(self, calls: list[OpenRequest], related: RequestId | None) -> bool:
+        """Whether a message that came during these calls may be another user's than the first's."""
+        if related is not None:
+            return False
+        if not calls:
+            self.link.abandoned.renew_all()
+            return False
+        principal = calls[0].call.caller.principal
+        others = any(request.call.caller.principal != principal for request in calls)
+        return others or self.link.abandoned.has_others_than(principal)
 
     def _relay_to_caller(
         self, method: str, params: Fields, related: RequestId | None, data: bytes
     ) -> bool:
         """Pass on a notification that names no request. False if it came outside any call."""
-        calls = self._open_calls(related)
+        calls = self.open_calls(related)
+        contested = self._is_contested(calls, related)
         if not calls:
             return False
-        if any(other.call.caller != calls[0].call.caller for other in calls):
+        if contested or any(other.call.caller != calls[0].call.caller for other in calls):
             log.debug(
                 "%s: %s is dropped, as several clients have calls open.", self.link.name, method
             )

@@ -10,8 +10,9 @@ from mcpyard.core.parking import LiveCall
 from mcpyard.core.transcript import Way
 from mcpyard.core.warnings import Warnings
 from mcpyard.core.wire_log import wire_log
-from mcpyard.era.outbound.channel import Channel
-from mcpyard.era.vocabulary import OLD_RESOURCE_NOT_FOUND
+from mcpyard.era.outbound.abandoned import AbandonedCalls
+from mcpyard.era.outbound.channel import Channel, ProcessEnded, message_for
+from mcpyard.era.vocabulary import OLD_RESOURCE_NOT_FOUND, SESSION_ONLY_METHODS
 from mcpyard.wire import jsonrpc, methods
 from mcpyard.wire.errors import (
     INVALID_PARAMS,
@@ -22,6 +23,9 @@ from mcpyard.wire.errors import (
 )
 from mcpyard.wire.fields import Fields
 from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId
+
+# Requests that report no progress, and are never taken for the source of a question or a log.
+QUIET_METHODS = SESSION_ONLY_METHODS | {methods.DISCOVER, methods.LISTEN, *methods.LISTS}
 
 
 class OpenRequest(LiveCall):
@@ -47,6 +51,9 @@ class Link:
         self.channel = channel
         self.name = name
         self.pending: dict[RequestId, OpenRequest] = {}  # Oldest first.
+        self.abandoned = AbandonedCalls()
+        self.served: set[str] = set()  # Principals. Two are enough to know that there are several.
+        self.signs_of_life = 0  # Responses, even late ones, and the progress of open calls.
         self.ended: asyncio.Future[ConnectionFailed] = asyncio.get_running_loop().create_future()
         self.on_message: Callable[[Message, RequestId | None], None] = lambda message, related: None
         self.on_cancel: Callable[[OpenRequest], None] = self.drop
@@ -77,6 +84,10 @@ class Link:
     def drop(self, request: OpenRequest) -> None:
         self.channel.drop(request.request_id)
 
+    def note_caller(self, principal: str) -> None:
+        if len(self.served) < 2:
+            self.served.add(principal)
+
     def next_id(self) -> int:
         self._last_id += 1
         return self._last_id
@@ -85,11 +96,12 @@ class Link:
         self, request_id: int, call: Call, params: Fields, headers: dict[str, str] | None = None
     ) -> OpenRequest:
         if self.ended.done():
-            ending = self.ended.result()
-            raise type(ending)(ending.message, sent=False)
+            raise self.ending_for(call, sent=False)
         data = jsonrpc.encode_request(request_id, call.method, params)
         if len(data) > jsonrpc.MAX_MESSAGE_BYTES:
             raise jsonrpc.too_large(b"").error
+        if call.method not in QUIET_METHODS:
+            self.note_caller(call.caller.principal)
         request = self.pending[request_id] = OpenRequest(call, lambda: self._cancel(request_id))
         request.request_id, request.timeout = request_id, call.timeout
         request.renew()
@@ -110,8 +122,13 @@ class Link:
 
     def _cancel(self, request_id: int) -> None:
         if (request := self.pending.pop(request_id, None)) and not self.ended.done():
+            self._give_up(request)
             self.on_cancel(request)
             self.on_settled()
+
+    def _give_up(self, request: OpenRequest) -> None:
+        if request.call.method not in QUIET_METHODS:
+            self.abandoned.add(request.request_id, request.call.caller.principal, request.timeout)
 
     def _set_alarm(self, when: float) -> None:
         """One timer serves every request, as setting one for each would cost more than the call."""
@@ -145,6 +162,7 @@ class Link:
             elif (request_id := incoming.request_id or related) is not None:
                 if isinstance(request_id, str) and request_id.isdecimal() and len(request_id) < 20:
                     request_id = int(request_id)  # Ours, sent back as text.
+                self.signs_of_life += 1
                 if request := self.pending.pop(request_id, None):
                     request.transcribe("fromServer", incoming.data)
                     outcome = jsonrpc.outcome_of(incoming)
@@ -152,6 +170,8 @@ class Link:
                         outcome = _classified(request.call, outcome)
                     request.settle(outcome)
                     self.on_settled()
+                else:
+                    self.abandoned.answered(request_id)
             elif incoming.error:
                 self.warn(f"{self.name} reports an error: {incoming.error.message}")
         elif isinstance(incoming, list):
@@ -178,6 +198,8 @@ class Link:
 
     def request_failed(self, request_id: RequestId, error: MCPError) -> None:
         if request := self.pending.pop(request_id, None):
+            if isinstance(error, ConnectionFailed) and error.sent and not self.ended.done():
+                self._give_up(request)  # Its stream broke, which stops no server.
             request.settle(error)
             self.on_settled()
 
@@ -189,11 +211,18 @@ class Link:
             return
         error.message = self.channel.redact(error.message)
         error.args = (error.message,)
+        if isinstance(error, ProcessEnded):
+            error.served = self.served
         self.ended.set_result(error)
         if self._alarm:
             self._alarm.cancel()
-        for request_id in list(self.pending):
-            self.request_failed(request_id, type(error)(error.message))
+        for request_id, request in list(self.pending.items()):
+            self.request_failed(request_id, self.ending_for(request.call, sent=True))
+
+    def ending_for(self, call: Call, *, sent: bool) -> ConnectionFailed:
+        """Why the link ended, as this call's caller may know it."""
+        ending = self.ended.result()
+        return type(ending)(message_for(call.caller.principal, ending), sent=sent)
 
     async def close(self) -> None:
         self.closed(ConnectionFailed(f"The connection to {self.name} was closed."))

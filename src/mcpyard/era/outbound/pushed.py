@@ -15,6 +15,10 @@ from mcpyard.wire.jsonrpc import RequestId, encode_error, encode_result
 from mcpyard.wire.methods import ELICIT, LIST_ROOTS, SAMPLE
 
 _REJECTED = -1  # The code that the specification's examples give to a refused sampling request.
+_CONTESTED = (
+    "several users have calls open or lately cancelled, "
+    "and the server does not say whose question it is"
+)
 
 
 class _Open(Struct):
@@ -35,14 +39,19 @@ class PushedQuestions:
         calls: list[OpenRequest],
         to: Revision,
         data: bytes,
+        *,
+        contested: bool = False,
     ) -> None:
-        """Put the question to one of these calls, and send the server whatever comes of it."""
+        """Put the question to one of these calls, and send the server whatever comes of it.
+
+        One that is `contested` may be any of several users', so it is put to none.
+        """
         if question.method not in (ELICIT, SAMPLE, LIST_ROOTS):
             raise unknown_method(question.method)
-        request = _choose(question, calls)
+        request = _CONTESTED if contested else _choose(question, calls)
         if isinstance(request, str):
             self._link.warn(f"{self._link.name}: {question.method} was declined, as {request}.")
-            asker = calls[0] if len(calls) == 1 else None
+            asker = calls[0] if len(calls) == 1 and not contested else None
             if asker:
                 asker.transcribe("fromServer", data)
             self._link.send(_declined(question_id, question, request), asker)
@@ -84,8 +93,6 @@ def _choose(question: Question, calls: list[OpenRequest]) -> OpenRequest | str:
     """The oldest call that can answer, or the reason why there is none."""
     if not calls:
         return "it came while no call was open"
-    if len({request.call.caller.principal for request in calls}) > 1:
-        return "several users have calls open, and the server does not say whose question it is"
     # A call that already waits for an answer is unlikely to ask again, and its caller may be gone.
     free = [request for request in calls if not request.open]
     waiting = [request for request in calls if request.open and (request.attended or not free)]

@@ -8,7 +8,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from mcpyard.core.background import Background
-from mcpyard.core.call import LOG_RANKS, Call, Outcome, Question, Result
+from mcpyard.core.call import LOG_RANKS, Call, Caller, Outcome, Question, Result
 from mcpyard.core.paging import read_list
 from mcpyard.core.subscriptions import ALL_CHANGES, Broadcast, Interests
 from mcpyard.era import vocabulary as words
@@ -187,7 +187,13 @@ class SessionConnection(Connection):
         super()._announce_cancellation(request)
         for task_id, awaiting in self._task_requests.items():
             if awaiting == request.request_id:
-                self._background.spawn(self._quietly(methods.CANCEL_TASK, {"taskId": task_id}))
+                self._background.spawn(self._cancel_task(task_id, request.call.caller))
+
+    async def _cancel_task(self, task_id: str, owner: Caller) -> None:
+        mute = replace(owner, capabilities={})
+        call = Call(methods.CANCEL_TASK, {}, mute, timeout=_HOUSEKEEPING_SECONDS)
+        with suppress(MCPError):
+            await self.link.request(call, {"taskId": task_id})
 
     def _request_of_task(self, params: Fields) -> RequestId | None:
         """A message from inside a task names it. The caller knows no such task, so that goes."""
@@ -214,7 +220,7 @@ class SessionConnection(Connection):
             if attempts := [self._subscribed[uri] for uri in uris]:
                 await asyncio.wait(attempts)
             if self.link.ended.done():
-                raise ConnectionFailed(self.link.ended.result().message, sent=False)
+                raise self.link.ending_for(call, sent=False)
             accepted = tuple(uri for uri in uris if self._subscribed[uri].result())
             return await self._broadcast.serve(call, Interests(wanted.changes, accepted))
         finally:
@@ -306,7 +312,9 @@ class SessionConnection(Connection):
         elif question.method == methods.LIST_ROOTS and roots is not None:
             self.link.send(encode_result(request_id, {"roots": roots}))
         else:
-            self._pushed.put(request_id, question, self._open_calls(related), self.revision, data)
+            calls = self.open_calls(related)
+            contested = self._is_contested(calls, related)
+            self._pushed.put(request_id, question, calls, self.revision, data, contested=contested)
 
     def _end(self, ended: asyncio.Future[ConnectionFailed]) -> None:
         self._broadcast.close(ended.result())
