@@ -107,7 +107,7 @@ def submit(name: str, prompt: str, config: Path | None, as_json: bool) -> None:
 
     async def work(desk: Desk) -> Run:
         file = (Source(config, desk.home) if config else desk.source).read_file()
-        usable_agent(joined(file, await desk.database.run(read_additions)), name)
+        usable_agent(joined(file, await desk.database.read(read_additions)), name)
         require("dbos")
         queue = queue_of(file.path)
         is_served = running_hub(desk.home) and queue_of(desk.source.path) == queue

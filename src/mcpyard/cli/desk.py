@@ -65,7 +65,8 @@ def at_desk(work: Callable[[Desk], Awaitable[T]], *, only_reads: bool = False) -
                 return await work(desk)
         finally:
             await database.close()
-            await errand(home, "refresh")
+            if database.tried_to_write:
+                await errand(home, "refresh")
 
     return loop.run(main())
 

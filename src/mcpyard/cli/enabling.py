@@ -55,7 +55,7 @@ def enable(
     choice.confirm = plan.digest
     plan = at_desk(lambda desk: desk.enabling.enable(choice))
     report(plan, as_json, [f'Enabled {plan.name}@{plan.version} as "{plan.key}".'])
-    stored = at_desk(lambda desk: desk.database.run(read_additions), only_reads=True).servers
+    stored = at_desk(lambda desk: desk.database.read(read_additions), only_reads=True).servers
     for key in [server.key for server in plan.servers if server.key in stored]:
         if fault := why_it_cannot_start_here(key, stored[key].entry):
             say(f'"{key}" cannot start yet: {fault}')

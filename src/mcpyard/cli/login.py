@@ -62,7 +62,7 @@ def login(
 
     async def work(desk: Desk) -> tuple[dict[str, object], str]:
         file = read_config(config) if config else desk.source.read_file()
-        settings = joined(file, await desk.database.run(read_additions))
+        settings = joined(file, await desk.database.read(read_additions))
         account = Account(desk.database, desk.home, settings, server, who)
         outcome: dict[str, object] = {"server": account.name, "principal": who}
         whose = f"{account.name}{f' for {who}' * (who != OWNER.principal)}"
@@ -79,7 +79,7 @@ def login(
 
 
 def _list(principal: str | None, as_json: bool) -> None:
-    everyone = at_desk(lambda desk: standings(desk.database, desk.home))
+    everyone = at_desk(lambda desk: standings(desk.database, desk.home), only_reads=True)
     found = [standing for standing in everyone if principal in (None, standing.principal)]
     report(found, as_json, [_line(standing) for standing in found])
     if not found:

@@ -33,13 +33,17 @@ def token(context: click.Context, as_json: bool) -> None:
 
 
 def _run(
-    work: Callable[["Tokens", "Desk"], Awaitable[T]], as_json: bool, lines: Callable[[T], list[str]]
+    work: Callable[["Tokens", "Desk"], Awaitable[T]],
+    as_json: bool,
+    lines: Callable[[T], list[str]],
+    *,
+    only_reads: bool = False,
 ) -> T:
     """Scripts often ask for the owner's token, which needs none of these imports."""
     from mcpyard.cli.desk import at_desk, report
     from mcpyard.store.tokens import Tokens
 
-    result = at_desk(lambda desk: work(Tokens(desk.database), desk))
+    result = at_desk(lambda desk: work(Tokens(desk.database), desk), only_reads=only_reads)
     report(result, as_json, lines(result))
     return result
 
@@ -48,7 +52,8 @@ def _line(found: "Token") -> str:
     reach = "everything" if found.bundles is None else ", ".join(found.bundles) or "no bundle"
     end = "never expires"
     if found.expires_at:
-        end = f"{'expired' if found.expired else 'expires'} {local_time(found.expires_at)}"
+        when = f"{local_time(found.expires_at)} {found.expires_at.astimezone():%z}"
+        end = f"{'expired' if found.expired else 'expires'} {when}"
     return f"{found.name}: {reach}{'; admin' * found.admin}; {end}"
 
 
@@ -90,7 +95,10 @@ def create(
 @json_option
 def list_(as_json: bool) -> None:
     """List the named tokens."""
-    if not _run(lambda tokens, _: tokens.all(), as_json, lambda found: list(map(_line, found))):
+    found = _run(
+        lambda tokens, _: tokens.all(), as_json, lambda rows: [*map(_line, rows)], only_reads=True
+    )
+    if not found:
         say("There are no named tokens. See `mcpyard token create -h`.")
 
 

@@ -53,7 +53,7 @@ class Logins:
             await self._take_up()
 
     async def _take_up(self) -> None:
-        times = await self._database.run(login_times)
+        times = await self._database.read(login_times)
         before, self._known = self._known, times
         if before is None:
             return

@@ -9,7 +9,7 @@ import msgspec
 from mcpyard.core.background import Background
 from mcpyard.hub.listing import Listing
 from mcpyard.hub.recipe import Recipe
-from mcpyard.store.catalogues import Catalogues, Shelf, Stored
+from mcpyard.store.catalogues import MAX_ROWS, Catalogues, Shelf, Stored, nearest_of
 from mcpyard.store.database import Database, StoreError
 from mcpyard.wire.fields import encode
 from mcpyard.wire.methods import PROMPTS, RESOURCES, TOOLS
@@ -25,22 +25,30 @@ Recalled = tuple[Listing | None, bool]
 class ListingMemory:
     def __init__(self, database: Database) -> None:
         self._catalogues = Catalogues(database)
-        self._unwritten: dict[Shelf, Listing] = {}
+        self._unwritten: dict[Shelf, Stored] = {}
         self._writer: asyncio.Task[None] | None = None
         self._background = Background()
         self._complaint: str | None = None
 
     async def recall(self, recipes: list[Recipe]) -> list[Recalled]:
-        await self.flush()
+        """It waits for no write, since the hub's lock is held: the unwritten count as stored."""
+        if not recipes:
+            return []
+        unwritten = list(self._unwritten.values())
         try:
             found = await self._catalogues.nearest([recipe.shelf for recipe in recipes])
         except StoreError as error:
             self._complain(error)
-            return [(None, True)] * len(recipes)
-        return [_judge(recipe, stored) for recipe, stored in zip(recipes, found, strict=True)]
+            found = [None] * len(recipes)
+        return [
+            _judge(recipe, nearest_of(recipe.shelf, filter(None, [*unwritten, stored])))
+            for recipe, stored in zip(recipes, found, strict=True)
+        ]
 
     def keep(self, shelf: Shelf, listing: Listing) -> None:
-        self._unwritten[shelf] = listing
+        self._unwritten[shelf] = Stored(shelf, encode(listing), time.time())
+        if len(self._unwritten) > MAX_ROWS:
+            del self._unwritten[next(iter(self._unwritten))]
         if self._writer is None or self._writer.done():
             self._writer = self._background.spawn(self._write())
 
@@ -48,12 +56,15 @@ class ListingMemory:
         await self._background.join()
 
     async def _write(self) -> None:
-        while self._unwritten:
-            shelf = next(iter(self._unwritten))
+        while batch := dict(self._unwritten):
             try:
-                await self._catalogues.put(shelf, encode(self._unwritten.pop(shelf)))
-            except StoreError as error:
+                await self._catalogues.put({shelf: new.listing for shelf, new in batch.items()})
+            except StoreError as error:  # They go with the next listing.
                 self._complain(error)
+                return
+            for shelf, written in batch.items():
+                if self._unwritten.get(shelf) is written:
+                    del self._unwritten[shelf]
 
     def _complain(self, error: StoreError) -> None:
         if error.message != self._complaint:

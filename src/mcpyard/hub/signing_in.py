@@ -46,7 +46,7 @@ class Standing(Struct, rename="camel"):
 
 async def standings(database: Database, home: Home) -> list[Standing]:
     cipher = Cipher(home)
-    return [_standing(row, cipher) for row in await database.run(read_rows)]
+    return [_standing(row, cipher) for row in await database.read(read_rows)]
 
 
 def _standing(row: Row, cipher: Cipher) -> Standing:

@@ -1,7 +1,7 @@
 """What each server offered when it last ran, so that it can be listed without being started."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import sqlalchemy as sa
 from msgspec import Struct, structs
@@ -39,21 +39,39 @@ class Catalogues:
             rows = (connection.execute(_nearest(shelf)).first() for shelf in wanted)
             return [Stored(Shelf(*row[:4]), *row[4:]) if row else None for row in rows]
 
-        return await self._database.run(read)
+        return await self._database.read(read)
 
-    async def put(self, shelf: Shelf, listing: bytes) -> None:
+    async def put(self, listings: Mapping[Shelf, bytes]) -> None:
         def write(connection: sa.Connection) -> None:
             begin_writing(connection)
-            key = structs.asdict(shelf)
-            connection.execute(catalogues.delete().filter_by(**key))
-            connection.execute(
-                catalogues.insert().values(listing=listing, stored_at=time.time(), **key)
-            )
+            for shelf, listing in listings.items():
+                key = structs.asdict(shelf)
+                connection.execute(catalogues.delete().filter_by(**key))
+                connection.execute(
+                    catalogues.insert().values(listing=listing, stored_at=time.time(), **key)
+                )
             age = catalogues.c.stored_at
             cutoff = sa.select(age).order_by(age.desc()).offset(MAX_ROWS).limit(1)
             connection.execute(catalogues.delete().where(age <= cutoff.scalar_subquery()))
 
         await self._database.run(write)
+
+
+def nearest_of(shelf: Shelf, candidates: Iterable[Stored]) -> Stored | None:
+    """The choice that `Catalogues.nearest` makes, among listings in memory."""
+    return max(
+        (
+            stored
+            for stored in candidates
+            if (stored.shelf.settings, stored.shelf.principal) == (shelf.settings, shelf.principal)
+        ),
+        key=lambda stored: (
+            stored.shelf.with_roots == shelf.with_roots,
+            stored.shelf.project == shelf.project,
+            stored.stored_at,
+        ),
+        default=None,
+    )
 
 
 def _nearest(shelf: Shelf) -> sa.Executable:

@@ -49,7 +49,7 @@ class Changes:
     async def catch_up(self) -> None:
         """Returns once the followers have taken up all that the database now holds."""
         async with self._turn:
-            revisions = await self._database.run(_revisions)
+            revisions = await self._database.read(_revisions)
             for topic, follower in self._followers:
                 revision = revisions.get(topic, 0)
                 if self._seen.get((topic, follower)) != revision:
@@ -62,7 +62,8 @@ class Changes:
             await self._listen()
         file = self._database.file
         async for _ in edits([file, Path(f"{file}-wal")], [], settle=False):
-            await self._try_to_catch_up()
+            while not await self._try_to_catch_up():  # noqa: ASYNC110
+                await asyncio.sleep(_RETRY_SECONDS)  # The file may not change again for days.
 
     async def _listen(self) -> NoReturn:
         database, news, was_away = self._database, asyncio.Event(), False

@@ -29,5 +29,12 @@ def begin_writing(connection: sa.Connection) -> int:
     return last_write(connection)
 
 
+def start_over(connection: sa.Connection) -> None:
+    """Lets a transaction that has only read go on to write. What it read may be out of date."""
+    if connection.dialect.name == "sqlite":
+        connection.exec_driver_sql("ROLLBACK")
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+
 def last_write(connection: sa.Connection) -> int:
     return int(connection.execute(sa.select(clock.c.written_at)).scalar_one())

@@ -84,7 +84,7 @@ class Credentials:
         self._insist_until = 0.0
 
     async def load(self, key: str) -> str | None:
-        rows = await self._database.run(lambda c: read_rows(c, address=key, **self._whose))
+        rows = await self._database.read(lambda c: read_rows(c, address=key, **self._whose))
         text = rows[0].decrypted(self._cipher) if rows else None
         if rows and text is None:
             raise Unreadable(self._unreadable())

@@ -1,7 +1,10 @@
 """Opening the database, bringing it up to date, and using it off the event loop."""
 
 import asyncio
+import math
 import os
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +14,8 @@ import sqlalchemy as sa
 from sqlalchemy.exc import SQLAlchemyError
 
 from mcpyard.core.extras import installing
+from mcpyard.store.clock import start_over
+from mcpyard.store.keys import make_key
 from mcpyard.store.sqlite import SQLite
 from mcpyard.store.tables import metadata
 from mcpyard.store.tables.base import clock
@@ -22,6 +27,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 MIGRATIONS = Path(__file__).with_name("migrations")
+
+_READERS = 3  # So that a long search does not hold up the check of a token.
+_QUEUED_SECONDS = 0.5
 
 
 class StoreError(MCPError):
@@ -36,13 +44,13 @@ def database_exists(file: Path) -> bool:
     return bool(chosen_url()) or file.exists()
 
 
-def _known_revisions() -> list[str]:
+def known_revisions() -> list[str]:
     """Read from the file names, since importing Alembic costs a hub more than all its servers."""
     return sorted(file.name[1:5] for file in MIGRATIONS.glob("versions/v*.py"))
 
 
 class Database:
-    """One thread does all the work, so transactions run in the order that they were asked for."""
+    """One thread writes, in the order that was asked for. Others read, and wait for no writer."""
 
     def __init__(self, file: Path, url: str | None = None) -> None:
         """The URL, by default MCPYARD_DATABASE_URL, selects PostgreSQL in place of the file."""
@@ -54,8 +62,11 @@ class Database:
         self.tried_to_write = False
         self._backend = self._postgres(url) if url else SQLite(file)
         self.name = self._backend.name  # Without the password.
-        self._worker = ThreadPoolExecutor(1, "mcpyard-store")
-        self._engine: sa.Engine | None = None
+        self._writer = ThreadPoolExecutor(1, "mcpyard-store-write")
+        self._readers = ThreadPoolExecutor(_READERS, "mcpyard-store-read")
+        self._engines: dict[bool, sa.Engine] = {}  # By whether it only reads.
+        self._opening = threading.Lock()
+        self._locked_out_at = -math.inf
         self._unopened: str | None = None
 
     def _postgres(self, url: str) -> "Postgres":
@@ -77,14 +88,19 @@ class Database:
 
     @property
     def fault(self) -> str | None:
-        """Why PostgreSQL cannot be used just now. It is kept current from the first use on."""
+        """Why it could not be opened, or why PostgreSQL is away. Known from the first use on."""
         reason = self._backend.fault
         return self._unusable(reason) if reason else self._unopened
 
     async def run(self, work: Callable[[sa.Connection], T]) -> T:
         """Do the work in one transaction. The first use opens and migrates the database."""
         self._refuse_if_away()
-        return await asyncio.wrap_future(self._worker.submit(self._transact, work))
+        return await asyncio.wrap_future(self._writer.submit(self._transact, work))
+
+    async def read(self, work: Callable[[sa.Connection], T]) -> T:
+        """Like `run`, for work that writes nothing. It sees every write that has been awaited."""
+        self._refuse_if_away()
+        return await asyncio.wrap_future(self._readers.submit(self._transact, work, read_only=True))
 
     @classmethod
     def once(cls, file: Path, work: Callable[[sa.Connection], T], url: str | None = None) -> T:
@@ -96,12 +112,13 @@ class Database:
             database._dispose()
 
     async def close(self) -> None:
-        await asyncio.wrap_future(self._worker.submit(self._dispose))
-        self._worker.shutdown()
+        await asyncio.wrap_future(self._writer.submit(self._dispose))
+        self._writer.shutdown()
 
     def _dispose(self) -> None:
-        if self._engine:
-            self._engine.dispose()
+        self._readers.shutdown()
+        for engine in self._engines.values():
+            engine.dispose()
         self._backend.close()
 
     def _unusable(self, reason: str) -> str:
@@ -111,30 +128,41 @@ class Database:
         if reason := self._backend.fault:
             raise StoreError(self._unusable(reason))
 
-    def _transact(self, work: Callable[[sa.Connection], T]) -> T:
+    def _transact(self, work: Callable[[sa.Connection], T], *, read_only: bool = False) -> T:
         self._refuse_if_away()
-        engine = self._engine or self._backend.engine()
+        backend = self._backend
         try:
-            if self._engine is None:
-                self._open(engine)
-            with engine.begin() as connection:
+            with (self._engines or self._open())[read_only].begin() as connection:
+                # Or each write in the queue would wait out the same lock in its turn.
+                if not read_only and time.monotonic() - self._locked_out_at < _QUEUED_SECONDS:
+                    with backend.impatient(connection):
+                        return work(connection)
                 return work(connection)
-        except (StoreError, SQLAlchemyError, OSError, engine.dialect.loaded_dbapi.Error) as error:
-            reason = self._backend.explain(getattr(error, "orig", None) or error)
+        except (StoreError, SQLAlchemyError, OSError, backend.Error) as error:
+            cause = getattr(error, "orig", None) or error
+            if backend.is_locked_out(cause):
+                self._locked_out_at = time.monotonic()
+            reason = backend.explain(cause)
             message = error.message if isinstance(error, StoreError) else self._unusable(reason)
-            if self._engine is None and self.is_shared:
+            if not self._engines:
                 self._unopened = message
             raise StoreError(message) from None
 
-    def _open(self, engine: sa.Engine) -> None:
-        try:
-            with self._backend.alone(engine) as connection:
-                self._migrate(connection)
-        except BaseException:
-            engine.dispose()
-            raise
-        sa.event.listen(engine, "before_execute", self._note_statement)
-        self._engine, self._unopened = engine, None
+    def _open(self) -> dict[bool, sa.Engine]:
+        with self._opening:
+            if self._engines:
+                return self._engines
+            engine = self._backend.engine(read_only=False)
+            try:
+                with self._backend.alone(engine) as connection:
+                    self._migrate(connection)
+            except BaseException:
+                engine.dispose()
+                raise
+            sa.event.listen(engine, "before_execute", self._note_statement)
+            self._engines = {False: engine, True: self._backend.engine(read_only=True)}
+            self._unopened = None
+            return self._engines
 
     def _note_statement(
         self,
@@ -147,16 +175,17 @@ class Database:
         self.tried_to_write |= getattr(statement, "is_dml", False)
 
     def _migrate(self, connection: sa.Connection) -> None:
-        known, current = _known_revisions(), None
+        known, current = known_revisions(), None
         if sa.inspect(connection).has_table("alembic_version"):
             current = connection.scalar(sa.text("SELECT version_num FROM alembic_version"))
         if current == known[-1]:
             return
+        if current is not None and current not in known:
+            raise StoreError(f"The database {self.name} is from a newer mcpyard. Upgrade this one.")
+        start_over(connection)
         if current is None:
             _create(connection, known[-1])
             return
-        if current not in known:
-            raise StoreError(f"The database {self.name} is from a newer mcpyard. Upgrade this one.")
         from alembic import command
         from alembic.config import Config
 
@@ -173,3 +202,4 @@ def _create(connection: sa.Connection, revision: str) -> None:
     metadata.create_all(connection)
     connection.execute(version.insert().values(version_num=revision))
     connection.execute(clock.insert().values(id=1, written_at=0))
+    make_key(connection, "sealing")  # So that no hub has to write in order to start.

@@ -4,14 +4,22 @@ import os
 
 import sqlalchemy as sa
 
-from mcpyard.store.clock import begin_writing
+from mcpyard.store.clock import begin_writing, start_over
 from mcpyard.store.tables.hub import keys
 
 
 def shared_key(connection: sa.Connection, name: str) -> bytes:
-    begin_writing(connection)
-    secret: bytes | None = connection.scalar(sa.select(keys.c.secret).filter_by(name=name))
+    """It waits for other writers only if the key has yet to be made."""
+    query = sa.select(keys.c.secret).filter_by(name=name)
+    secret: bytes | None = connection.scalar(query)
     if secret is None:
-        secret = os.urandom(32)
-        connection.execute(keys.insert().values(name=name, secret=secret))
+        start_over(connection)
+        begin_writing(connection)
+        secret = connection.scalar(query)
+    return secret or make_key(connection, name)
+
+
+def make_key(connection: sa.Connection, name: str) -> bytes:
+    secret = os.urandom(32)
+    connection.execute(keys.insert().values(name=name, secret=secret))
     return secret

@@ -11,9 +11,11 @@ from mcpyard.store.clock import begin_writing, last_write
 from mcpyard.store.database import Database
 from mcpyard.store.tables import metadata
 from mcpyard.store.tables.base import clock
+from mcpyard.store.tables.hub import keys
 
 _ROWS_AT_ONCE = 1000
 _OWN_CONNECTIONS = 2
+_SEEDED = (clock, keys)  # A new database has rows in these.
 _CONNECTIONS = sa.text(
     "SELECT count(*) FROM pg_stat_activity "
     "WHERE datname = current_database() AND application_name = current_setting('application_name')"
@@ -52,7 +54,8 @@ def move(file: Path, url: str, on_progress: OnProgress) -> dict[str, int]:
 def _copy(source: sa.Connection, target: sa.Connection, on_progress: OnProgress) -> dict[str, int]:
     begin_writing(target)
     _refuse_if_used(target)
-    target.execute(clock.delete())
+    for table in _SEEDED:
+        target.execute(table.delete())
     tables = metadata.sorted_tables
     counts = {t.name: source.scalar(sa.select(sa.func.count()).select_from(t)) or 0 for t in tables}
     done, total = 0, sum(counts.values())
@@ -68,7 +71,7 @@ def _copy(source: sa.Connection, target: sa.Connection, on_progress: OnProgress)
 
 
 def _refuse_if_used(target: sa.Connection) -> None:
-    tables = [table for table in metadata.sorted_tables if table is not clock]
+    tables = [table for table in metadata.sorted_tables if table not in _SEEDED]
     if used := [table.name for table in tables if target.execute(table.select().limit(1)).first()]:
         raise Conflict(
             f"The PostgreSQL database is in use: it has rows in {', '.join(used)}. "

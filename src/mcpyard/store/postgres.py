@@ -26,7 +26,9 @@ _SESSION = "SET lock_timeout = '10s'; SET idle_in_transaction_session_timeout = 
 
 
 class Postgres:
-    """A thread keeps a second connection, on which it listens for news and takes the pulse."""
+    """A thread keeps a connection of its own, on which it listens for news and takes the pulse."""
+
+    Error = psycopg.Error
 
     def __init__(self, text: str, on_news: Callable[[], None]) -> None:
         self.url = _parsed(text)
@@ -35,14 +37,16 @@ class Postgres:
         self._on_news = on_news
         self._closed = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="mcpyard-pulse", daemon=True)
-        self._sockets: dict[str, socket.socket] = {}
+        self._sockets: dict[psycopg.Connection[Any], tuple[str, socket.socket]] = {}
         self._sockets_lock = threading.Lock()
 
-    def engine(self) -> sa.Engine:
+    def engine(self, *, read_only: bool) -> sa.Engine:
         if self._watcher.ident is None:
             self._watcher.start()
         engine = sa.create_engine("postgresql+psycopg://", creator=self._work, pool_pre_ping=True)
-        return engine.execution_options(isolation_level="READ COMMITTED")
+        return engine.execution_options(
+            isolation_level="READ COMMITTED", postgresql_readonly=read_only
+        )
 
     @contextmanager
     def alone(self, engine: sa.Engine) -> Iterator[sa.Connection]:
@@ -54,6 +58,15 @@ class Postgres:
             connection.execute(sa.text("SET LOCAL lock_timeout = '5min'"))
             connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             yield connection
+
+    @contextmanager
+    def impatient(self, connection: sa.Connection) -> Iterator[None]:
+        """Within it, another writer's lock is waited for only for a moment."""
+        connection.execute(sa.text("SET LOCAL lock_timeout = '50ms'"))
+        yield
+
+    def is_locked_out(self, error: BaseException) -> bool:
+        return isinstance(error, psycopg.errors.LockNotAvailable)
 
     def explain(self, error: BaseException) -> str:
         """The first line. The rest is advice for another program, or quotes a row."""
@@ -86,16 +99,18 @@ class Postgres:
         fixed = {"application_name": APPLICATION, "client_encoding": "utf8"}
         options: dict[str, Any] = {**_DEFAULTS, **given, **fixed}
         connection = psycopg.connect(**options)
-        self._cut(role)
         with self._sockets_lock:
-            self._sockets[role] = socket.socket(fileno=socket.dup(connection.fileno()))
+            for closed in [other for other in self._sockets if other.closed]:
+                self._sockets.pop(closed)[1].close()
+            self._sockets[connection] = role, socket.socket(fileno=socket.dup(connection.fileno()))
         return connection
 
     def _cut(self, role: str) -> None:
-        """Wakes the thread that waits on that connection, however silent the server is."""
+        """Wakes the threads that wait on those connections, however silent the server is."""
         with self._sockets_lock:
-            twin = self._sockets.pop(role, None)
-        if twin:
+            chosen = [other for other, (its_role, _) in self._sockets.items() if its_role == role]
+            twins = [self._sockets.pop(connection)[1] for connection in chosen]
+        for twin in twins:
             with twin, suppress(OSError):
                 twin.shutdown(socket.SHUT_RDWR)
 

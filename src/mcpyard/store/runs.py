@@ -250,19 +250,19 @@ class Runs:
         """The agent of each unfinished run of the queue, by the run's id, the oldest first."""
         query = sa.select(runs.c.id, runs.c.agent).where(_is_waiting, runs.c.queue == queue)
         query = query.order_by(runs.c.created_at)
-        return await self._database.run(lambda db: {r.id: r.agent for r in db.execute(query)})
+        return await self._database.read(lambda db: {r.id: r.agent for r in db.execute(query)})
 
     async def cancel_expired(self) -> None:
         """No work goes on in the name of a token that has expired."""
         query = sa.select(runs.c.id).join(tokens, tokens.c.name == runs.c.principal)
         query = query.where(_is_waiting, tokens.c.expires_at <= int(time.time() * 1e6))
-        for run_id in await self._database.run(lambda db: db.scalars(query).all()):
+        for run_id in await self._database.read(lambda db: db.scalars(query).all()):
             await self.cancel(run_id, _TOKEN_ENDED)
 
     async def last_seen(self, runner: str) -> float | None:
         """0 if it has stopped in good order, and None if it has yet to take a run."""
         query = sa.select(sa.func.max(runs.c.seen_at)).where(runs.c.runner == runner)
-        seen: float | None = await self._database.run(lambda db: db.scalar(query))
+        seen: float | None = await self._database.read(lambda db: db.scalar(query))
         return seen
 
     async def cancel(self, run_id: str, reason: str = "It was cancelled.") -> Run:
@@ -279,11 +279,11 @@ class Runs:
         return await self._database.run(write)
 
     async def get(self, run_id: str) -> Stored:
-        return await self._database.run(lambda connection: _read(connection, run_id))
+        return await self._database.read(lambda connection: _read(connection, run_id))
 
     async def is_of(self, run_id: str, **columns: str) -> bool:
         query = sa.select(runs.c.id).filter_by(id=run_id, **columns)
-        return run_id.isalnum() and bool(await self._database.run(lambda db: db.scalar(query)))
+        return run_id.isalnum() and bool(await self._database.read(lambda db: db.scalar(query)))
 
     async def find(self, query: RunQuery, **columns: str) -> list[Run]:
         """Roots, the newest first, without their steps and with their prompts cut short."""
@@ -309,7 +309,7 @@ class Runs:
                         break
             return found
 
-        return await self._database.run(read)
+        return await self._database.read(read)
 
     async def follow(
         self, run_id: str, give_up: Callable[[], bool] = bool
@@ -324,7 +324,7 @@ class Runs:
 
         seen, shown = None, None
         while shown is None or not give_up():
-            latest = await self._database.run(read)
+            latest = await self._database.read(read)
             if latest != seen or not latest:
                 seen, run = latest, (await self.get(run_id)).run
                 if run != shown:

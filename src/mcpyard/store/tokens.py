@@ -93,7 +93,7 @@ class Tokens:
 
     async def all(self) -> list[Token]:
         query = tokens.select().order_by(tokens.c.created_at)
-        return await self._database.run(lambda c: [_token(row) for row in c.execute(query)])
+        return await self._database.read(lambda c: [_token(row) for row in c.execute(query)])
 
     async def revoke(self, name: str) -> Token:
         _checked_name(name)
@@ -120,7 +120,7 @@ class Tokens:
             rows = connection.execute(tokens.select())
             return stamp, {bytes.fromhex(row.digest): _grant(_token(row)) for row in rows}
 
-        return await self._database.run(work)
+        return await self._database.read(work)
 
 
 _STAMP = sa.select(sa.func.count(), sa.func.max(tokens.c.created_at))

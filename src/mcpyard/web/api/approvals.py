@@ -32,7 +32,7 @@ def approval_routes(station: Station) -> list[Route]:
 
     async def list_approvals() -> list[Approval]:
         """The calls that wait, and those whose decision has yet to be collected."""
-        return await hub.database.run(approvals.open_approvals)
+        return await hub.database.read(approvals.open_approvals)
 
     async def decide(id: str, body: Decision, caller: Identity) -> Approval:
         """Approve or deny one call."""
@@ -43,7 +43,7 @@ def approval_routes(station: Station) -> list[Route]:
 
     async def list_changes(query: ChangeQuery) -> list[Change]:
         """The changed definitions that are withheld, the newest first."""
-        return await hub.database.run(
+        return await hub.database.read(
             partial(definitions.changes, limit=query.limit, only_withheld=not query.all)
         )
 

@@ -52,8 +52,10 @@ class Peers:
 
     @asynccontextmanager
     async def joined(self, url: str) -> AsyncIterator[None]:
-        """The hub may start while the database is away, and enlists when it is back."""
-        self._background.spawn(self._stay(url, await self._enlist(url)))
+        """The hub may start while the database is away or locked, and enlists when it can."""
+        first = self._background.spawn(self._enlist(url))
+        self._background.spawn(self._stay(url, first))
+        await asyncio.wait([first], timeout=_RETRY_SECONDS)
         try:
             yield
         finally:
@@ -62,7 +64,8 @@ class Peers:
                 await self._hub.database.run(partial(replicas.leave, stamp=self._hub.stamp))
             await self.http.close()
 
-    async def _stay(self, url: str, pause: float) -> None:
+    async def _stay(self, url: str, first: asyncio.Task[float]) -> None:
+        pause = await first
         while True:
             await asyncio.sleep(pause)
             pause = await self._enlist(url)
@@ -71,7 +74,7 @@ class Peers:
         database, parts = self._hub.database, urlsplit(url)
         try:
             if parts.hostname in ("0.0.0.0", "::"):  # noqa: S104
-                host = await database.run(replicas.own_address) or "127.0.0.1"
+                host = await database.read(replicas.own_address) or "127.0.0.1"
                 url = f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{parts.port}"
             await database.run(partial(replicas.enlist, stamp=self._hub.stamp, url=url))
         except StoreError:
@@ -79,7 +82,7 @@ class Peers:
         return RENEWAL_SECONDS
 
     async def _load(self) -> None:
-        found = await self._hub.database.run(replicas.addresses)
+        found = await self._hub.database.read(replicas.addresses)
         self._peers = {stamp: self._peers.get(stamp) or Peer(url) for stamp, url in found.items()}
 
     def find(self, stamp: str | None) -> Peer | None:
