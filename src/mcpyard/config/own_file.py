@@ -9,6 +9,7 @@ import msgspec
 from mcpyard.config.checking import suggestion
 from mcpyard.config.documents import Document
 from mcpyard.config.editing import save
+from mcpyard.config.following import mark_as_finished
 from mcpyard.config.home import Home, write_private
 from mcpyard.config.jsonc import Keys
 from mcpyard.config.model import ServerEntry
@@ -22,6 +23,7 @@ class OwnFile:
     """Changes gather in `document` until they are saved."""
 
     def __init__(self, home: Home) -> None:
+        self._home = home
         self.path = home.config_file
         self._saved = self.document = Document.read_if_there(self.path)
         if not self.document.data:
@@ -54,6 +56,7 @@ class OwnFile:
         if self.document is self._unchanged:
             return None
         backup = save(self._saved, self.document, private=private)
+        mark_as_finished(self._home)
         beside, schema = self.path.with_name(SCHEMA_FILE.name), SCHEMA_FILE.read_bytes()
         if not os.path.exists(beside) or beside.read_bytes() != schema:
             write_private(beside, schema)

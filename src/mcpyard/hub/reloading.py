@@ -7,11 +7,14 @@ from pathlib import Path
 
 from msgspec.structs import fields
 
-from mcpyard.config.following import edits, fingerprint
+from mcpyard.config import following
+from mcpyard.config.documents import Document, read_bytes
+from mcpyard.config.following import STILL_SECONDS, Fingerprint, edits, fingerprint
 from mcpyard.config.home import Home
 from mcpyard.config.launch import variables_file
+from mcpyard.config.loosening import dropped, loosened
 from mcpyard.config.model import Config, default_config
-from mcpyard.config.reading import read_config
+from mcpyard.config.reading import config_in
 from mcpyard.core.call import OWNER
 from mcpyard.core.exchange import Event
 from mcpyard.hub.hub import Hub
@@ -35,6 +38,8 @@ class Source:
         self.file = default_config()  # The last good one, without the additions.
         self.fault: ConfigError | None = None  # Why the latest edit is not in force.
         self._optional = path is None
+        self._home = home
+        self._variables = b""  # The `.env` file as it was last taken up.
         self._files = [self.path, variables_file(home)]
         self._read_at = fingerprint(self._files)
         self._database = home.database_file if hosts_registry or path is None else None
@@ -42,12 +47,19 @@ class Source:
         self._changing = asyncio.Lock()
 
     def read_file(self) -> Config:
-        if not self._optional or self.path.exists():
-            self.file, self._optional = read_config(self.path), False
+        if document := self._document():
+            self.file, self._optional = config_in(document), False
         return self.file
 
+    def _document(self) -> Document | None:
+        return Document.read(self.path) if not self._optional or self.path.exists() else None
+
     def read(self) -> Config:
-        file = self.read_file()
+        """What a hub starts with."""
+        if self.path.suffix.lower() == ".toml":  # Unlike JSON, it is valid when it is cut short.
+            following.wait_until_still(self.path)
+        self._read_at = fingerprint(self._files)
+        file, self._variables = self.read_file(), self._read_variables()
         if self._database and database_exists(self._database):
             try:
                 self._additions = Database.once(self._database, read_additions)
@@ -63,12 +75,8 @@ class Source:
     async def follow(self, hub: Hub) -> None:
         async for _ in edits(self._files, self._read_at):
             try:
-                before = self.file
-                await asyncio.to_thread(self.read_file)
-                # First, since the edit may be the one that turns the audit log off.
-                self._announce(hub, "ok", changed=_differences(before, self.file))
-                async with self._changing:
-                    await self._apply(hub)
+                if not await self._reload(hub):
+                    continue
             except ConfigError as error:
                 self.fault = error
                 self._announce(hub, "refused", reason=error.message)
@@ -78,6 +86,55 @@ class Source:
             else:
                 self.fault = None
                 log.info("%s was reloaded.", self.path)
+
+    async def _reload(self, hub: Hub) -> bool:
+        """False if another edit overtook this one."""
+        seen = fingerprint(self._files)
+        file, is_whole, variables = await asyncio.to_thread(self._read_edit)
+        looser = loosened(joined(self.file, self._additions), joined(file, self._additions))
+        lost = [] if is_whole else dropped(self.file, file)
+        if _may_be_cut_short(self._variables, variables):
+            lost.append(f"variables of {variables_file(self._home)}")
+        if (looser or lost) and not await self._is_finished(seen, looser, lost):
+            return False
+        details = {"changed": _differences(self.file, file)}
+        if looser:
+            log.warning("The edit of %s loosens: %s.", self.path, ", ".join(looser))
+            details["loosened"] = looser
+        # First, since the edit may be the one that turns the audit log off.
+        self._announce(hub, "ok", **details)
+        async with self._changing:
+            self._optional = self._optional and file is self.file
+            self.file, self._variables = file, variables
+            await self._apply(hub)
+        return True
+
+    def _read_edit(self) -> tuple[Config, bool, bytes]:
+        """The configuration, whether its syntax shows that nothing is cut off, and `.env`."""
+        document, variables = self._document(), self._read_variables()
+        if document is None:
+            return self.file, True, variables
+        return config_in(document), bool(document.data) and not document.is_toml, variables
+
+    def _read_variables(self) -> bytes:
+        path = variables_file(self._home)
+        try:
+            return read_bytes(path) if path.is_file() else b""
+        except (ConfigError, OSError):  # The servers that need it say so.
+            return b""
+
+    async def _is_finished(self, seen: Fingerprint, looser: list[str], lost: list[str]) -> bool:
+        """A writer may stall, and an editor may save between a cut and its paste."""
+        if not lost and following.is_marked_as_finished(self._home, seen[:1]):
+            return fingerprint(self._files) == seen
+        effect = f"loosen {', '.join(looser)}" if looser else f"drop {', '.join(lost)}"
+        log.info(
+            "An edit would %s. It waits until %s has been still for %g s.",
+            effect,
+            self.path,
+            STILL_SECONDS,
+        )
+        return await following.stays_still(self._files, seen)
 
     def _announce(self, hub: Hub, outcome: str, **details: object) -> None:
         details["file"] = well_formed(str(self.path))
@@ -95,6 +152,15 @@ class Source:
             if warning not in hub.config.warnings:
                 log.warning("%s", warning)
         await hub.reconfigure(config)
+
+
+def _may_be_cut_short(old: bytes, new: bytes) -> bool:
+    """Whether a `.env` file has lost a variable, or stops in the middle of a line."""
+
+    def names(text: bytes) -> set[bytes]:
+        return {line.partition(b"=")[0].strip() for line in text.splitlines() if b"=" in line}
+
+    return old != new and (not names(old) <= names(new) or not new.endswith(b"\n"))
 
 
 def _differences(old: Config, new: Config) -> list[str]:
