@@ -30,7 +30,7 @@ async def _join(home: Home, bundle: str | None, may_start: bool) -> Streams | No
         try:
             home.state.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Of several that come at once, one starts the hub and the others then find it.
-            async with AsyncFileLock(home.state / "start.lock", timeout=2 * _START_SECONDS):
+            async with AsyncFileLock(home.start_lock, timeout=2 * _START_SECONDS):
                 visited = await visit(home, "join", bundle) or await _start_and_join(home, bundle)
         except (OSError, Timeout) as error:
             raise MCPError(f"The hub cannot be started: {error}") from None
@@ -124,11 +124,14 @@ def status(as_json: bool) -> None:
 @click.command()
 def stop() -> None:
     """Stop the running hub, once its calls have finished. An editor's next request starts it."""
-    home = Home.find()
+    say("The hub has stopped." if stop_hub(Home.find()) else "No hub is running.")
+
+
+def stop_hub(home: Home) -> bool:
+    """Whether one was running."""
     hub = running_hub(home)
     if hub is None:
-        say("No hub is running.")
-        return
+        return False
     loop.run(errand(home, "stop"))
     deadline = time.monotonic() + _START_SECONDS
     while running_hub(home) == hub:
@@ -137,4 +140,4 @@ def stop() -> None:
                 f"The hub (process {hub.pid}) has not stopped within {_START_SECONDS} s."
             )
         time.sleep(_POLL_SECONDS)
-    say("The hub has stopped.")
+    return True

@@ -39,6 +39,11 @@ class Home(Struct, frozen=True):
         return self.state / "hub.json"
 
     @property
+    def start_lock(self) -> Path:
+        """Held by whoever is starting the background hub, or wants none started."""
+        return self.state / "start.lock"
+
+    @property
     def log_file(self) -> Path:
         """The background hub's."""
         return self.state / "hub.log"

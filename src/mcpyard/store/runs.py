@@ -151,15 +151,22 @@ def _cancel(connection: sa.Connection, run: Run, moment: int, reason: str) -> No
     close_below(run)
 
 
+def cancel_unfinished(connection: sa.Connection, reason: str, **columns: str) -> int:
+    """How many roots there were."""
+    moment = begin_writing(connection)
+    query = sa.select(runs.c.id, runs.c.root, runs.c.summary, runs.c.queue, runs.c.seen_at)
+    query = query.filter_by(**columns).where(_is_root, runs.c.status.in_(UNFINISHED))
+    rows = connection.execute(query).all()
+    for row in rows:
+        _cancel(connection, _run_in(row), moment, reason)
+    return len(rows)
+
+
 def disown_runs(connection: sa.Connection, principal: str) -> None:
     """Cancel the runs of a token that has ended, and keep them from a later one of its name."""
-    moment, own = begin_writing(connection), runs.c.principal == principal
-    unfinished = sa.select(runs.c.id, runs.c.root, runs.c.summary, runs.c.queue, runs.c.seen_at)
-    for row in connection.execute(
-        unfinished.where(own, _is_root, runs.c.status.in_(UNFINISHED))
-    ).all():
-        _cancel(connection, _run_in(row), moment, _TOKEN_ENDED)
-    connection.execute(runs.update().where(own).values(principal="", context=None))
+    cancel_unfinished(connection, _TOKEN_ENDED, principal=principal)
+    own = runs.update().filter_by(principal=principal)
+    connection.execute(own.values(principal="", context=None))
 
 
 class Runs:
