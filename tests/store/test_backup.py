@@ -68,7 +68,7 @@ async def test_a_running_hub_is_saved_whole_and_stopped_for_a_restore(start_hub,
     assert (names.count("s__pid"), names[-1]) == (35, "mcpyard database restore")
     with closing(sqlite3.connect(Path(outcome["kept"], "mcpyard.db"))) as before:
         assert before.execute("SELECT name FROM tokens").fetchall() == [("later",)]
-    hub = start_hub(None)
+    hub = start_hub({"s": scripted()})
     async with Client(hub.url, headers=bearer(kept)) as client:
         assert await client.list_tools()
     for token in (revoked, later):
