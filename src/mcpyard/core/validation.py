@@ -54,6 +54,12 @@ class SchemaCheck:
     def accepts(self, value: Any) -> bool:
         return self._repetition(value) <= _MAX_TO_CHECK and self._validator.is_valid(value)
 
+    def faulty_paths(self, value: Any) -> set[tuple[str | int, ...]]:
+        """Where the value does not fit. Empty, too, if it would cost too much to tell."""
+        if self._repetition(value) > _MAX_TO_EXPLAIN:
+            return set()
+        return {tuple(error.instance_path) for error in self._validator.iter_errors(value)}
+
     def problems(self, value: Any) -> list[str]:
         """One sentence for each fault: the field, what was expected, and what came."""
         repetition = self._repetition(value)

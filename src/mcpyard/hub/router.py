@@ -6,9 +6,10 @@ from msgspec.structs import replace
 
 from mcpyard.core.call import Call, Handler, Outcome, Result, tool_error
 from mcpyard.core.tasks import is_task
+from mcpyard.core.workers import in_process
 from mcpyard.era.vocabulary import SESSION_ONLY_METHODS
 from mcpyard.hub.catalogue import Offer
-from mcpyard.hub.fitting.arguments import UnfitArguments
+from mcpyard.hub.fitting.arguments import UnfitArguments, is_heavy
 from mcpyard.hub.guards.continuation import continuation_of
 from mcpyard.hub.guards.guards import Guards
 from mcpyard.hub.guards.refusal import Refusal, denial
@@ -130,7 +131,11 @@ class Router:
             check_param_headers(offer.mirrored, call.param("arguments"), call.param_headers)
         inner = call.with_params(name=offer.name)
         if offer.check:
-            inner.params["arguments"] = offer.check.apply(call.params.get("arguments"), exchange)
+            given, check = call.params.get("arguments"), offer.check.checked
+            checked, is_mended = await in_process(check, given) if is_heavy(given) else check(given)
+            inner.params["arguments"] = checked
+            if is_mended:
+                exchange.notes += ("The arguments were mended to fit the tool's schema.",)
         ruling = window.view.rulings[kind].get(name)
         outcome = await self._guards.forward(workspace, upstream, ruling, call, inner)
         if isinstance(outcome, dict):

@@ -1,12 +1,18 @@
 """The way from a resolved and checked call to its server: limit, policy, approval, forward."""
 
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
+from typing import Any
 
+from msgspec import Raw
+
+from mcpyard.config.policy import Rule
 from mcpyard.core.call import Call, InputRequired, Outcome
 from mcpyard.core.exchange import Exchange
 from mcpyard.core.sealing import Sealer, invalid_state
-from mcpyard.hub.fitting.arguments import decoded_arguments
+from mcpyard.core.workers import in_process
+from mcpyard.hub.fitting.arguments import decode_arguments, encode_arguments, is_heavy
 from mcpyard.hub.guards.approving import QUESTION_KEY, Approving
 from mcpyard.hub.guards.continuation import Continuation, Ticket, continuation_of
 from mcpyard.hub.guards.policy import Ruling
@@ -104,8 +110,14 @@ class Guards:
         exchange = call.exchange
         assert exchange
         key = exchange.server or ""
-        arguments = decoded_arguments(inner) if ruling else None
-        number, rule = (ruling and ruling.decide(arguments)) or (0, None)
+        decision = None
+        if ruling:
+            given = inner.params.get("arguments")
+            judge = partial(_judge, ruling, given)
+            judged, decision = await in_process(judge) if is_heavy(given) else judge()
+            if "arguments" in inner.params:
+                inner.params["arguments"] = judged
+        number, rule = decision or (0, None)
         if rule and rule.action == "deny":
             raise denial(_subject(exchange), number, rule)
         if before and before.asking:
@@ -130,6 +142,12 @@ class Guards:
         return InputRequired(
             {QUESTION_KEY: question}, asking.sealed(self.sealer, call, settings.expiry)
         )
+
+
+def _judge(ruling: Ruling, given: Any) -> tuple[Raw, tuple[int, Rule] | None]:
+    """With the arguments as they were judged, so that a key that came twice cannot differ."""
+    arguments = decode_arguments(given)
+    return encode_arguments(arguments), ruling.decide(arguments)
 
 
 def _subject(exchange: Exchange) -> str:
