@@ -83,6 +83,24 @@ async def test_in_strict_mode_a_killed_hub_leaves_the_call_that_it_was_making(
     assert gist(exported(), "name", "outcome") == [("s__pid", "ok"), ("s__hang", "started")]
 
 
+async def test_a_killed_hub_leaves_a_record_of_a_long_call(start_hub):
+    hub = start_hub({"s": scripted()})
+    async with hub.client() as client:
+        await client.call_tool("s__pid")
+        with Http(f"{hub.origin}/api/audit/follow?after=0&name=s__hang") as http:
+            records = http.send("GET")
+            hanging = asyncio.create_task(client.call_tool("s__hang", {"why": "forever"}))
+            await asyncio.to_thread(records.line)
+        hub.process.kill()
+        with pytest.raises(MCPError):
+            await hanging
+
+    assert gist(exported(), "name", "outcome", "arguments") == [
+        ("s__pid", "ok", {}),
+        ("s__hang", "started", {"why": "forever"}),
+    ]
+
+
 async def test_a_full_disk_is_loud_and_what_waited_is_written_afterwards(start_hub):
     hub = start_hub({"s": scripted()})
     async with hub.client() as client:

@@ -110,3 +110,57 @@ def test_any_value_becomes_one_bounded_line_of_json(value):
     text = masker.json([value] * 300, 1000)
     assert "\n" not in text
     assert len(json.dumps(json.loads(text), ensure_ascii=False)) < 20_000
+
+
+ORDINARY = [
+    "Authorization: missing scope repo:write",
+    "Authorization: required",
+    "Invalid token: expired at 12:00",
+    "Invalid token: expired.",
+    "Cookie: banner was dismissed",
+    "Bearer authentication is required",
+    "password = get_password(user)",
+    "password = args.password",
+    "connect(user=user, password=password)",
+    'token = os.environ["TOKEN"]',
+    "secret = await vault.read()",
+    "api_key = load_from_file",
+    "def login(password: str, token: Optional[str] = None):",
+    "if password == other or token != 3:",
+    "UPDATE users SET password = ? WHERE id = ?",
+    "export API_KEY=${API_KEY} TOKEN=$TOKEN SECRET=$(cat file) PASSWORD=<yours>",
+    '{"apiKey": "${KEY}", "token": ""}',
+    "docker run -u 1000:1000 image",
+    "pip install sk-learn-compatible-estimators",
+    "GIT_AUTHOR_NAME=Ada PWD=/srv/app SORT_KEY=created",
+    "The password is too short, and the token has expired.",
+]
+
+
+@pytest.mark.parametrize("text", ORDINARY)
+def test_prose_and_code_stay_whole(text):
+    assert masker.text(text) == text
+    assert masker.value({"content": text}) == {"content": text}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "password: swordfish",
+        "password: swordfish user: ann",
+        "password = swordfish",
+        "Invalid token: sw0rdfish was refused",
+        "Authorization: swordfish-0123",
+        'password = "swordfish" + salt',
+        "OPENAI_KEY=swordfish GITHUB_PAT=swordfish",
+    ],
+)
+def test_a_value_among_words_is_still_masked(text):
+    assert "rdfish" not in masker.text(text)
+
+
+def test_of_millions_of_values_only_the_start_is_read():
+    rows = [{"n": 1, "password": "hunter2"}] * 50_000
+    masked = masker.value({"rows": rows, "table": "people"}, 1000)
+    assert masked["table"] == "people"
+    assert masked["rows"]["start"][0] == {"n": 1, "password": "***"}

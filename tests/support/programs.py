@@ -69,6 +69,7 @@ class Served:
 
     def __init__(self, argv, *, env=None, cwd=None):
         self.lines = []
+        self.environment = {**os.environ, **(env or {})}
         self._ended = False
         self._news = threading.Condition()
         self.process = subprocess.Popen(
@@ -76,7 +77,7 @@ class Served:
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,
-            env={**os.environ, **(env or {})},
+            env=self.environment,
             cwd=cwd,
         )
         self._reader = threading.Thread(target=self._read, daemon=True)

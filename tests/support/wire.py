@@ -109,6 +109,9 @@ class Response:
         self._raw.close()
         self._connection.close()
 
+    def line(self):
+        return self._raw.readline().decode()
+
     def next_data(self):
         """The next event's data, or None at the end of the stream."""
         data = None

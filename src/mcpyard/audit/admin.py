@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -16,9 +16,10 @@ from mcpyard.audit.wording import Wording
 from mcpyard.config.audit import AuditSettings
 from mcpyard.config.home import Home
 from mcpyard.config.model import Config
-from mcpyard.config.secrets import known_secrets
+from mcpyard.config.secrets import learn_secrets
 from mcpyard.core.faults import SourceFailed
-from mcpyard.core.masking import MASK, is_secret_name
+from mcpyard.core.masking import MASK, Masker
+from mcpyard.core.secrets import is_secret_name
 from mcpyard.store import audit as rows
 from mcpyard.store.audit import Row
 from mcpyard.store.database import Database, StoreError
@@ -41,9 +42,9 @@ class Change(Struct):
 
 
 class Attempt:
-    def __init__(self, change: Change, secrets: Iterable[str], settings: AuditSettings) -> None:
+    def __init__(self, change: Change, masker: Masker, settings: AuditSettings) -> None:
         arguments, hidden = _concealed(change.arguments)
-        self._wording = Wording([*secrets, *hidden], settings.max_argument_bytes)
+        self._wording = Wording(Masker([*masker.literals, *hidden]), settings.max_argument_bytes)
         self._began = time.perf_counter()
         self._row = self._wording.row(
             "admin",
@@ -98,7 +99,9 @@ async def recording(
     if not settings.enabled:
         yield
         return
-    attempt = Attempt(change, known_secrets(config, home, os.curdir), settings)
+    masker = Masker()
+    learn_secrets(masker, config, home, os.curdir)
+    attempt = Attempt(change, masker, settings)
     started = [attempt.started()] if settings.strict else []
     if started:
         await database.run(partial(rows.append, rows=started))

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from time import perf_counter
 from typing import Any, Self
 
 from mcpyard.audit.admin import Attempt, Change
@@ -11,7 +12,6 @@ from mcpyard.audit.retention import prune
 from mcpyard.audit.wording import KINDS, Wording
 from mcpyard.audit.writer import Writer
 from mcpyard.config.home import Home
-from mcpyard.config.secrets import known_secrets
 from mcpyard.core.background import Background
 from mcpyard.core.exchange import Event, Exchange
 from mcpyard.hub.hub import Hub
@@ -21,9 +21,11 @@ from mcpyard.wire import methods
 from mcpyard.wire.errors import MCPError
 
 _GATHER_SECONDS = 0.06  # With the time to write, it bounds what a killed hub loses.
+_SLOW_SECONDS = 0.04  # A call that has run for so long is recorded as started.
 _MOST_GATHERED = 1000
 _PRUNE_SECONDS = 3600
 _ALWAYS = frozenset({*KINDS, methods.UPDATE_TASK, methods.CANCEL_TASK})
+_PASSIVE = (methods.WITHOUT_EFFECTS | {methods.LISTEN}) - _ALWAYS
 
 
 def _matters(exchange: Exchange) -> bool:
@@ -37,7 +39,6 @@ def _matters(exchange: Exchange) -> bool:
 class AuditLog:
     def __init__(self, hub: Hub, home: Home) -> None:
         self._hub = hub
-        self._home = home
         # Its own thread and connection, so that it neither waits for the hub's other work nor
         # holds that up.
         self._database = Database(home.database_file)
@@ -46,12 +47,15 @@ class AuditLog:
         self._background = Background()
         self._ended: list[tuple[Row, Any]] = []  # With arguments that are not yet masked.
         self._superseded: list[Row] = []
-        self._started: dict[int, Row] = {}  # In strict mode, by the identity of the exchange.
+        # Running calls, by the identity of the exchange: those without a record yet, oldest first,
+        # and those that are recorded as started.
+        self._running: dict[int, Exchange] = {}
+        self._started: dict[int, Row] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._grown = asyncio.Event()
         self._pruned_at = 0
-        self._secrets: set[str] = set()
         self._configure()
+        hub.recorder.on_begin.append(self._note_begin)
         hub.recorder.on_end.append(self._note_exchange)
         hub.recorder.on_event.append(self._note_event)
         hub.on_reconfigure.append(self._reconfigure)
@@ -83,7 +87,7 @@ class AuditLog:
         if not self._settings.enabled:
             yield
             return
-        attempt = Attempt(change, self._secrets, self._settings)
+        attempt = Attempt(change, self._hub.masker, self._settings)
         started = [attempt.started()] if self._settings.strict else []
         failure: BaseException | None = None
         try:
@@ -108,10 +112,7 @@ class AuditLog:
     def _configure(self) -> None:
         config, checks = self._hub.config, self._hub.recorder.before_forwarding
         self._settings = settings = config.settings.audit
-        # A call that is still running may yet give away a secret that has just been replaced.
-        before = self._secrets
-        self._secrets = known_secrets(config, self._home, self._hub.own_scope.project)
-        self._wording = Wording(before | self._secrets, settings.max_argument_bytes)
+        self._wording = Wording(self._hub.masker, settings.max_argument_bytes)
         with suppress(ValueError):
             checks.remove(self._commit_first)
         if settings.enabled and settings.strict:
@@ -122,8 +123,34 @@ class AuditLog:
         self._configure()
         self._grown.set()
 
+    def _note_begin(self, exchange: Exchange) -> None:
+        if exchange.call.method not in _PASSIVE and self._settings.enabled:
+            self._running[id(exchange)] = exchange
+            if self._timer is None:
+                self._schedule(_GATHER_SECONDS)
+
+    def _schedule(self, seconds: float) -> None:
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._hand_over)
+
+    def _note_started(self, exchange: Exchange) -> None:
+        self._running.pop(id(exchange), None)
+        if earlier := self._started.get(id(exchange)):
+            self._superseded.append(earlier)
+        self._ended.append(first := self._wording.of_exchange(exchange, "started"))
+        self._started[id(exchange)] = first[0]
+
+    def _note_slow_calls(self) -> None:
+        """A hub that is killed must leave a record of the calls that it had open."""
+        now = perf_counter()
+        for exchange in list(self._running.values()):
+            if (age := now - exchange.tick) < _SLOW_SECONDS:
+                self._schedule(_GATHER_SECONDS - max(age - _SLOW_SECONDS / 4, 0))
+                return
+            self._note_started(exchange)
+
     def _note_exchange(self, exchange: Exchange) -> None:
         """Keeping the exchange for later would keep its whole request and result alive."""
+        self._running.pop(id(exchange), None)
         started = self._started.pop(id(exchange), None) if self._started else None
         if started:
             self._superseded.append(started)
@@ -131,7 +158,7 @@ class AuditLog:
             return
         self._ended.append(self._wording.of_exchange(exchange, exchange.verdict))
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._hand_over)
+            self._schedule(_GATHER_SECONDS)
         elif len(self._ended) >= _MOST_GATHERED:
             self._hand_over()
 
@@ -150,9 +177,8 @@ class AuditLog:
     async def _commit_first(self, exchange: Exchange) -> None:
         if not _matters(exchange):
             return
-        if not self.fault and id(exchange) not in self._started:
-            self._ended.append(first := self._wording.of_exchange(exchange, "started"))
-            self._started[id(exchange)] = first[0]
+        if not self.fault:
+            self._note_started(exchange)
             self._hand_over()
         if not await self._writer.committed():
             raise MCPError("The audit log cannot be written, so the hub forwards nothing.")
@@ -161,6 +187,7 @@ class AuditLog:
         if self._timer:
             self._timer.cancel()
             self._timer = None
+        self._note_slow_calls()
         ended, self._ended = self._ended, []
         superseded, self._superseded = self._superseded, []
         for row, arguments in ended:

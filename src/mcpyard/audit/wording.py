@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -24,8 +23,9 @@ _DETAILS_LENGTH = 32 * 1024
 
 
 class Wording:
-    def __init__(self, secrets: Iterable[str], argument_bytes: int) -> None:
-        self._masker = Masker(secrets)
+    def __init__(self, masker: Masker, argument_bytes: int) -> None:
+        self._masker = masker
+        self._known = masker.literals  # What the cache was filled under.
         self._argument_bytes = argument_bytes
         self._familiar = lru_cache(maxsize=1024)(self._describe)
 
@@ -36,6 +36,9 @@ class Wording:
         kind = KINDS.get(sent.method)
         asked = bytes(as_raw(params.get("name", params.get("uri")) if kind else call.method))
         client = str(caller.info.get("name", "")) if caller.info else ""
+        if self._known is not self._masker.literals:
+            self._known = self._masker.literals
+            self._familiar.cache_clear()
         describe = self._familiar if len(asked) + len(client) < _TEXT_LENGTH else self._describe
         principal, client, server, name, details = describe(
             kind, caller.identity, client, asked, exchange.server, exchange.target, exchange.notes

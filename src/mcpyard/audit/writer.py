@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from mcpyard.audit.wording import Wording
 from mcpyard.core.background import backoff
+from mcpyard.core.masking import Masker
 from mcpyard.store import audit as rows
 from mcpyard.store.audit import Row
 from mcpyard.store.database import Database, StoreError
@@ -138,7 +139,9 @@ class Writer:
 
     def _recover(self) -> None:
         outcome, details = "lost" if self._lost else "delayed", {"lost": self._lost}
-        gap = Wording((), 0).row("gap", "hub", "audit", outcome, self.fault or "", details=details)
+        gap = Wording(Masker(), 0).row(
+            "gap", "hub", "audit", outcome, self.fault or "", details=details
+        )
         gap.duration = max(gap.time - int(self._failed_at * 1e6), 0)
         gap.time -= gap.duration
         log.warning("The audit log is being written again. %d records were lost.", self._lost)

@@ -13,12 +13,12 @@ from mcpyard.config.checking import checked_entry
 from mcpyard.config.editing import editing
 from mcpyard.config.home import Home
 from mcpyard.config.importing import why_it_cannot_start_here
-from mcpyard.config.launch import SECRET_NAME
 from mcpyard.config.likeness import Imported
 from mcpyard.config.model import ServerEntry
 from mcpyard.config.own_file import OwnFile
 from mcpyard.config.schema import SCHEMA_FILE
 from mcpyard.config.sources import leads_back
+from mcpyard.core.masking import Masker
 from mcpyard.wire.errors import ConfigError
 
 _DASHES = "Put -- before the server's command, as in: mcpyard add NAME -- npx -y PACKAGE"
@@ -131,10 +131,10 @@ def _is_relative_path(word: str) -> bool:
 
 
 def _may_hold_secrets(entry: ServerEntry) -> bool:
-    text = " ".join([entry.url or "", *entry.args])
-    return bool(
-        entry.env or entry.headers or entry.url or "://" in text or SECRET_NAME.search(text)
-    )
+    masker = Masker()
+    masker.learn_arguments(entry.args)
+    text = " ".join(entry.args)
+    return bool(entry.env or entry.headers or entry.url or masker.text(text) != text)
 
 
 @click.command()

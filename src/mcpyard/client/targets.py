@@ -3,15 +3,15 @@
 import os
 import shlex
 import sys
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 from typing import Literal
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import urlsplit
 
-from mcpyard.config.launch import SECRET_NAME
 from mcpyard.core.call import Handler
+from mcpyard.core.masking import Masker
 from mcpyard.era.inbound.service import Service
 from mcpyard.era.revisions import REVISIONS
 from mcpyard.server.server import Server
@@ -44,15 +44,16 @@ def resolve(
         return Target(target.name, target._serving, protocol)
     if callable(target):
         return Target("The handler", partial(_serving_handler, target), protocol)
+    masker = Masker()
     if isinstance(target, str) and is_address:
         if not is_url(target):
             raise ValueError("A server's URL must be a valid http:// or https:// address.")
         _check_headers(headers)
-        parts = urlsplit(target)
-        secrets = tuple(value.rpartition(" ")[2] for value in headers.values())
-        secrets += _secrets_among(parse_qsl(parts.query))
+        masker.learn_setting("url", target)
+        for name, value in headers.items():
+            masker.learn_setting(name, value, is_private=True)
         address = Address(target, dict(headers), transport)
-        return Target(str(parts.hostname), address, protocol, secrets=secrets)
+        return Target(str(urlsplit(target).hostname), address, protocol, masker=masker)
     words = _words(target, cwd)
     if not words:
         raise ValueError("Name a server: a URL, a command, or a Server.")
@@ -61,12 +62,10 @@ def resolve(
         {k: str(v) for k, v in env.items()},
         None if cwd is None else str(cwd),
     )
-    secrets = _secrets_among(command.env.items())
-    return Target(os.path.basename(words[0]), command, protocol, secrets=secrets)
-
-
-def _secrets_among(pairs: Iterable[tuple[str, str]]) -> tuple[str, ...]:
-    return tuple(value for name, value in pairs if SECRET_NAME.search(name))
+    masker.learn_arguments(words[1:])
+    for name, value in command.env.items():
+        masker.learn_setting(name, value)
+    return Target(os.path.basename(words[0]), command, protocol, masker=masker)
 
 
 def _check_headers(headers: Mapping[str, str]) -> None:

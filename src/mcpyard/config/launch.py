@@ -13,6 +13,8 @@ from mcpyard.config.documents import decoded, read_bytes
 from mcpyard.config.home import Home
 from mcpyard.config.model import ServerEntry
 from mcpyard.config.sandbox import Sandbox
+from mcpyard.core.masking import Masker
+from mcpyard.core.secrets import is_secret_name
 from mcpyard.transport.dialing import Address, Command, Target, is_url
 from mcpyard.transport.memory import Serving
 from mcpyard.wire.errors import ConfigError, ConnectionFailed
@@ -23,7 +25,6 @@ log = logging.getLogger("mcpyard")
 
 REFERENCE = re.compile(r"\$(\$?)\{((?:[^{}]|\{[^{}]*\})*)\}")
 _MAX_FILE_BYTES = 256 * 1024
-SECRET_NAME = re.compile(r"key|token|secret|pass|auth|credential|cookie|dsn", re.IGNORECASE)
 
 
 def variables_file(home: Home) -> Path:
@@ -37,16 +38,23 @@ def _warn_once(path: str, line: int) -> None:
 
 
 class Launch:
-    """One entry, as it applies in one project."""
+    """One entry, as it applies in one project. The masker learns each secret that is resolved."""
 
-    def __init__(self, source: Path | None, key: str, entry: ServerEntry, project: str) -> None:
+    def __init__(
+        self,
+        source: Path | None,
+        key: str,
+        entry: ServerEntry,
+        project: str,
+        masker: Masker | None = None,
+    ) -> None:
         self.where = f'{source}: server "{key}"' if source else f'server "{key}"'
         self.source = source
         self._sources = [source] if source else []  # The files that settings came from.
         self._key = key
         self._entry = entry
         self._project = project
-        self.secrets: set[str] = set()  # Among all that has been expanded.
+        self._masker = masker or Masker()
         self._own: dict[str, str] = {}  # The entry's variables, which its other keys may use.
         self.inherited: set[str] = set()  # The variables that came from this process.
 
@@ -59,7 +67,7 @@ class Launch:
         try:
             return replace(target, place=self._confined(target.place, sandbox))
         except (ConfigError, ConnectionFailed) as error:
-            reason = self.unconfined_target(builtin).redact(error.message)
+            reason = self._masker.known(error.message)
             where = self.where + ', key "sandbox"' * isinstance(error, ConfigError)
             raise ConfigError(f"{where}: {reason}") from None
 
@@ -68,8 +76,7 @@ class Launch:
         entry = self._entry
         self._load_environment()
         place = builtin or (self._address(entry.url) if entry.url else self._command())
-        secrets = tuple(sorted(self.secrets, key=len, reverse=True))
-        return Target(self._key, place, entry.protocol, entry.start_timeout, secrets)
+        return Target(self._key, place, entry.protocol, entry.start_timeout, self._masker)
 
     def roots(self) -> list[Fields]:
         if self._entry.roots:
@@ -117,7 +124,7 @@ class Launch:
         if file := self._entry.env_file:
             self._own = self._dotenv(self._absolute(self.expand(file, "envFile")), "envFile")
             for name, value in self._own.items():
-                self._mask_if_secret(name, value)
+                self._masker.learn_setting(name, value, is_private=True)
         self._own |= self.expand_all(self._entry.env, "env")
 
     def _command(self) -> Command:
@@ -126,6 +133,7 @@ class Launch:
             raise ConfigError(f"{self.where} is built into the hub, and runs only there.")
         command = os.path.expanduser(self.expand(entry.command, "command"))
         arguments = [self.expand(argument, "args") for argument in entry.args]
+        self._masker.learn_arguments(arguments)
         cwd = self._absolute(self.expand(entry.cwd or ".", "cwd"))
         return Command((command, *arguments), self._own, cwd)
 
@@ -144,16 +152,16 @@ class Launch:
         return os.path.normpath(os.path.join(self._project, os.path.expanduser(path)))
 
     def expand_all(self, values: dict[str, str], key: str) -> dict[str, str]:
-        expanded = {name: self.expand(value, f"{key}.{name}") for name, value in values.items()}
-        for name, value in expanded.items():
-            self._mask_if_secret(name, value)
-        return expanded
-
-    def _mask_if_secret(self, name: str, value: str) -> None:
-        if SECRET_NAME.search(name) or ("://" in value and "@" in value):
-            self.secrets |= {value, value.rpartition(" ")[2]}
+        return {name: self.expand(value, f"{key}.{name}") for name, value in values.items()}
 
     def expand(self, text: str, key: str) -> str:
+        value = self._expand(text, key)
+        group, _, name = key.partition(".")
+        if group in ("env", "headers", "url", "baseUrl") or is_secret_name(name or group):
+            self._masker.learn_setting(name or group, value, is_private=group == "headers")
+        return value
+
+    def _expand(self, text: str, key: str) -> str:
         return REFERENCE.sub(lambda m: m[0][1:] if m[1] else self._value(m[2], key), text)
 
     def _value(self, reference: str, key: str) -> str:
@@ -169,8 +177,8 @@ class Launch:
         name, has_default, default = reference.partition(":-")
         kind, colon, rest = name.partition(":")
         if colon and kind == "file":
-            value = self._text_of(self._absolute(self.expand(rest, key)), key).strip()
-            self.secrets.add(value)
+            value = self._text_of(self._absolute(self._expand(rest, key)), key).strip()
+            self._masker.learn_setting("secret", value)
             return value
         if colon and kind not in ("env", "input"):
             raise ConfigError(
@@ -183,7 +191,7 @@ class Launch:
             name = f"MCPYARD_INPUT_{re.sub('[^A-Z0-9]', '_', name.upper())}"
         found = self._variable(name)
         if has_default and not found:
-            return self.expand(default, key)
+            return self._expand(default, key)
         if found is None:
             fault = f"the variable {name} is not set"
             if is_input:
@@ -194,7 +202,8 @@ class Launch:
                 f"where mcpyard starts, or give a default as ${{{reference}:-default}}."
                 + for_a_shell
             )
-        self._mask_if_secret("secret" if is_input else name, found)
+        is_private = name not in self._entry.env
+        self._masker.learn_setting("secret" if is_input else name, found, is_private=is_private)
         return found
 
     def _variable(self, name: str) -> str | None:

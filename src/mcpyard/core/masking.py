@@ -1,112 +1,146 @@
-"""Masking secrets: by the name that they go under, by their shape, and as known literals.
+"""The one service that knows the secrets, and masks them in whatever leaves as a diagnostic."""
 
-No pattern here can backtrack without a bound, so the time is linear in the input.
-"""
-
+import json
+import logging
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 import msgspec
+from msgspec import Raw
 
+from mcpyard.core.secrets import (
+    Span,
+    has_any,
+    is_secret_name,
+    may_hold_secrets,
+    secret_spans,
+    secrets_in,
+)
+from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import as_raw, encode
 from mcpyard.wire.text import well_formed
 
 MASK = "***"
 
-_SHORTEST_LITERAL = 8  # A shorter one would be found in innocent text, and so be given away.
-_LONGEST_NAME = 128
+_MAX_KNOWN = 4096  # Of each kind. Those that were learned longest ago give way.
 _DEEPEST = 64
 _LEAST_SHARE = 200  # Characters that a string keeps, however many others it shares a limit with.
 _OVERHANG = 4096  # Read past a cut, so that a secret which straddles it is still recognised.
 _UNLIMITED = 1 << 62
-
-_WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_SECRET_NAME = re.compile(
-    r"passw(?:or)?d|pass ?phrase|passcode|secret(?!ar)|credential|authorization|cookie"
-    r"|\b(?:pass|pwd|auth|bearer|jwt|dsn|otp|totp|cvv|sig)$|connection string|token(?: value)?$"
-    r"|(?:access|refresh|api|auth) ?tokens$"
-    r"|(?:api|app|access|account|admin|auth|client|encryption|licen[cs]e|master|private|service"
-    r"|session|shared|signing|ssh|subscription) ?keys?\b|amz signature"
-)
-_ABOUT_A_SECRET = re.compile(
-    r"\b(?:id|ids|name|names|file|path|url|uri|endpoint|type|length|count|policy|method|from"
-    r"|(?:page|next|continuation|pagination|progress|sync|max|stop|eos|per) ?token)$"
-)
-
-_SHAPES = re.compile(
-    r"-----BEGIN [A-Z ]{0,32}PRIVATE KEY[A-Z ]{0,8}-----(?s:.*?)(?:-----END [A-Z ]{0,48}-----|\Z)"
-    r"|(?<![\w-])(?:"
-    r"eyJ[\w-]{8,}+\.[\w-]*+(?:\.[\w-]*+){1,3}"
-    r"|(?:mcpy_|sk-|[sr]k_(?:live|test)_|gh[pousr]_|github_pat_|glpat-|xox[a-z]-|xapp-|AIza|ya29\."
-    r"|pypi-AgE|whsec_)[\w-]{20,}+"
-    r"|(?:hf|npm)_[A-Za-z0-9]{30,}+"
-    r"|A[KS]IA[A-Z0-9]{16}\b)",
-    re.ASCII,
-)
-# What comes before the secret is the one group that matches, and is kept.
-_INTRODUCED = re.compile(
-    r"(://[^\s/:@]{0,256}+:)(?:[^\s/\"]+(?=@)|(?!\d*+[/?#])[^\s@\"]{1,256}+(?=@))"
-    r"|(\b[Bb]earer )[\w.~+/=-]{12,}+"
-    r"|(\b(?i:password|identified by) ')[^']++"
-    r"|(\s(?:-u|--user) ['\"]?[^\s:]{1,256}+:)[^\s'\"]++"
-    r"|(hooks\.slack\.com/services/)[\w/]++"
-)
-_NAMED = re.compile(r"(?<![\w-])([\w-]++)(?:\\?[\"']?[ \t]?(?:=>|[:=])[ \t]{0,8}+|( )(?!-))")
-_VALUE = re.compile(
-    r"""(")(?:[^"\\]|\\.)*+|(\\")(?:[^"\\]|\\[^"])*+|(')[^']*+"""
-    r"|(?!(?:true|false|null)\b)(?:(?i:bearer|basic|token) )?[^\s&\"']++"
-)
-_REST_OF_HEADER = re.compile(r"[^\r\n\"']++")
-
-# Lower-cased text with none of these has nothing that the patterns above could find. Looking for
-# each in turn is several times quicker than one regular expression.
-_HINTS = (
-    *("pass", "pwd", "secret", "credential", "auth", "cookie", "bearer", "jwt", "dsn", "otp"),
-    *("cvv", "sig", "connection", "token", "key", "identified", "://", "eyj", "aiza", "ya29."),
-    *("akia", "asia", "hooks.slack"),
-)
-_HINTS_WITH_HYPHEN = ("-u", "sk-", "glpat-", "xox", "xapp-", "pypi-")
-_HINTS_WITH_UNDERSCORE = (
-    *("mcpy_", "k_live_", "k_test_", "github_pat_", "whsec_", "hf_", "npm_"),
-    *(f"gh{kind}_" for kind in "pousr"),
-)
+_DECODED_WHOLE = 256 * 1024
+_JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[][{},]')
 
 _decode = msgspec.json.Decoder().decode
 
 
-def is_secret_name(name: str) -> bool:
-    """True of `apiKey` and `DB_PASSWORD`, but not of `max_tokens`, `pageToken` or `secret_name`."""
-    return _names_a_secret(name[-_LONGEST_NAME:])
+class Masker(logging.Filter):
+    """It learns each secret as it is resolved, and goes on masking one that has been replaced.
 
+    `known` masks only what it has learned. `text`, `value` and `json` also mask what is a secret by
+    its name or shape. Their `limit` is a rough number of characters. As a filter it masks a log.
+    """
 
-@lru_cache(maxsize=4096)
-def _names_a_secret(name: str) -> bool:
-    words = " ".join(_WORDS.findall(name)).lower()
-    return bool(_SECRET_NAME.search(words)) and not _ABOUT_A_SECRET.search(words)
+    def __init__(self, secrets: Iterable[str | None] = ()) -> None:
+        super().__init__()
+        self.literals: tuple[str, ...] = ()  # Replaced, never changed: other threads read it.
+        self._configured: dict[str, tuple[str, ...]] = {}  # Each secret, with its spellings.
+        self._issued: dict[str, tuple[str, ...]] = {}
+        self._label = lru_cache(maxsize=2048)(self.text)
+        self.learn(*secrets)
 
+    def learn(self, *secrets: str | None, expires: bool = False) -> None:
+        """Tokens that expire come and go, so they are counted apart from what is configured."""
+        kept, is_news = self._issued if expires else self._configured, False
+        for secret in secrets:
+            if secret and _is_distinctive(secret):
+                is_news |= secret not in kept
+                kept[secret] = kept.pop(secret, ()) or _spellings(secret)
+        while len(kept) > _MAX_KNOWN:
+            del kept[next(iter(kept))]
+        if is_news:
+            spellings = [*self._configured.values(), *self._issued.values()]
+            self.literals = tuple(text for texts in spellings for text in texts)
+            self._label = lru_cache(maxsize=2048)(self.text)
 
-class Masker:
-    """A `limit` is a rough number of characters. What is cut says how much of it is missing."""
+    def learn_setting(self, name: str, value: str, *, is_private: bool = False) -> None:
+        self.learn(*secrets_in(name, value, is_private=is_private))
 
-    def __init__(self, secrets: Iterable[str] = ()) -> None:
-        known = {secret for secret in secrets if len(secret) >= _SHORTEST_LITERAL}
-        known |= {encode(well_formed(secret)).decode()[1:-1] for secret in known}
-        self._literals = sorted(known, key=len, reverse=True)
+    def learn_arguments(self, arguments: Sequence[str]) -> None:
+        for before, argument in zip(["", *arguments], arguments, strict=False):
+            name, has_value, value = argument.partition("=")
+            if has_value and value.strip("=") and re.fullmatch(r"[\w.-]+", name):
+                self.learn_setting(name, value)
+            elif not argument.startswith("-"):
+                is_option = before.startswith("-") and "=" not in before
+                self.learn_setting(before if is_option else "", argument)
+
+    def learn_environment(self) -> None:
+        """A child inherits some of it, such as a proxy's password."""
+        for name, value in os.environ.items():
+            if is_secret_name(name) or "://" in value:
+                self.learn_setting(name, value)
+
+    def known(self, text: str) -> str:
+        return _masked(text, self._known_spans(text)) if has_any(text, self.literals) else text
+
+    def known_in(self, value: Any) -> Any:
+        """Anything encodable. It is returned as it is unless it holds a known secret."""
+        try:
+            decoded = _decode(as_raw(value)) if self.literals else None
+        except (ValueError, TypeError, RecursionError):
+            return value
+        is_clean = decoded is None or not has_any(encode(decoded).decode(), self.literals)
+        return value if is_clean else self._without_known(decoded)
+
+    def _without_known(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self.known(key): self._without_known(v) for key, v in value.items()}
+        if isinstance(value, list):
+            return list(map(self._without_known, value))
+        return self.known(value) if isinstance(value, str) else value
+
+    def clean(self, error: MCPError) -> MCPError:
+        """Masks the known secrets in the error itself."""
+        error.message = self.known(error.message)
+        error.args = (error.message,)
+        error.data = self.known_in(error.data)
+        return error
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        if has_any(message, self.literals):
+            record.msg, record.args = self.known(message), None
+        if record.exc_info:
+            trace = record.exc_text or logging.Formatter().formatException(record.exc_info)
+            if has_any(trace, self.literals):
+                record.exc_info, record.exc_text = None, self.known(trace)
+        return True
+
+    def _known_spans(self, text: str) -> list[Span]:
+        spans = []
+        for literal in self.literals:
+            at = text.find(literal)
+            while at >= 0:
+                spans.append((at, at + len(literal)))
+                at = text.find(literal, at + len(literal))
+        return spans
 
     def text(self, text: str, limit: int = _UNLIMITED) -> str:
         unread = max(len(text) - limit - _OVERHANG, 0)
         text = well_formed(text[: limit + _OVERHANG])
         if self._is_suspect(text):
-            for literal in self._literals:
-                text = text.replace(literal, MASK)
-            text = _SHAPES.sub(MASK, text)
-            text = _INTRODUCED.sub(lambda match: match[match.lastindex or 0] + MASK, text)
-            text = _mask_named(text)
+            text = _masked(text, self._known_spans(text) + secret_spans(text))
         if missing := max(len(text) - limit, 0) + unread:
             return f"{text[:limit]}…[{missing} more characters]"
         return text
+
+    def label(self, text: str, limit: int) -> str:
+        """As `text`, for a name that comes again and again."""
+        return self._label(text, limit) if len(text) <= limit else self.text(text, limit)
 
     def value(self, value: Any, limit: int = _UNLIMITED) -> Any:
         """A masked copy of anything encodable, `Raw` included, as dicts, lists and scalars."""
@@ -119,7 +153,8 @@ class Masker:
         except (ValueError, RecursionError):  # It has text that is no Unicode, or has no bottom.
             return f'"{MASK}"'
         try:
-            value = _decode(raw)
+            is_huge = len(raw) > max(_DECODED_WHOLE, 2 * limit)
+            value = _decode_outline(raw, 2 * limit + _OVERHANG) if is_huge else _decode(raw)
             if len(raw) <= limit:
                 text = encode(value).decode()  # Without the escapes that could hide a name.
                 if not self._is_suspect(text):
@@ -130,13 +165,7 @@ class Masker:
         return encode(self._walk(value, limit, _DEEPEST)[0]).decode()
 
     def _is_suspect(self, text: str) -> bool:
-        lowered = text.lower()
-        return (
-            _has_any(lowered, _HINTS)
-            or ("-" in text and _has_any(lowered, _HINTS_WITH_HYPHEN))
-            or ("_" in text and _has_any(lowered, _HINTS_WITH_UNDERSCORE))
-            or _has_any(text, self._literals)
-        )
+        return may_hold_secrets(text) or has_any(text, self.literals)
 
     def _walk(self, value: Any, room: int, depth: int) -> tuple[Any, int]:
         """Also gives the room used. Members share it, so a long one cannot crowd out the rest."""
@@ -164,13 +193,6 @@ class Masker:
         return dict(members) if is_object else [member for _, member in members], used
 
 
-def _has_any(text: str, parts: Iterable[str]) -> bool:
-    for part in parts:  # noqa: SIM110  A generator would double the time.
-        if part in text:
-            return True
-    return False
-
-
 def _members(value: dict[str, Any] | list[Any]) -> Iterable[tuple[str, Any, bool]]:
     """A secret's name may stand beside it: `{"name": …, "value": …}` and `["--token", …]`."""
     if isinstance(value, dict):
@@ -186,15 +208,57 @@ def _members(value: dict[str, Any] | list[Any]) -> Iterable[tuple[str, Any, bool
         before = member
 
 
-def _mask_named(text: str) -> str:
-    """As in `name=value`, `Name: value`, `"name": "value"` and `--name value`."""
-    parts, kept, at = [], 0, 0
-    while named := _NAMED.search(text, at):
-        name, at = named[1], named.end()
-        if (named[2] and not name.startswith("-")) or not is_secret_name(name):
-            continue
-        is_header = name.lower().endswith(("authorization", "cookie")) and ":" in named[0]
-        if value := (is_header and _REST_OF_HEADER.match(text, at)) or _VALUE.match(text, at):
-            parts += [text[kept:at], value[value.lastindex] if value.lastindex else "", MASK]
-            kept = at = value.end()
+def _is_distinctive(secret: str) -> bool:
+    """A short or common word would be found in innocent text, and so be given away."""
+    if secret.isalpha():
+        return len(secret) >= 8 and secret.lower() not in ("password", "required", "disabled")
+    return len(secret) >= (6 if any(map(str.isalpha, secret)) else 8)
+
+
+def _spellings(secret: str) -> tuple[str, ...]:
+    """Tools often return JSON as text, so a message may hold it escaped twice."""
+    secret = well_formed(secret)
+    found = {secret, quote(secret, safe=""), quote_plus(secret), repr(secret)[1:-1]}
+    for _ in range(2):
+        found |= {json.dumps(t, ensure_ascii=only)[1:-1] for t in found for only in (True, False)}
+    return tuple(found)
+
+
+def _masked(text: str, spans: list[Span]) -> str:
+    parts: list[str] = []
+    kept = 0
+    for start, end in sorted(spans):
+        if start >= kept:
+            parts += text[kept:start], MASK
+        kept = max(kept, end)
     return "".join([*parts, text[kept:]])
+
+
+def _decode_outline(raw: Raw, size: int) -> Any:
+    """Of each member only the start, since decoding millions of values would stall other calls."""
+    try:
+        members = msgspec.json.decode(raw, type=dict[str, Raw])
+    except msgspec.ValidationError:
+        return _decode_start(raw, size)
+    outline, room = {}, 32 * size
+    for name, member in members.items():
+        outline[name] = _decode_start(member, size) if room > 0 else "…"
+        room -= min(len(member), size)
+    return outline
+
+
+def _decode_start(raw: Raw, size: int) -> Any:
+    """A list or object is cut at its last comma within the size, and closed."""
+    head = bytes(memoryview(raw)[:size]).lstrip()
+    if len(raw) <= size or not head.startswith((b"[", b"{")):
+        return _decode(raw)
+    closers, cut = b"", None
+    for token in _JSON_TOKEN.finditer(head):
+        if token[0] in (b"[", b"{"):
+            closers = (b"]" if token[0] == b"[" else b"}") + closers
+        elif token[0] in (b"]", b"}"):
+            closers = closers[1:]
+        elif token[0] == b",":
+            cut = token.start(), closers
+    start = _decode(head[: cut[0]] + cut[1]) if cut else None
+    return {"…": f"The start of {len(raw)} bytes", "start": start}

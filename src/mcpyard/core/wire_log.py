@@ -35,22 +35,21 @@ def masked_message(masker: "Masker", data: bytes) -> tuple[str, bool]:
 
 
 def environment_masker() -> "Masker":
-    from mcpyard.core.masking import Masker, is_secret_name
+    from mcpyard.core.masking import Masker
 
-    names = os.environ.keys() - {"PWD"}  # Here it is the working directory, and no password.
-    return Masker(os.environ[name] for name in names if is_secret_name(name))
+    masker = Masker()
+    masker.learn_environment()
+    return masker
 
 
-def wire_log(
-    redact: Callable[[str], str] = str, masker: Callable[[], "Masker"] | None = None
-) -> Echo | None:
-    """None unless it is asked for. By default, the secrets to look for are the environment's."""
+def wire_log(redact: Callable[[str], str] = str) -> Echo | None:
+    """None unless it is asked for. `redact` masks the secrets that the environment lacks."""
     if os.environ.get(TRACE_VARIABLE, "").strip().lower() in ("", "0", "false", "no", "off"):
         return None
     own = environment_masker()
 
     def echo(peer: str, data: bytes) -> None:
-        text = redact(masked_message(masker() if masker else own, data)[0])
+        text = redact(masked_message(own, data)[0])
         if len(text) > _LONGEST_LINE:
             text = f"{text[:_LONGEST_LINE]}…[{len(data)} bytes in all]"
         moment = datetime.now().time().isoformat("milliseconds")

@@ -1,6 +1,7 @@
 """The hub: a workspace for each principal and project, over one pool of servers."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -13,7 +14,9 @@ from msgspec.structs import replace
 from mcpyard.config.home import Home
 from mcpyard.config.model import BundleEntry, Config
 from mcpyard.config.search import SearchSettings
+from mcpyard.config.secrets import learn_secrets
 from mcpyard.core.call import OWNER, Call, Identity, Outcome
+from mcpyard.core.masking import Masker
 from mcpyard.core.roots import other_than_roots
 from mcpyard.core.sealing import Sealer
 from mcpyard.core.stamps import new_stamp
@@ -77,10 +80,16 @@ class Hub:
         self.database = Database(home.database_file)
         self.stamp = self.service.stamp = new_stamp() if self.database.is_shared else ""
         self.changes = Changes(self.database)
-        self.recorder = Recorder()
+        self.masker = Masker()
+        self.recorder = Recorder(self.masker)
         self.logins = Logins(self.database, self.changes, home)
         self.pool = Pool(
-            self.own_scope, ListingMemory(self.database), self.logins, home.era_cache, self
+            self.own_scope,
+            ListingMemory(self.database),
+            self.logins,
+            home.era_cache,
+            self,
+            self.masker,
         )
         self.on_reconfigure: list[Callable[[], Awaitable[None]]] = []
         self.sampler: Sampler | None = None
@@ -99,6 +108,9 @@ class Hub:
         self._reported: set[Note] = set()
 
     async def __aenter__(self) -> Self:
+        learn_secrets(self.masker, self.config, self._home, self.own_scope.project)
+        for log in _logs():
+            log.addFilter(self.masker)
         try:
             await self._load_key()
         except StoreError:  # Until the database is back, seals are good only in this process.
@@ -119,6 +131,8 @@ class Hub:
             await self.pool.close()
             await self._pins.close()
             await self.database.close()
+        for log in _logs():
+            log.removeFilter(self.masker)
 
     def __call__(self, call: Call) -> Awaitable[Outcome]:
         return self.recorder.record(self._handle, call)
@@ -194,6 +208,7 @@ class Hub:
             if workspace is None:
                 if len(self.workspaces) >= MAX_WORKSPACES:
                     await self._drop_unused_workspaces()
+                learn_secrets(self.masker, self.config, self._home, scope.project)
                 workspace = Workspace(scope, self.config, self._pins, self._report)
             reach = None if reach is None or workspace.reach is None else reach | workspace.reach
             if reach != workspace.reach:
@@ -207,6 +222,8 @@ class Hub:
     async def reconfigure(self, config: Config) -> None:
         async with self._changing:
             before, self.config = self.config, config
+            for project in {scope.project for scope in (self.own_scope, *self.workspaces)}:
+                learn_secrets(self.masker, config, self._home, project)
             for scope, workspace in self.workspaces.items():
                 workspace.reconfigure(
                     config, await self.pool.provide(config, scope, workspace.reach)
@@ -275,6 +292,11 @@ class Hub:
         if note not in self._reported and len(self._reported) < _MAX_NOTES:
             self._reported.add(note)
             self._on_note(note)
+
+
+def _logs() -> list[logging.Filterer]:
+    """Ours, and wherever the libraries that we use end up writing."""
+    return [logging.getLogger("mcpyard"), *logging.getLogger().handlers]
 
 
 def _without_roots(call: Call) -> Call:

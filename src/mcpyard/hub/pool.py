@@ -11,6 +11,7 @@ from mcpyard.config.launch import Launch
 from mcpyard.config.model import Config, ServerEntry
 from mcpyard.core.background import Background
 from mcpyard.core.call import Caller, Identity
+from mcpyard.core.masking import Masker
 from mcpyard.core.parking import Parking
 from mcpyard.era.outbound.connection import Connection, Introduction
 from mcpyard.hub.bundles import Bundles, Selection
@@ -39,6 +40,7 @@ class Pool:
         logins: Logins,
         era_cache: Path | None,
         observer: Observer,
+        masker: Masker,
     ) -> None:
         self.builtins: dict[str, Callable[[Scope], Serving]] = {
             "system": lambda scope: system_server(scope.project)._serving
@@ -52,6 +54,7 @@ class Pool:
         self._memory = memory
         self._era_cache = era_cache
         self._observer = observer
+        self._masker = masker
         self._background = Background()
 
     async def provide(self, config: Config, scope: Scope, reach: Bundles) -> dict[str, Upstream]:
@@ -108,7 +111,7 @@ class Pool:
     async def _connect(self, config: Config, place: Place, parking: Parking) -> Connection:
         scope, key = place
         entry = config.servers[key]
-        launch = Launch(config.path, key, entry, scope.project)
+        launch = Launch(config.path, key, entry, scope.project, self._masker)
         builtin = self.builtins.get(entry.builtin or "")
         target = launch.target(builtin(scope) if builtin else None)
         target = self._logins.authorized(target, launch, entry, scope.principal)

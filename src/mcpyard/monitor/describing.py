@@ -1,6 +1,5 @@
 """Turning a transcript into what people read. All masking and parsing happens here, on demand."""
 
-from functools import lru_cache
 from typing import Any, Literal
 
 from mcpyard.core.exchange import Verdict
@@ -29,15 +28,11 @@ _LONGEST_WORDS = 300
 class Describer:
     def __init__(self, masker: Masker) -> None:
         self.masker = masker
-        self._cached = lru_cache(maxsize=2048)(self._mask)
-
-    def _mask(self, text: str) -> str:
-        return self.masker.text(text, _LONGEST_WORDS)
 
     def _words(self, text: Any) -> str | None:
         if not isinstance(text, str) or not text.strip():
             return None
-        return (self._cached if len(text) <= _LONGEST_WORDS else self._mask)(text.strip())
+        return self.masker.label(text.strip(), _LONGEST_WORDS)
 
     def summary(self, transcript: Transcript) -> TrafficSummary:
         first, running = message_in(transcript.frames[0]), transcript.exchange

@@ -1,7 +1,7 @@
 """Reading the capture, once or as it grows, without holding up the calls that fill it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from time import perf_counter
 
@@ -27,17 +27,9 @@ Found = list[tuple[Transcript, TrafficSummary]]
 
 
 class Reader:
-    def __init__(self, capture: Capture, masker: Callable[[], Masker]) -> None:
+    def __init__(self, capture: Capture, masker: Masker) -> None:
         self._capture = capture
-        self._masker = masker
-        self._latest: Describer | None = None
-
-    @property
-    def _describer(self) -> Describer:
-        masker = self._masker()
-        if self._latest is None or self._latest.masker is not masker:
-            self._latest = Describer(masker)
-        return self._latest
+        self._describer = Describer(masker)
 
     def require_capture(self) -> None:
         if not self._capture.is_on:

@@ -3,7 +3,6 @@
 Names follow the semantic conventions for MCP. No argument or result goes into a span.
 """
 
-from collections.abc import Callable
 from time import time_ns
 from typing import Any
 
@@ -32,7 +31,7 @@ _NAME_KEYS = {methods.CALL_TOOL: "gen_ai.tool.name", methods.GET_PROMPT: "gen_ai
 
 
 class Spans:
-    def __init__(self, endpoint: str | None, masker: Callable[[], Masker]) -> None:
+    def __init__(self, endpoint: str | None, masker: Masker) -> None:
         """Without an endpoint, the standard variables name it."""
         if endpoint:
             endpoint = endpoint.rstrip("/").removesuffix(_TRACES_PATH) + _TRACES_PATH
@@ -126,4 +125,4 @@ class Spans:
             return ""
 
     def _masked(self, text: str) -> str:
-        return self._masker().text(text, _LONGEST_TEXT)
+        return self._masker.text(text, _LONGEST_TEXT)

@@ -9,6 +9,7 @@ from yarl import URL
 
 from mcpyard.core.background import backoff
 from mcpyard.core.faults import Invalid, SourceFailed, parsed
+from mcpyard.core.masking import Masker
 from mcpyard.transport.http.fence import USER_AGENT, proxy_for
 
 _MAX_BYTES = 32 * 1024 * 1024
@@ -82,7 +83,7 @@ class Fetcher:
         if location := response.headers.get("location"):
             said = f"It points to {location}."
         reason = " ".join(str(said or "That is not a registry's answer.").split())
-        reason = reason.replace(self._token, "***") if self._token else reason
+        reason = Masker([self._token]).known(reason)
         hint = " If that is a hub, leave out /mcp." * self._origin.endswith("/mcp")
         message = f"{url} answered HTTP {response.status}. {reason[:400]}{hint}"
         raise Refusal(message, response.status)

@@ -9,8 +9,9 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from mcpyard.config.launch import REFERENCE, SECRET_NAME
+from mcpyard.config.launch import REFERENCE
 from mcpyard.core.faults import Invalid
+from mcpyard.core.secrets import is_secret_name
 from mcpyard.registry.document import Input, Templated
 from mcpyard.registry.validation import PLACEHOLDER, check_text
 
@@ -111,7 +112,7 @@ class Form:
                 name=label,
                 description=wanted.description or within.description,
                 is_required=False,
-                is_secret=bool(SECRET_NAME.search(name)),
+                is_secret=is_secret_name(name),
                 is_set=bool(texts),
                 format=wanted.format,
                 default=wanted.default,

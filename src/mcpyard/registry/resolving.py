@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 from msgspec import Struct
 
-from mcpyard.config.launch import SECRET_NAME
 from mcpyard.config.model import ServerEntry
 from mcpyard.core.faults import Invalid
+from mcpyard.core.secrets import is_secret_name
 from mcpyard.registry.document import Argument, Package, Pair, ServerJson, Templated, Transport
 from mcpyard.registry.inputs import Form, Word
 from mcpyard.wire.headers import TOKEN
@@ -93,7 +93,7 @@ def resolve(server: ServerJson, via: str | None, form: Form) -> Resolved:
 
 def _mark_secrets(entry: ServerEntry, form: Form) -> None:
     """The hub keeps out of its logs the values of variables whose names sound secret."""
-    known = {value for name, value in entry.env.items() if SECRET_NAME.search(name)}
+    known = {value for name, value in entry.env.items() if is_secret_name(name)}
     values = {word.configured for words in form.secrets.values() for word in words}
     for number, value in enumerate(sorted(values - known), 1):
         entry.env[f"MCPYARD_SECRET_{number}"] = value

@@ -37,7 +37,5 @@ class Authorizer(Protocol):
     def refusal(self, challenge: Challenge) -> HttpRefusal:
         """The error for a challenge that renewing has not satisfied."""
 
-    def redact(self, text: str) -> str: ...
-
     async def settle(self) -> None:
         """Let a renewal finish: the refresh token that it has spent is gone."""

@@ -2,14 +2,15 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from mcpyard.core.masking import Masker
 from mcpyard.era.outbound.channel import Channel, HttpRefusal, StartTimeout
 from mcpyard.era.outbound.connection import Connection, Introduction
 from mcpyard.era.outbound.memory import EraMemory
@@ -20,7 +21,6 @@ from mcpyard.transport.process import ProcessChannel
 from mcpyard.wire.errors import ConnectionFailed, MCPError
 
 START_TIMEOUT = 60.0
-_SHORTEST_SECRET = 8
 _NOT_STREAMABLE = (400, 404, 405)
 
 
@@ -41,19 +41,8 @@ class Target(Struct, frozen=True):
     place: Command | Address | Serving
     protocol: str | None = None
     start_timeout: float = START_TIMEOUT
-    secrets: tuple[str, ...] = ()  # Masked wherever the server's words are logged or reported.
+    masker: Masker = field(default_factory=Masker)  # For the server's words, in logs and errors.
     authorizer: Authorizer | None = None  # For an address.
-
-    def redact(self, text: str) -> str:
-        text = masked(text, self.secrets)
-        return self.authorizer.redact(text) if self.authorizer else text
-
-
-def masked(text: str, secrets: Iterable[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):  # One may be part of another.
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "***")
-    return text
 
 
 async def dial(target: Target, introduction: Introduction, cache: Path | None) -> Connection:
@@ -68,9 +57,9 @@ async def dial(target: Target, introduction: Introduction, cache: Path | None) -
             memory.forget()
         if isinstance(error, ConnectionFailed):
             error.sent = False
-            raise
+            raise target.masker.clean(error) from None
         if isinstance(error, MCPError):
-            reason = f"{target.name} refused to connect: {target.redact(error.message)}"
+            reason = f"{target.name} refused to connect: {target.masker.text(error.message)}"
             raise ConnectionFailed(reason, sent=False) from None
         reason = f"{target.name} did not answer within {target.start_timeout:g} s of starting."
         last_output = next(filter(None, (channel.last_output() for channel in opened[::-1])), "")
@@ -119,7 +108,9 @@ def _channels(target: Target) -> dict[str, Callable[[], Channel]]:
     place, name = target.place, target.name
     if isinstance(place, Command):
         return {
-            "stdio": partial(ProcessChannel, name, place.argv, place.env, place.cwd, target.redact)
+            "stdio": partial(
+                ProcessChannel, name, place.argv, place.env, place.cwd, target.masker.text
+            )
         }
     if not isinstance(place, Address):
         return {"memory": partial(MemoryChannel, place)}
@@ -127,7 +118,7 @@ def _channels(target: Target) -> dict[str, Callable[[], Channel]]:
     from mcpyard.transport.http.sse_client import SseChannel
     from mcpyard.transport.http.streamable_client import StreamableChannel
 
-    settings = name, place.url, place.headers, target.redact, target.authorizer
+    settings = name, place.url, place.headers, target.masker.text, target.authorizer
     kinds: dict[str, Callable[[], Channel]] = {
         "http": partial(StreamableChannel, *settings),
         "sse": partial(SseChannel, *settings),

@@ -94,7 +94,7 @@ class Route:
             status = next(
                 (code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400
             )
-            return _json(_problem(error), status)
+            return _json(_problem(station.hub.masker.clean(error)), status)
 
     async def _read(self, request: Request, arguments: dict[str, Any]) -> None:
         if "\0" in request.scope["path"]:  # PostgreSQL could not even look for it.

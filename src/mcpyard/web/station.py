@@ -20,7 +20,7 @@ class Station:
         self.source = source
         self.home = home
         self.audit = AuditLog(hub, home)
-        self.monitor = Monitor(hub, home)
+        self.monitor = Monitor(hub)
         self.agents = AgentHost(hub, home)
         self.page = Page()
         self.stopping = asyncio.Event()

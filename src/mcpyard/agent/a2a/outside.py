@@ -28,6 +28,7 @@ from mcpyard.agent.models.endpoint import Expand
 from mcpyard.agent.tree import Node
 from mcpyard.config.agents import AgentEntry
 from mcpyard.core.background import backoff
+from mcpyard.core.masking import Masker
 from mcpyard.store.transcripts import Step
 from mcpyard.transport.dialing import is_url
 from mcpyard.wire.errors import MCPError
@@ -100,9 +101,8 @@ class Outside:
         except MCPError as error:
             raise MCPError(f'The outside agent "{self._name}" failed: {error.message}') from None
         except Exception as error:  # The SDK lets the errors of its parsers through.
-            reason = " ".join((str(error) or type(error).__name__).split())
-            for secret in (self._url, *self._headers.values()):
-                reason = reason.replace(secret, "...") if len(secret) > 7 else reason
+            masker = Masker([self._url, *self._headers.values()])
+            reason = " ".join(masker.text(str(error) or type(error).__name__).split())
             raise MCPError(
                 f'The outside agent "{self._name}" at {own.netloc.split("@")[-1]} cannot be used: '
                 f"{reason[:400]}"

@@ -71,7 +71,7 @@ class Dispatcher:
 
     def expand(self, text: str, where: str, key: str) -> str:
         path = self.hub.config.path
-        launch = Launch(path, where, ServerEntry(), self.hub.own_scope.project)
+        launch = Launch(path, where, ServerEntry(), self.hub.own_scope.project, self.hub.masker)
         launch.where = f"{path}: {where}"
         return launch.expand(text, key)
 

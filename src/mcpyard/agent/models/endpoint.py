@@ -13,9 +13,9 @@ from mcpyard.agent.extra import load, require
 from mcpyard.agent.models.api import Api, ModelFailed, OnText, Reply
 from mcpyard.config.agents import ModelEntry
 from mcpyard.core.background import backoff
+from mcpyard.core.masking import Masker
 from mcpyard.transport.dialing import is_url
 from mcpyard.wire.fields import encode
-from mcpyard.wire.text import well_formed
 from mcpyard.wire.types import SamplingRequest
 
 Expand = Callable[[str, str, str], str]
@@ -120,10 +120,8 @@ class Endpoint:
         """The two packages name their errors alike, and neither need be imported to tell."""
         entry, kind, status = self.entry, type(error).__name__, getattr(error, "status_code", 0)
         who = f'The model "{self.name}" at {urlsplit(entry.base_url or "").netloc.split("@")[-1]}'
-        said = _detail(error)
-        for secret in (entry.api_key, *entry.headers.values()):
-            said = said.replace(secret, "***") if secret and len(secret) > 7 else said
-        said = " ".join(well_formed(said).split())[:400]
+        said = Masker([entry.api_key, *entry.headers.values()]).text(_detail(error))
+        said = " ".join(said.split())[:400]
         if "Timeout" in kind and not status:
             return f'{who} was silent for {entry.timeout:g} s. Raise its "timeout" if it is slow.'
         if _broke_off(error) and not status:

@@ -31,7 +31,7 @@ def wants_login(target: Target, settings: OAuthSettings | None) -> bool:
 def keeper_of(target: Target, options: OAuth, advice: Advice | None = None) -> Keeper:
     if not isinstance(target.place, Address) or not wants_login(target, OAuthSettings()):
         raise ValueError("OAuth is for a URL that has no user name in it.")
-    return Keeper(target.name, target.place.url, options, advice)
+    return Keeper(target.name, target.place.url, options, target.masker, advice)
 
 
 def attached(target: Target, options: OAuth, advice: Advice) -> Target:

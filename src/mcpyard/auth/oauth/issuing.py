@@ -14,6 +14,7 @@ from yarl import URL
 
 from mcpyard.auth.oauth.options import OAuth, is_local_redirect
 from mcpyard.auth.oauth.records import Authority, Login, Registration
+from mcpyard.core.masking import Masker
 from mcpyard.transport.http.fence import Fence, Fetched, shown
 from mcpyard.version import VERSION
 from mcpyard.wire.errors import MCPError
@@ -147,9 +148,7 @@ def _read(
     if answer.status >= 500 or answer.status in _BUSY:
         raise MCPError(f"{failure}: it answered HTTP {answer.status}.")
     if fields.get("error"):  # Some issuers send one with status 200.
-        said = f"{fields['error']} {fields.get('error_description') or ''}"
-        for secret in filter(None, secrets):
-            said = said.replace(secret, "***").replace(quote_plus(secret), "***")
+        said = Masker(secrets).known(f"{fields['error']} {fields.get('error_description') or ''}")
         raise Declined(f"{failure}: {one_line(said)}.", str(fields["error"]))
     if answer.status // 100 != 2:
         raise Declined(f"{failure}: it answered HTTP {answer.status}.", "")

@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,16 +15,15 @@ from mcpyard.auth.oauth.discovery import discover
 from mcpyard.auth.oauth.options import OAuth
 from mcpyard.auth.oauth.records import Authority, Login
 from mcpyard.auth.oauth.storage import FolderStorage, Unreadable
+from mcpyard.core.masking import Masker
 from mcpyard.era.outbound.channel import HttpRefusal
 from mcpyard.transport.authorizing import Challenge, LoginRequired
-from mcpyard.transport.dialing import masked
 from mcpyard.transport.http.fence import FETCH_SECONDS
 from mcpyard.wire.errors import MCPError
 
 Advice = Callable[[tuple[str, ...]], str]
 """The sentence that says how to log in, given any scopes that are missing."""
 
-_MASKED_TOKENS = 8
 _PASSING_ERRORS = ("temporarily_unavailable", "server_error", "slow_down", "too_many_requests")
 
 
@@ -62,7 +60,10 @@ class _Errands:
 class Keeper:
     """An `Authorizer`. Only `log_in` involves a person, and no channel calls it."""
 
-    def __init__(self, name: str, url: str, options: OAuth, advice: Advice | None = None) -> None:
+    def __init__(
+        self, name: str, url: str, options: OAuth, masker: Masker, advice: Advice | None = None
+    ) -> None:
+        masker.learn(options.client_secret)
         self._login: Login | None = None
         self._name = name
         self._url = url
@@ -75,7 +76,7 @@ class Keeper:
         self._is_loaded = False
         self._stored: str | None = None  # What was last read or saved.
         self._renew_at: float | None = None
-        self._masked: deque[str] = deque(maxlen=_MASKED_TOKENS)
+        self._masker = masker
         self._renewals = _Errands(self._renew)
         self._logins = _Errands(self._log_in)
 
@@ -127,9 +128,6 @@ class Keeper:
             if is_person
             else HttpRefusal(message, challenge.status)
         )
-
-    def redact(self, text: str) -> str:
-        return masked(text, self._masked)
 
     async def settle(self) -> None:
         await self._renewals.join(FETCH_SECONDS)
@@ -264,8 +262,8 @@ class Keeper:
     def _hold(self, login: Login | None) -> None:
         self._login, self._is_loaded = login, True
         self._renew_at = login.renew_at if login else None
-        if self._token and self._token not in self._masked:
-            self._masked.append(self._token)
+        if login:
+            self._masker.learn(login.access_token, login.refresh_token, expires=True)
 
 
 def _digest(*values: object) -> str:

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from mcpyard.client.answering import form_fields, typed
 from mcpyard.client.client import Client
 from mcpyard.core.call import Call, Question, Result
-from mcpyard.core.masking import MASK, is_secret_name
+from mcpyard.core.masking import MASK
 from mcpyard.core.paging import read_list
+from mcpyard.core.secrets import is_secret_name
 from mcpyard.core.wire_log import environment_masker
 from mcpyard.era.transcripts import TracedStep, answer_today, as_both_have_it, bare_result
 from mcpyard.monitor.replay.differences import Comparer, Difference

@@ -1,7 +1,7 @@
 """Making the lines of a trace from what a hub has captured."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
@@ -39,18 +39,18 @@ _MAX_UNFINISHED = 256
 
 
 async def trace_lines(
-    hub: Hub, reader: Reader, masker: Callable[[], Masker], wanted: TrafficFilter, *, follow: bool
+    hub: Hub, reader: Reader, wanted: TrafficFilter, *, follow: bool
 ) -> AsyncIterator[TraceLine]:
     """With a `server` in the filter they tell of its leg, and otherwise of the clients'."""
     reader.require_capture()
     offered = await _offered(hub, wanted.server, wanted.bundle)
-    yield await asyncio.to_thread(_without_secrets, offered, masker())
+    yield await asyncio.to_thread(_without_secrets, offered, hub.masker)
     joiner = _Joiner(wanted)
     async with aclosing(reader.ended(wanted, follow=follow)) as transcripts:
         async for transcript in transcripts:
             if isinstance(transcript, int):
                 yield Untraced(f"{transcript} exchanges came too fast to be saved.")
-            elif line := await asyncio.to_thread(joiner.take, transcript, masker()):
+            elif line := await asyncio.to_thread(joiner.take, transcript, hub.masker):
                 yield line
 
 

@@ -74,8 +74,7 @@ def server_routes(station: Station) -> list[Route]:
         return _report(hub, key)
 
     def masked(lines: list[StderrLine]) -> list[StderrLine]:
-        masker = station.monitor.masker()
-        return [replace(line, text=masker.text(line.text)) for line in lines]
+        return [replace(line, text=hub.masker.text(line.text)) for line in lines]
 
     async def follow_stderr(key: str) -> AsyncIterator[list[StderrLine]]:
         """A server's last lines on stderr, and then new ones as they come."""

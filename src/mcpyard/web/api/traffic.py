@@ -26,7 +26,7 @@ class StatisticsQuery(Struct, forbid_unknown_fields=True):
 
 def traffic_routes(station: Station) -> list[Route]:
     monitor = station.monitor
-    reader = Reader(monitor.capture, monitor.masker)
+    reader = Reader(monitor.capture, station.hub.masker)
 
     async def list_traffic(query: TrafficFilter) -> TrafficPage:
         """A summary of each exchange that is kept, running ones included."""
@@ -44,7 +44,7 @@ def traffic_routes(station: Station) -> list[Route]:
 
     async def record_traffic(query: TrafficExport) -> AsyncIterator[TraceLine]:
         """The lines of a trace for `mcpyard replay`."""
-        lines = trace_lines(station.hub, reader, monitor.masker, query, follow=query.follow)
+        lines = trace_lines(station.hub, reader, query, follow=query.follow)
         async for line in lines:
             yield line
 
