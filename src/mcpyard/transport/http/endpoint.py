@@ -16,6 +16,7 @@ from mcpyard.era.vocabulary import INITIALIZE, SESSION_HEADER, VERSION_HEADER
 from mcpyard.transport.http.asgi import Refused, Request
 from mcpyard.transport.http.leases import Hold
 from mcpyard.transport.http.reply import Clock, Reply
+from mcpyard.transport.http.retention import Retention
 from mcpyard.transport.http.sessions import (
     MAX_SESSIONS,
     SESSION_TIMEOUT,
@@ -44,6 +45,7 @@ class Endpoint:
         self._admit_session = admit_session
         self.service = service
         self._sessions = Sessions(session_timeout)
+        self._retention = Retention()
         self._clock = Clock()
         self._duplexes: dict[str, tuple[Duplex, EventStream, Hold | None]] = {}
         self._stateless: dict[asyncio.Task[Any], bool] = {}  # Whether each is a listen.
@@ -176,7 +178,7 @@ class Endpoint:
         self, request: Request, request_id: RequestId, message: Message, identity: Identity
     ) -> None:
         self._admit_session()
-        session = HttpSession(self.service, identity)
+        session = HttpSession(self.service, identity, self._retention)
         try:
             response = await session.respond(request_id, message, session.standing)
         except asyncio.CancelledError:

@@ -13,13 +13,12 @@ from mcpyard.era.inbound.service import Service
 from mcpyard.era.inbound.session import Session
 from mcpyard.transport.http.asgi import Refused
 from mcpyard.transport.http.leases import Lease
-from mcpyard.transport.http.streams import EventStream
+from mcpyard.transport.http.retention import Retention
+from mcpyard.transport.http.streams import MAX_UNREAD_BYTES, EventStream
 
 MAX_SESSIONS = 10_000
 SESSION_TIMEOUT = 3600.0
-_KEPT_STREAMS = 64
-_KEPT_BYTES = 16 * 1024 * 1024
-_KEPT_SECONDS = 120.0
+_SWEEP_SECONDS = 60.0
 _STANDING = b"0"
 _STANDING_BYTES = 256 * 1024  # Many clients never open that stream.
 
@@ -44,8 +43,9 @@ def continues(session: Session, identity: Identity) -> bool:
 
 
 class HttpSession(Session):
-    def __init__(self, service: Service, identity: Identity) -> None:
-        self.standing = EventStream(_STANDING, _STANDING_BYTES)
+    def __init__(self, service: Service, identity: Identity, retention: Retention) -> None:
+        self._retention = retention
+        self.standing = EventStream(_STANDING, _STANDING_BYTES, retention)
         super().__init__(service, identity, self.standing)
         self.id = service.stamp + os.urandom(16).hex()
         self.last_used = self.last_seen = time.monotonic()
@@ -59,10 +59,12 @@ class HttpSession(Session):
         return any(stream.attached for stream in self._streams.values())
 
     def open_stream(self) -> EventStream:
-        self._forget_streams(_KEPT_STREAMS)
+        if self.standing.ended:  # The session has, so this one only carries its last words.
+            return EventStream()
         self._last_stream += 1
         name = b"%d" % self._last_stream
-        stream = self._streams[name] = EventStream(name)
+        forget = partial(self._streams.pop, name, None)
+        stream = self._streams[name] = EventStream(name, MAX_UNREAD_BYTES, self._retention, forget)
         if self.revision and self.revision.primed_streams:
             stream.send(b"")
         return stream
@@ -75,23 +77,10 @@ class HttpSession(Session):
         stream.rewind(int(number))
         return stream
 
-    def _forget_streams(self, keep: int) -> None:
-        """Finished streams go oldest first, and those that were read before those that were not."""
-        finished = [stream for stream in self._streams.values() if stream.ended]
-        finished.sort(key=lambda stream: not stream.exhausted)
-        size = sum(stream.size for stream in finished)
-        for count, stream in zip(range(len(finished), 0, -1), finished, strict=True):
-            if count <= keep and (size <= _KEPT_BYTES or count == 1):
-                break
-            size -= stream.size
-            del self._streams[stream.name or b""]
-
-    def tidy(self) -> None:
-        if time.monotonic() - self.last_used > _KEPT_SECONDS:
-            self._forget_streams(0)
-
     def close(self) -> None:
         super().close()
+        while self._streams:
+            self._streams.popitem()[1].release()
         self.standing.end()
         self.on_close()
 
@@ -136,14 +125,13 @@ class Sessions:
     def _sweep(self) -> None:
         now = time.monotonic()
         for session in self:
-            session.tidy()
             if session.attached:
                 session.last_seen = now
             elif now - max(session.last_used, session.last_seen) > self._timeout():
                 self.end(session)
         self._sweeper = None
         if self._sessions:
-            interval = min(self._timeout() / 4, _KEPT_SECONDS / 2)
+            interval = min(self._timeout() / 4, _SWEEP_SECONDS)
             self._sweeper = asyncio.get_running_loop().call_later(interval, self._sweep)
 
     def close(self) -> None:

@@ -2,14 +2,17 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 
 from mcpyard.transport.http.asgi import Request
+from mcpyard.transport.http.retention import Retention
 from mcpyard.wire import sse
 
 KEEP_ALIVE_SECONDS = 15.0
 MAX_UNREAD_BYTES = 4 * 1024 * 1024
 _HISTORY_BYTES = 256 * 1024
+_WRITE_BYTES = 256 * 1024
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache, no-transform"),
@@ -18,10 +21,19 @@ _STREAM_HEADERS = (
 
 
 class EventStream:
-    """With a `name`, events get ids and the latest are kept, so that a client can resume."""
+    """With a `name`, events get ids. With a `retention` the latest are kept, for resuming it."""
 
-    def __init__(self, name: bytes | None = None, room: int = MAX_UNREAD_BYTES) -> None:
+    def __init__(
+        self,
+        name: bytes | None = None,
+        room: int = MAX_UNREAD_BYTES,
+        retention: Retention | None = None,
+        on_forgotten: Callable[[], object] = lambda: None,
+    ) -> None:
         self.name = name
+        self._retention = retention
+        self._on_forgotten = on_forgotten
+        self._cut_off = False  # Whether the last write is known not to have arrived whole.
         self._room = room
         self.ended = False
         self.unread_bytes = 0
@@ -35,10 +47,6 @@ class EventStream:
     @property
     def congested(self) -> bool:
         return self.unread_bytes > self._room
-
-    @property
-    def size(self) -> int:
-        return self.unread_bytes + self._history_bytes
 
     @property
     def attached(self) -> bool:
@@ -61,8 +69,31 @@ class EventStream:
         self._notify()
 
     def end(self) -> None:
-        self.ended = True
-        self._notify()
+        if not self.ended:
+            self.ended = True
+            self._notify()
+            if not self.attached:
+                self._retain()
+
+    def _retain(self) -> None:
+        """Only while nothing is being written: a slow reader's connection may yet break."""
+        if self._retention:
+            unsent = self.unread_bytes if self.ended else 0
+            sent = not (unsent or self._cut_off)
+            self._retention.keep(self, self._history_bytes + unsent, sent=sent)
+
+    def forget(self) -> None:
+        self._history.clear()
+        self._history_bytes = 0
+        if self.ended and not self.attached:
+            self._on_forgotten()
+
+    def release(self) -> None:
+        """Nobody can come back for it any more."""
+        if self._retention:
+            self._retention.discard(self)
+        self._retention = None
+        self.forget()
 
     def rewind(self, last_seen: int) -> None:
         while self._history and self._history[-1][0] > last_seen:
@@ -77,7 +108,8 @@ class EventStream:
 
     def _take(self) -> bytes:
         frames = b"".join(frame for _, frame in self._unread)
-        if self.name is not None:
+        if self._retention and frames:
+            self._retention.discard(self)
             self._history.extend(self._unread)
             self._history_bytes += self.unread_bytes
         self._unread.clear()
@@ -91,25 +123,43 @@ class EventStream:
         self._notify()
         gone.add_done_callback(lambda _: self._notify())
         start = {"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]}
+
+        def is_wanted() -> bool:
+            return self._reader is me and not gone.done()
+
         try:
             with suppress(OSError):  # How some ASGI servers report a client that has left.
                 await request.send(start)
-                body = self._take() or sse.KEEP_ALIVE  # Proxies hold back headers without a body.
-                while not self.exhausted and self._reader is me and not gone.done():
-                    await request.send(
-                        {"type": "http.response.body", "body": body, "more_body": True}
-                    )
-                    if not (self._unread or self.ended or gone.done()) and self._reader is me:
+                while is_wanted():
+                    await self._write_unread(request, is_wanted)
+                    if self.exhausted:
+                        break
+                    if not self._unread and is_wanted():
                         self._wake = loop.create_future()
                         await asyncio.wait([self._wake], timeout=KEEP_ALIVE_SECONDS)
-                    if self._reader is not me or gone.done():
-                        body = b""
-                        break
-                    body = self._take() or (b"" if self.ended else sse.KEEP_ALIVE)
-                await request.send({"type": "http.response.body", "body": body})
+                        if self.exhausted:
+                            break
+                await request.send({"type": "http.response.body", "body": b""})
         finally:
             if self._reader is me:
                 self._reader = None
+                self._retain()
+
+    async def _write_unread(self, request: Request, is_wanted: Callable[[], bool]) -> None:
+        """In pieces, each of which waits for the last. That shows whether the client took it."""
+        frames = self._take()
+        # Proxies hold back headers that have no body, and hang up on silence.
+        body, self._cut_off = frames or sse.KEEP_ALIVE, bool(frames)
+        for start in range(0, len(body), _WRITE_BYTES):
+            if start:
+                await asyncio.sleep(0)
+            if not is_wanted():
+                return
+            piece = body[start : start + _WRITE_BYTES]
+            await request.send({"type": "http.response.body", "body": piece, "more_body": True})
+        if frames and is_wanted():
+            self._cut_off = False
+            self._retain()
 
     async def serve(self, request: Request) -> None:
         gone = asyncio.ensure_future(request.disconnected())
