@@ -1,12 +1,10 @@
 """Talking to a server that runs as our child process."""
 
 import asyncio
-import logging
 import os
 import signal
 import stat
 import sys
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import cast
@@ -16,17 +14,16 @@ from mcpyard.core.warnings import Warnings
 from mcpyard.era.outbound.channel import Channel, ProcessEnded, Receiver
 from mcpyard.transport.environment import child_environment, locate
 from mcpyard.transport.lineage import Lineage
+from mcpyard.transport.pacing import PacedReader
 from mcpyard.transport.pipes import LineWriter
+from mcpyard.transport.stderr import StderrReader
 from mcpyard.wire.errors import ConnectionFailed
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, Malformed, RequestId, decode
 from mcpyard.wire.lines import LineSplitter
 
-log = logging.getLogger("mcpyard")
-
 _GRACE_SECONDS = 1.0
-_LAST_WORDS_SECONDS = 0.1
-_STDERR_LINES = 10
-_SHOWN_BYTES = 2000
+_LAST_WORDS_SECONDS = 0.25
+_CATCH_UP_SECONDS = 5.0  # A descendant that escaped may write for ever.
 
 
 class ProcessChannel(Channel, asyncio.SubprocessProtocol):
@@ -44,9 +41,8 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         self._cwd = cwd
         self.redact = redact
         self._lines = LineSplitter()
-        self._warnings = Warnings(name)
-        self._stderr_rest = b""
-        self._stderr: deque[str] = deque(maxlen=_STDERR_LINES)
+        self._warnings = Warnings(name, redact)
+        self._stderr = StderrReader(name, redact)
         self._process: asyncio.SubprocessTransport | None = None
         self._exited = asyncio.Event()
         self._drained = asyncio.Event()
@@ -77,6 +73,10 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._process = cast(asyncio.SubprocessTransport, transport)
         self._stdin = cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
+        stdout, self._stderr.pipe = (
+            cast(asyncio.ReadTransport, self._process.get_pipe_transport(fd)) for fd in (1, 2)
+        )
+        self._stdout = PacedReader(stdout, self._read_stdout)
         self._lineage.begin(self._process.get_pid())
 
     def send(
@@ -110,9 +110,9 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
             self._stdin.write(data)
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
-        if fd == 2:
-            self._read_stderr(data)
-            return
+        (self._stderr if fd == 2 else self._stdout).feed(data)
+
+    def _read_stdout(self, data: bytes) -> None:
         for line in self._lines.feed(data):
             if not isinstance(line, bytes):
                 self._receiver.received(line)
@@ -133,20 +133,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         self._warn_of_noise(line)
 
     def _warn_of_noise(self, line: bytes) -> None:
-        text = f"{self._name} wrote to stdout what is not MCP (skipped): {self._text(line)}"
-        self._warnings.warn(text)
-
-    def _read_stderr(self, data: bytes) -> None:
-        *lines, rest = (self._stderr_rest + data).split(b"\n")
-        self._stderr_rest = rest[: 2 * _SHOWN_BYTES]
-        for line in lines:
-            if text := self._text(line):
-                self._stderr.append(text)
-                log.getChild("stderr").info("%s: %s", self._name, text)
-
-    def _text(self, line: bytes) -> str:
-        text = self.redact(line[: 2 * _SHOWN_BYTES].decode(errors="replace"))
-        return text[:_SHOWN_BYTES].rstrip()
+        self._warnings.warn(line, f"{self._name} wrote to stdout what is not MCP (skipped): ")
 
     def pipe_connection_lost(self, fd: int, exc: Exception | None) -> None:
         if fd != 2:
@@ -197,8 +184,15 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
     async def _last_words(self) -> None:
         """What it wrote before it died may still be in the pipes."""
         with suppress(TimeoutError):
-            await within(_LAST_WORDS_SECONDS, self._drained.wait())
-        self._read_stderr(b"\n")
+            async with asyncio.timeout(_CATCH_UP_SECONDS):
+                while True:
+                    turns = self._stdout.turns
+                    with suppress(TimeoutError):
+                        await within(_LAST_WORDS_SECONDS, self._drained.wait())
+                    if not self._stdout.is_behind and turns == self._stdout.turns:
+                        break
+                    await asyncio.sleep(0)
+        await self._stderr.finish()
 
     def _signal(self, *, force: bool) -> None:
         assert self._process is not None
@@ -215,7 +209,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         return f"{self._name} {how}."
 
     def last_output(self) -> str:
-        lines = "".join(f"\n  {line}" for line in self._stderr)
+        lines = "".join(f"\n  {line}" for line in self._stderr.last_lines())
         return f" Its last output:{lines}" if lines else ""
 
 

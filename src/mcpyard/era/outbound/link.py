@@ -60,7 +60,7 @@ class Link:
         self.on_expiry: Callable[[], None] = lambda: None
         self.on_settled: Callable[[], None] = lambda: None
         self.revision: str | None = None  # Set once it is agreed.
-        self._warnings = Warnings(name)
+        self._warnings = Warnings(name, channel.redact)
         self._echo = wire_log(channel.redact)
         self._last_id = 0
         self._alarm: asyncio.TimerHandle | None = None
@@ -68,7 +68,7 @@ class Link:
 
     def warn(self, text: str) -> None:
         """For anything that quotes the server, which may give away a secret, or never stop."""
-        self._warnings.warn(self.channel.redact(text))
+        self._warnings.warn(text)
 
     def send(self, data: bytes, about: OpenRequest | None = None) -> None:
         """A notification or a response."""

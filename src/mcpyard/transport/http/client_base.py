@@ -3,6 +3,7 @@
 import asyncio
 import io
 import re
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
@@ -13,6 +14,7 @@ from mcpyard.core.background import Background
 from mcpyard.era.outbound.channel import Channel, HttpRefusal, Receiver
 from mcpyard.transport.authorizing import Authorizer, Challenge, LoginRequired
 from mcpyard.transport.http.fence import USER_AGENT, Fence, proxy_for, same_origin, shown
+from mcpyard.transport.pacing import TURN_SECONDS, pieces
 from mcpyard.wire.errors import ConnectionFailed, MCPError
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, Message, decode, too_large
 from mcpyard.wire.sse import Event, EventParser
@@ -178,8 +180,13 @@ async def read_events(
 ) -> AsyncIterator[Event]:
     parser.restart()
     while chunk := await response.content.readany():
-        for event in parser.feed(chunk):
-            yield event
+        turn_ends = time.monotonic() + TURN_SECONDS
+        for piece in pieces(chunk):
+            for event in parser.feed(piece):
+                yield event
+            if time.monotonic() > turn_ends:
+                await asyncio.sleep(0)
+                turn_ends = time.monotonic() + TURN_SECONDS
 
 
 def _challenge_fields(headers: list[str]) -> dict[str, str]:
