@@ -22,7 +22,7 @@ _MAX_CHANGES = 1000
 @json_option
 @click.pass_context
 def approvals(context: click.Context, as_json: bool) -> None:
-    """Decide on calls that wait for approval, and on changed tools."""
+    """Decide on calls that wait for approval, and on changed definitions."""
     if context.invoked_subcommand:
         context.default_map = {context.invoked_subcommand: {"as_json": as_json}}
     else:
@@ -80,28 +80,28 @@ def deny(approval_id: str, comment: str | None, as_json: bool) -> None:
 
 def _heading(change: Change) -> str:
     name = visible(change.server + SEPARATOR + change.tool)
-    return f"{change.id}  {name}  {change.status}  {local_time(change.seen_at)}"
+    return f"{change.id}  {name}  {change.kind}  {change.status}  {local_time(change.seen_at)}"
 
 
 @approvals.command()
 @click.option("--all", "everything", is_flag=True, help="Also those that are in force.")
 @json_option
 def changes(everything: bool, as_json: bool) -> None:
-    """Show the changed tools that are withheld, with their diffs."""
+    """Show the changed definitions that are withheld, with their diffs."""
     read = partial(definitions.changes, limit=_MAX_CHANGES, only_withheld=not everything)
     found = at_desk(lambda desk: desk.database.run(read))
     report(found, as_json, [f"{_heading(c)}\n{indent(c.diff, '  ')}" for c in found])
     if not as_json and any(change.status == "withheld" for change in found):
         say("Offer one with `mcpyard approvals accept ID`.")
     elif not (as_json or found):
-        say("No tool has changed." if everything else "No tool is withheld.")
+        say("No definition has changed." if everything else "No definition is withheld.")
 
 
 @approvals.command()
 @click.argument("change_ids", metavar="ID...", nargs=-1, required=True)
 @json_option
 def accept(change_ids: tuple[str, ...], as_json: bool) -> None:
-    """Offer withheld tools, with exactly the definitions shown."""
+    """Offer withheld definitions, exactly as they were shown."""
     accepted = at_desk(
         lambda desk: desk.database.run(lambda db: [definitions.accept(db, i) for i in change_ids])
     )

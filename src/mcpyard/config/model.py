@@ -73,7 +73,7 @@ class ServerEntry(Struct, rename="camel", omit_defaults=True, kw_only=True):
     health_interval: Annotated[Seconds, about("Seconds between checks of a running server.")] = 30
     max_calls: Annotated[int, Meta(ge=1), about("The most calls in flight at once.")] = 128
     validate: Annotated[bool, about("Check arguments against each tool's schema.")] = True
-    pin: Annotated[bool, about("A new or changed tool is withheld until accepted.")] = False
+    pin: Annotated[bool, about("A new or changed definition is withheld until accepted.")] = False
     elicitation: Annotated[bool, about("The server may ask the user questions.")] = True
     sampling: Annotated[bool, about("The server may ask for a model's answer.")] = True
     sampling_model: Annotated[

@@ -10,11 +10,12 @@ from mcpyard.config.model import Config, ToolOverride
 from mcpyard.hub.fitting.arguments import ArgumentCheck
 from mcpyard.hub.fitting.definitions import mend
 from mcpyard.hub.fitting.schemas import rewrite
-from mcpyard.hub.guards.pins import Pins
+from mcpyard.hub.guards.pins import PINNED_LISTS, Pins
 from mcpyard.hub.listing import Listing
 from mcpyard.hub.names import public_name
 from mcpyard.hub.uris import Links, UriRoutes, markers_for
 from mcpyard.server.tools import DEPRECATION_NOTICE
+from mcpyard.store.definitions import Definition
 from mcpyard.wire import headers
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, RawFields, encode, field, plain
@@ -75,7 +76,8 @@ class Catalogue:
         self, config: Config, listings: Mapping[str, Listing | None], links: Links, pins: Pins
     ) -> None:
         self._pins = pins
-        self.withheld: dict[str, tuple[Offer, str]] = {}  # By public name, with the change's id.
+        # By kind and public name, with the change's id.
+        self.withheld: dict[tuple[ListKind, str], tuple[Offer, str]] = {}
         self._config = config
         self.prefixes = {key: config.prefix_of(key) for key in listings}
         self.markers = markers_for(list(listings))
@@ -88,6 +90,11 @@ class Catalogue:
         ]
         for kind in (RESOURCES, TEMPLATES, TOOLS, PROMPTS):  # A tool may point at a resource.
             self._merge(kind)
+        self.instructions = {
+            key: listing.instructions
+            for key, listing in self.listings.items()
+            if listing.instructions and not self._withholds_instructions(key, listing.instructions)
+        }
 
     def prefix_owner(self, name: str) -> str | None:
         """The server with the longest prefix that this name begins with."""
@@ -108,7 +115,7 @@ class Catalogue:
                     originals.add(original)
                     if kind is TOOLS and not self._is_wanted(key, original):
                         continue
-                    if kind is TOOLS and self._is_withheld(key, original, raw):
+                    if self._withholds(kind, key, original, raw):
                         continue
                     faults = mend(kind, item)
                     admit = self._admit_named if kind in (TOOLS, PROMPTS) else self._admit_resource
@@ -126,14 +133,33 @@ class Catalogue:
             return False
         return entry.include_tools is None or name in entry.include_tools
 
-    def _is_withheld(self, key: str, name: str, definition: Raw) -> bool:
-        change = self._config.servers[key].pin and self._pins.withheld_as(key, definition)
-        if change:
-            self.withheld[self._public_tool_name(key, name)] = Offer(TOOLS, key, name), change
-            if not self._pins.is_reviewing:
-                reason = f"its definition is new; see `mcpyard approvals changes` ({change})"
-                self.notes.append(Note(key, repr(name), "withheld", reason))
-        return bool(change)
+    def _withholds(self, kind: ListKind, key: str, name: str, raw: Raw) -> bool:
+        if not (self._config.servers[key].pin and kind in PINNED_LISTS):
+            return False
+        subject = repr(name) if kind is TOOLS else f"the {PINNED_LISTS[kind]} {name!r}"
+        change = self._unaccepted(key, subject, Definition.of(PINNED_LISTS[kind], name, raw))
+        if change is None:
+            return False
+        if kind is TOOLS:
+            public = self._public_tool_name(key, name)
+        elif kind is PROMPTS:
+            public = public_name(self.prefixes[key], name, self._config.settings.max_name_length)
+        else:  # Its URIs must not pass to another server meanwhile.
+            public = self.routes.claim_template(name, key)
+        self.withheld[kind, public] = Offer(kind, key, name), change
+        return True
+
+    def _withholds_instructions(self, key: str, text: str) -> bool:
+        return self._config.servers[key].pin and bool(
+            self._unaccepted(key, "the text of its instructions", Definition.of_instructions(text))
+        )
+
+    def _unaccepted(self, key: str, subject: str, definition: Definition) -> str | None:
+        change = self._pins.withheld_as(key, definition)
+        if change and not self._pins.is_reviewing:
+            reason = f"its definition is new; see `mcpyard approvals changes` ({change})"
+            self.notes.append(Note(key, subject, "withheld", reason))
+        return change
 
     def _public_tool_name(self, key: str, name: str) -> str:
         override = self._config.servers[key].tools.get(name, ToolOverride())

@@ -93,7 +93,7 @@ class Router:
         view = self._window.view
         if (ruling := view.rulings[kind].get(name)) and (rule := ruling.decide({})):
             raise denial(name, *rule)
-        if kind is TOOLS and (change := view.withheld(name)):
+        if change := view.withheld(kind, name):
             raise Refusal(
                 f"{name} is withheld, because its server is pinned and its definition is new. The "
                 f"hub's administrator can see it with `mcpyard approvals changes` ({change})."
@@ -122,7 +122,7 @@ class Router:
         offer = window.view.offers[kind].get(name) or await self._find(kind, name)
         upstream = workspace.upstreams[offer.key]
         exchange.server, exchange.target = offer.key, offer.name
-        if upstream.entry.pin and kind is TOOLS and call.state is None:
+        if upstream.entry.pin and call.state is None:
             await upstream.ready()  # A stored catalogue says nothing of what starts now.
             await workspace.reviewed()
             offer = await self._find(kind, name)

@@ -77,14 +77,14 @@ class View:
 
     def meant_by(self, kind: ListKind, name: str) -> Offer | None:
         """For the record of a refusal, and so also what is not offered here."""
-        withheld = self._catalogue.withheld.get(name) if kind is TOOLS else None
+        withheld = self._catalogue.withheld.get((kind, name))
         return withheld[0] if withheld else self._catalogue.offers[kind].get(name)
 
-    def withheld(self, name: str) -> str | None:
-        """The id of the change that keeps this tool from being offered."""
-        if name not in self._catalogue.withheld:
+    def withheld(self, kind: ListKind, name: str) -> str | None:
+        """The id of the change that keeps this tool or prompt from being offered."""
+        if (kind, name) not in self._catalogue.withheld:
             return None
-        offer, change = self._catalogue.withheld[name]
+        offer, change = self._catalogue.withheld[kind, name]
         is_ours = not self.selection or self.selection.has(offer.key, Spellings.of_name(offer.name))
         return change if is_ours else None
 
@@ -111,7 +111,9 @@ class View:
     @cached_property
     def _templates(self) -> dict[str, list[UriTemplate]]:
         templates: dict[str, list[UriTemplate]] = {}
-        for offer in self._catalogue.offers[TEMPLATES].values():
+        # Rules and exclusions that name a template hold while it is withheld, too.
+        withheld = [o for o, _ in self._catalogue.withheld.values() if o.kind is TEMPLATES]
+        for offer in (*self._catalogue.offers[TEMPLATES].values(), *withheld):
             with suppress(ValueError):
                 templates.setdefault(offer.key, []).append(UriTemplate(offer.name))
         return templates
@@ -138,10 +140,10 @@ class View:
             capabilities=_capabilities(listings), instructions=self._instructions(listings)
         )
 
-    def _instructions(self, listings: dict[str, Listing]) -> str | None:
+    def _instructions(self, keys: Collection[str]) -> str | None:
         sections = []
-        for key, listing in listings.items():
-            if text := (listing.instructions or "").strip():
+        for key in keys:
+            if text := self._catalogue.instructions.get(key, "").strip():
                 prefix = self.prefixes[key]
                 naming = f"\n\nIts tools and prompts are named {prefix}{SEPARATOR}NAME." * bool(
                     prefix

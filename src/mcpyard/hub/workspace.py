@@ -100,7 +100,7 @@ class Workspace:
         await self.reviewed()
 
     async def reviewed(self) -> None:
-        """Wait until it is known which tools of pinned servers may be offered."""
+        """Wait until it is known which definitions of pinned servers may be offered."""
         if self.pins.is_reviewing and any(u.entry.pin for u in self.upstreams.values()):
             await self.pins.settled()
 

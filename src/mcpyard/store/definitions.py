@@ -1,11 +1,12 @@
-"""The definitions that each server's tools have had, and which of them are accepted."""
+"""The definitions that each server has listed, and which of them are accepted."""
 
 import difflib
 import hashlib
 import time
 from collections import Counter
+from collections.abc import Collection
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import msgspec
 import sqlalchemy as sa
@@ -20,35 +21,71 @@ from mcpyard.wire.fields import encode_sorted
 
 DEFINITIONS = "definitions"  # The topic of changes.
 ID_LENGTH = 24  # Too long for a server to find two definitions that share one.
-_VERSIONS_KEPT = 10  # Of each tool, for each status.
+_VERSIONS_KEPT = 10  # Of each name, for each status.
 _MAX_ROWS = 20_000  # For each server.
 _MAX_DIFFED_LINES = 2000
 
 Status = Literal["first", "recorded", "withheld", "accepted"]
+Kind = Literal["tool", "prompt", "template", "instructions"]
 _column = definitions.c
+
+# In the `tool` column, any other kind is written before the name, between two of this byte. No
+# UTF-8 text has it, so no tool can pass for another kind.
+_KIND_MARK = b"\xff"
+_LISTED = "listed"  # A row of this kind says that the first list of the kind it names is known.
 
 
 class Change(Struct, rename="camel"):
     id: str
     server: str
-    tool: str
+    kind: Kind
+    tool: str  # The name of the tool or prompt, the URI template, or "instructions".
     status: Status
     seen_at: datetime
-    diff: str  # Unified, from the definition that was in force; of a new tool, from nothing.
+    diff: str  # Unified, from the definition that was in force; of a new one, from nothing.
 
 
-def canonical(definition: Any) -> bytes:
-    return encode_sorted(msgspec.json.decode(definition))
+class Definition(Struct, frozen=True):
+    kind: str
+    name: str
+    text: bytes  # Canonical JSON.
+
+    @classmethod
+    def of(cls, kind: Kind, name: str, json: Any) -> "Definition":
+        return cls(kind, name, encode_sorted(msgspec.json.decode(json)))
+
+    @classmethod
+    def of_instructions(cls, text: str) -> "Definition":
+        """As a list of lines, so that a diff shows those that changed."""
+        return cls("instructions", "instructions", encode_sorted(text.split("\n")))
+
+    def id_at(self, server: str) -> str:
+        whole = server.encode() + b"\0" + _tag(self.kind) + self.text
+        return hashlib.sha256(whole).hexdigest()[:ID_LENGTH]
 
 
-def digest_of(server: str, definition: bytes) -> str:
-    return hashlib.sha256(server.encode() + b"\0" + definition).hexdigest()[:ID_LENGTH]
+def _tag(kind: str) -> bytes:
+    return b"" if kind == "tool" else _KIND_MARK + kind.encode() + _KIND_MARK
+
+
+def _kind_and_name(stored: bytes) -> tuple[str, str]:
+    if not stored.startswith(_KIND_MARK):
+        return "tool", stored.decode()
+    _, kind, name = stored.split(_KIND_MARK)
+    return kind.decode(), name.decode()
 
 
 def review(
-    connection: sa.Connection, server: str, tools: dict[str, tuple[str, bytes]], *, pinned: bool
+    connection: sa.Connection,
+    server: str,
+    listed: list[Definition],
+    complete: Collection[Kind],
+    *,
+    pinned: bool,
 ) -> list[Change]:
-    """`tools` has each name and definition by its digest. A server's first list is trusted."""
+    """A server's first list of each kind is trusted. Of the `complete` kinds, even an empty one."""
+    marks = [Definition(_LISTED, kind, encode_sorted(kind)) for kind in complete]
+    current = {definition.id_at(server): definition for definition in listed + marks}
     begin_writing(connection)
     brief = sa.select(_column.id, _column.tool, _column.status, _column.seen_at).filter_by(
         server=server
@@ -56,33 +93,38 @@ def review(
     known = connection.execute(brief.order_by(_column.seen_at)).all()
     if not pinned:  # What was withheld is in use now, and stays so if it is pinned again.
         for row in known:
-            if row.status == "withheld" and row.id in tools:
+            if row.status == "withheld" and row.id in current:
                 connection.execute(
                     definitions.update().filter_by(id=row.id).values(status="recorded")
                 )
-    status = "first" if not known else "withheld" if pinned else "recorded"
+    names = {row.id: _kind_and_name(row.tool) for row in known}
+    seen_kinds = {name if kind == _LISTED else kind for kind, name in names.values()}
+    later = "withheld" if pinned else "recorded"
     in_force = {row.tool: row.id for row in known if row.status != "withheld"}
-    ids, now, rows = {row.id for row in known}, time.time(), []
-    for digest, (name, definition) in tools.items():
-        if digest not in ids:
-            earlier = in_force.get(name.encode())
+    now, rows = time.time(), []
+    for digest, definition in current.items():
+        if digest not in names:
+            name = _tag(definition.kind) + definition.name.encode()
+            earlier = in_force.get(name)
             previous = earlier and connection.scalar(
                 sa.select(_column.definition).filter_by(id=earlier)
             )
-            row_values = {"id": digest, "server": server, "tool": name.encode(), "seen_at": now}
+            status = later if definition.kind in seen_kinds else "first"
+            row_values = {"id": digest, "server": server, "tool": name, "seen_at": now}
             rows.append(
-                row_values | {"status": status, "definition": definition, "previous": previous}
+                row_values | {"status": status, "definition": definition.text, "previous": previous}
             )
     if not rows:
         return []
     connection.execute(definitions.insert(), rows)
-    _prune(connection, [row for row in known if row.id not in tools], _MAX_ROWS - len(tools))
+    past = [row for row in known if row.id not in current and names[row.id][0] != _LISTED]
+    _prune(connection, past, _MAX_ROWS - len(current))
     announce(connection, DEFINITIONS)
-    fresh = definitions.select().filter_by(server=server, seen_at=now)
-    return [] if status == "first" else list(map(_read, connection.execute(fresh.limit(1000))))
+    fresh = definitions.select().filter_by(server=server, seen_at=now, status=later)
+    return list(map(_read, connection.execute(fresh.limit(1000))))
 
 
-def _prune(connection: sa.Connection, past: list[sa.Row[Any]], room: int) -> None:
+def _prune(connection: sa.Connection, past: list[Any], room: int) -> None:
     """Withheld versions are counted apart, so that a flood of them drops none that is accepted."""
     counts: Counter[tuple[bytes, bool]] = Counter()
     for row in sorted(past, key=lambda row: (row.status == "withheld", -row.seen_at)):
@@ -124,7 +166,8 @@ def _read(row: sa.Row[Any]) -> Change:
     else:
         lines = list(difflib.unified_diff(before, after, lineterm=""))[2:]
     seen_at = datetime.fromtimestamp(row.seen_at, UTC)
-    return Change(row.id, row.server, row.tool.decode(), row.status, seen_at, "\n".join(lines))
+    kind, name = _kind_and_name(row.tool)
+    return Change(row.id, row.server, cast(Kind, kind), name, row.status, seen_at, "\n".join(lines))
 
 
 def _lines(definition: bytes | None) -> list[str]:

@@ -1,4 +1,7 @@
-"""Noticing that a tool's definition has changed, and withholding it if its server is pinned."""
+"""Noticing that a definition has changed, and withholding it if its server is pinned.
+
+Listed resources are no definitions. They are a server's data, and come and go in ordinary use.
+"""
 
 import asyncio
 import logging
@@ -9,26 +12,45 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import msgspec
 import sqlalchemy as sa
-from msgspec import Raw
+from msgspec import Raw, Struct
 
 from mcpyard.config.model import Config
 from mcpyard.core.background import Background
 from mcpyard.core.exchange import Event
+from mcpyard.hub.listing import Listing
 from mcpyard.hub.recording import Recorder
 from mcpyard.hub.upstream import Upstream
 from mcpyard.store import definitions
 from mcpyard.store.changes import Changes
 from mcpyard.store.database import Database, StoreError
-from mcpyard.store.definitions import DEFINITIONS, Change, canonical, digest_of
-from mcpyard.wire.methods import SEPARATOR, TOOLS
+from mcpyard.store.definitions import DEFINITIONS, Change, Definition, Kind
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import RawFields, field
+from mcpyard.wire.methods import PROMPTS, SEPARATOR, TEMPLATES, TOOLS, ListKind
 
 log = logging.getLogger("mcpyard")
 
 _RETRY_SECONDS = 2.0
+PINNED_LISTS: dict[ListKind, Kind] = {TOOLS: "tool", PROMPTS: "prompt", TEMPLATES: "template"}
 
 
-class _Named(msgspec.Struct):
-    name: str
+class _Snapshot(Struct):
+    """All that a review of one server depends on."""
+
+    pinned: bool
+    instructions: str | None
+    lists: dict[ListKind, list[Raw]]
+    complete: list[Kind]  # The kinds that the running server has answered for.
+
+    @classmethod
+    def of(cls, upstream: Upstream) -> "_Snapshot":
+        listing = upstream.listing or Listing()
+        complete: list[Kind] = []
+        if upstream.listed_in_full or (upstream.state == "ready" and not upstream.unsettled):
+            complete += [v for kind, v in PINNED_LISTS.items() if kind not in upstream.list_errors]
+            complete.append("instructions")
+        lists = {kind: listing.items(kind) for kind in PINNED_LISTS}
+        return cls(upstream.entry.pin, listing.instructions, lists, complete)
 
 
 class Pins:
@@ -45,7 +67,7 @@ class Pins:
         self._config = config
         self._on_change = on_change
         self._trusted: set[str] = set()
-        self._seen: WeakKeyDictionary[Upstream, tuple[bool, list[Raw]]] = WeakKeyDictionary()
+        self._seen: WeakKeyDictionary[Upstream, _Snapshot] = WeakKeyDictionary()
         self._due: dict[Upstream, None] = {}
         self._postponed: WeakSet[Upstream] = WeakSet()  # Until the database is back.
         self._retry: asyncio.TimerHandle | None = None
@@ -53,9 +75,9 @@ class Pins:
         self._background = Background()
         changes.on(DEFINITIONS, self._load)
 
-    def withheld_as(self, key: str, definition: Raw) -> str | None:
+    def withheld_as(self, key: str, definition: Definition) -> str | None:
         """The id by which to accept it, or None if it is accepted."""
-        digest = digest_of(key, canonical(definition))
+        digest = definition.id_at(key)
         return None if digest in self._trusted else digest
 
     @property
@@ -63,8 +85,7 @@ class Pins:
         return self._reviewing is not None and not self._reviewing.done()
 
     def notice(self, upstream: Upstream) -> None:
-        tools = upstream.listing.items(TOOLS) if upstream.listing else []
-        if tools and self._seen.get(upstream) != (upstream.entry.pin, tools):
+        if upstream.listing and self._seen.get(upstream) != _Snapshot.of(upstream):
             self._due[upstream] = None
             if not self.is_reviewing:
                 self._reviewing = self._background.spawn(self._review_all())
@@ -78,9 +99,9 @@ class Pins:
             upstream = next(iter(self._due))
             del self._due[upstream]
             key, pinned = upstream.key, upstream.entry.pin
-            tools = upstream.listing.items(TOOLS) if upstream.listing else []
+            snapshot = _Snapshot.of(upstream)
             try:
-                found = await self._database.run(partial(_review, key, tools, pinned))
+                found = await self._database.run(partial(_review, key, snapshot))
                 if pinned:
                     await self._load()
                     was_pinned = True
@@ -90,7 +111,7 @@ class Pins:
                 self._postpone(upstream)
                 continue
             self._postponed.discard(upstream)
-            self._seen[upstream] = pinned, tools
+            self._seen[upstream] = snapshot
             for change in found:
                 self._report(change)
         if was_pinned:  # What is still withheld is so for good, and can be reported.
@@ -113,7 +134,12 @@ class Pins:
 
     def _report(self, change: Change) -> None:
         subject = change.server + SEPARATOR + change.tool
-        details = {"server": change.server, "change": change.id, "diff": change.diff}
+        details = {
+            "server": change.server,
+            "kind": change.kind,
+            "change": change.id,
+            "diff": change.diff,
+        }
         self._recorder.announce(Event("definition", "hub", subject, change.status, details))
 
     async def _load(self) -> None:
@@ -125,10 +151,11 @@ class Pins:
                 self._on_change()
 
 
-def _review(key: str, tools: list[Raw], pinned: bool, connection: sa.Connection) -> list[Change]:
-    found = {}
-    for tool in tools:
-        with suppress(msgspec.DecodeError):  # The catalogue sets it aside, and says why.
-            name, definition = msgspec.json.decode(tool, type=_Named).name, canonical(tool)
-            found[digest_of(key, definition)] = name, definition
-    return definitions.review(connection, key, found, pinned=pinned)
+def _review(key: str, snapshot: _Snapshot, connection: sa.Connection) -> list[Change]:
+    listed = [Definition.of_instructions(snapshot.instructions)] if snapshot.instructions else []
+    for kind, items in snapshot.lists.items():
+        for item in items:
+            with suppress(msgspec.DecodeError, MCPError):  # The catalogue skips it, and says why.
+                if name := field(msgspec.json.decode(item, type=RawFields), kind.identifier, str):
+                    listed.append(Definition.of(PINNED_LISTS[kind], name, item))
+    return definitions.review(connection, key, listed, snapshot.complete, pinned=snapshot.pinned)

@@ -48,7 +48,7 @@ def approval_routes(station: Station) -> list[Route]:
         )
 
     async def accept_change(id: str) -> Change:
-        """Offer a withheld tool, with exactly this definition."""
+        """Offer exactly this withheld definition."""
         change = await hub.database.run(partial(definitions.accept, change_id=id))
         await hub.changes.catch_up()
         return change

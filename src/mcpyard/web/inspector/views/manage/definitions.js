@@ -1,4 +1,4 @@
-/** Tools whose definitions have changed. */
+/** Tools, prompts, resource templates and instructions that have changed. */
 
 import { api } from "../../lib/api.js";
 import { h } from "../../lib/dom.js";
@@ -24,7 +24,7 @@ export function definitionsView(signal) {
       return empty(
         "definitions",
         "Nothing has changed",
-        'With `"pin": true` on a server, a changed tool is withheld until you accept it here.',
+        'With `"pin": true` on a server, a changed definition is withheld until you accept it here.',
       );
     }
     return [
@@ -47,13 +47,23 @@ export function definitionsView(signal) {
     ids = idsNow();
   });
   return {
-    element: page("Definitions", "What servers changed in their tools after the hub first saw them.", null, body),
+    element: page(
+      "Definitions",
+      "What servers changed in their tools, prompts, templates and instructions.",
+      null,
+      body,
+    ),
   };
 }
 
 /** @param {Change} change */
-function title({ server, tool, status, seenAt }) {
-  return [h("strong.mono", {}, visible(`${server}__${tool}`)), stateBadge(status), h("time.muted", {}, moment(seenAt))];
+function title({ server, kind, tool, status, seenAt }) {
+  return [
+    h("strong.mono", {}, visible(kind === "instructions" ? server : `${server}__${tool}`)),
+    h("span.muted", {}, kind),
+    stateBadge(status),
+    h("time.muted", {}, moment(seenAt)),
+  ];
 }
 
 /** Never cut short, since what is accepted must be what was shown. @param {Change} change */
