@@ -152,6 +152,7 @@ def test_the_first_rule_that_fits_decides(http, name, arguments, is_allowed):
     [
         ("tools/call", {"name": "f__write"}, True),
         ("tools/call", {"name": "f__move"}, False),
+        ("tools/call", {"name": "f__pid"}, False),
         ("prompts/get", {"name": "f__show"}, False),
         ("resources/read", {"uri": "file:///keys"}, False),
     ],

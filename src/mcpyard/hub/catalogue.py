@@ -43,15 +43,18 @@ class Offer(Struct):
             return {"properties": {given["name"]: {} for given in definition.get("arguments", ())}}
         return definition["inputSchema"] if self.kind is TOOLS else {}
 
-    def takes(self, argument: str) -> bool:
-        """Whether it declares the argument, or the one that holds it. A bare schema takes any."""
+    def takes(self, argument: str, is_named: bool = True) -> bool:
+        """Whether it declares the argument, or the one that holds it.
+
+        A bare schema may take any or none, so only a rule that names the tool can vouch for it.
+        """
         definition = plain(self.definition)
         if definition is None:  # It is withheld, so its definition counts for nothing yet.
             return True
         if self.kind is TOOLS:
             declared = rewrite(schema := definition["inputSchema"], "plain")["properties"]
             if not declared and "properties" not in schema:
-                return True
+                return is_named
         elif self.kind is PROMPTS:
             declared = [given["name"] for given in definition.get("arguments", ())]
         else:

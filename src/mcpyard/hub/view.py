@@ -94,7 +94,7 @@ class View:
     def resource_ruling(self, key: str, uri: str) -> Ruling | None:
         if key not in self._restricted:
             return None
-        return self.policy.ruling(key, self._spellings(key, uri), takes=lambda argument: False)
+        return self.policy.ruling(key, self._spellings(key, uri), takes=lambda *_: False)
 
     def has_resource(self, key: str, uri: str) -> bool:
         ruling = self.resource_ruling(key, uri)

@@ -10,6 +10,7 @@ from mcpyard.config.policy import Rule
 from mcpyard.hub.guards.conditions import evaluate
 from mcpyard.hub.guards.defaults import declared_along
 from mcpyard.hub.patterns import Pattern, Spellings, glob
+from mcpyard.wire.methods import SEPARATOR
 
 
 class Ruling:
@@ -70,7 +71,7 @@ class Policy:
         self,
         key: str,
         spellings: Spellings,
-        takes: Callable[[str], bool] = lambda argument: True,
+        takes: Callable[[str, bool], bool] = lambda argument, is_named: True,
         schema: Callable[[], dict[str, Any]] = dict,
     ) -> Ruling | None:
         """None if every request for it is allowed.
@@ -79,8 +80,9 @@ class Policy:
         """
         found = []
         for number, rule, pattern in self.rules:
+            is_named = rule.match.endswith(tuple(SEPARATOR + name for name in spellings.sure))
             if (
-                pattern.admits(key, spellings) and all(map(takes, rule.when))
+                pattern.admits(key, spellings) and all(takes(a, is_named) for a in rule.when)
                 if rule.action == "allow"
                 else pattern.bars(key, spellings)
             ):
