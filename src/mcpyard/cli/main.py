@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from mcpyard.cli.terminal import NO_DIRECTORY, printable
+from mcpyard.transport.descriptors import raise_limit
 from mcpyard.version import VERSION
 from mcpyard.wire.errors import MCPError
 
@@ -85,3 +86,5 @@ def main(ctx: click.Context) -> None:
     """All your MCP servers behind one endpoint, for any client."""
     if ctx.invoked_subcommand != "run":  # A user's objects may count on their finalizers.
         atexit.register(gc.freeze)  # The collections at exit are a fifth of a command's time.
+    if ctx.invoked_subcommand not in ("run", "connect"):  # Any other may hold a hub.
+        raise_limit()

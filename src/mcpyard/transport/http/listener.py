@@ -5,7 +5,6 @@ import errno
 import gc
 import signal
 import socket
-import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
+from mcpyard.transport.descriptors import raise_limit
 from mcpyard.transport.http.asgi import App
 from mcpyard.transport.http.heads import HeadLimitingProtocol
 from mcpyard.transport.pipes import DRAIN_SECONDS
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from mcpyard.transport.http.tls import Certificate
 
 _BACKLOG = 2048
-_OPEN_FILES = 32_768
 _YOUNG_OBJECTS = 10_000
 _KEEP_ALIVE_SECONDS = 120  # Longer than any common client's, so that it is never we who hang up.
 
@@ -59,17 +58,6 @@ def origin_of(listening: socket.socket, certificate: "Certificate | None" = None
     if certificate.names and bound not in certificate.names:
         host = certificate.names[0]
     return f"https://{host}:{port}"
-
-
-def _allow_many_connections() -> None:
-    """The usual limit on open files is 1024, and on macOS 256."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 class HttpServer(uvicorn.Server):
@@ -118,7 +106,7 @@ class HttpServer(uvicorn.Server):
                     signal.signal(number, lambda *_: loop.call_soon_threadsafe(self.stop))
         # A few dozen requests in flight would otherwise set off a collection that frees nothing.
         gc.set_threshold(_YOUNG_OBJECTS)
-        _allow_many_connections()
+        raise_limit()  # For a library `Server`. A command has done it already.
         on_ready()
         await self.serve([listening, *filter(None, [plain])])
 
