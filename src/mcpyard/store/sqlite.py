@@ -1,9 +1,10 @@
 """The database as a file in the home."""
 
 import os
+import shutil
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from filelock import FileLock
 
 _BUSY_SECONDS = 10
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+_LEAST_FREE_BYTES = 64 * 1024
 _KEPT_JOURNAL_BYTES = 16 * 1024 * 1024
 
 
@@ -57,8 +60,15 @@ class SQLite:
     def explain(self, error: BaseException) -> str:
         if self.is_locked_out(error):
             return f"{error} by another process. Try again when that has finished writing"
+        if error_code(error) in _NO_ROOM and self._is_disk_full():
+            return "its disk is full. Make room there"
         is_damaged = error_code(error) in _DAMAGED
         return f"{error}{'. Restore a backup, or move it away to start afresh' * is_damaged}"
+
+    def _is_disk_full(self) -> bool:
+        with suppress(OSError):
+            return shutil.disk_usage(self._file.parent).free < _LEAST_FREE_BYTES
+        return False
 
     def close(self) -> None:
         pass

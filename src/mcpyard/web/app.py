@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from mcpyard.auth.resource import WELL_KNOWN
 from mcpyard.core.call import Identity
+from mcpyard.store.probe import WriteProbe
 from mcpyard.transport.http.app import McpApp
 from mcpyard.transport.http.asgi import App, Refused, Request
 from mcpyard.transport.http.endpoint import Endpoint
@@ -45,6 +46,7 @@ class HubApp(McpApp):
         super().__init__(
             endpoint, site.guard, access.identify_if_able if site.is_open else access.identify
         )
+        self.probe = WriteProbe(station.hub.database)
         self._hub = station.hub
         self._station = station
         self._peers = peers
@@ -74,7 +76,7 @@ class HubApp(McpApp):
             await self._access.provider.resource.describe(request)
         elif path == "/readyz" and self._hub.service.draining:
             await request.reply(503, b'{"status":"stopping"}')
-        elif path == "/readyz" and (self._station.audit.fault or self._hub.database.fault):
+        elif path == "/readyz" and (self._station.audit.fault or await self.probe.check()):
             await request.reply(503, b'{"status":"failing"}')
         elif path in ("/healthz", "/readyz"):
             proof = self._peers.proof_for(request) if self._peers else []
@@ -108,6 +110,7 @@ class HubApp(McpApp):
             await super().refuse(request, refusal)
 
     async def aclose(self) -> None:
+        await self.probe.close()
         await self._access.close()
 
 

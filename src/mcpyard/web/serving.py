@@ -54,7 +54,7 @@ async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool],
             "config": hub.config.path and str(hub.config.path),
             "configError": source.fault and source.fault.message,
             "database": hub.database.name,
-            "databaseError": hub.database.fault,
+            "databaseError": app.probe.fault and await app.probe.check(),
             "auditError": station.audit.fault,
             "log": site.log_file and str(site.log_file),
             "joined": door.joined,
@@ -81,7 +81,8 @@ async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool],
         hub.service, {"status": status, "refresh": refresh, "stop": stop, "link": link}
     )
     record = RunningHub(local_origin, os.getpid(), await door.open(), door.secret)
-    with nullcontext(False) if site.is_private else announced(station.home, record) as is_the_one:
+    announcing = nullcontext(False) if site.is_private else announced(station.home, record)
+    async with announcing as is_the_one:
         if site.log_file and not is_the_one:
             return
         async with (

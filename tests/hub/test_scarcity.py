@@ -1,0 +1,62 @@
+"""A hub with no room on its disk, or few descriptors."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.programs import MCPYARD, Served, scripted, write_config
+from tests.support.wire import Http, Pipe, request, text_of, tool
+
+# The hub's home is a small file system that only it has mounted.
+ON_A_FULL_DISK = 'mount -t tmpfs -o size=1m small "$0" && cat /dev/zero > "$0/filler"; exec "$@"'
+PRIVATE_MOUNTS = ["unshare", "--map-root-user", "--mount"]
+
+
+def readiness(hub):
+    with Http(hub.url) as http:
+        return http.send("GET", path="/readyz").status
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.1)
+
+
+async def test_on_a_full_disk_a_hub_is_found_is_not_ready_and_recovers(home, cleanup):
+    if sys.platform != "linux" or subprocess.run([*PRIVATE_MOUNTS, "true"]).returncode:
+        pytest.skip("It needs a mount namespace.")
+    home.mkdir()
+    argv = [*PRIVATE_MOUNTS, "sh", "-c", ON_A_FULL_DISK, home, *MCPYARD, "serve", "--port", 0]
+    hub = cleanup.enter_context(Served(argv, env={"MCPYARD_TOKEN": "owner"}))
+    seen = Path(f"/proc/{hub.process.pid}/root{home}")
+    inside = ["nsenter", f"--target={hub.process.pid}", "-U", "-m", "--preserve-credentials"]
+
+    def command(*words):
+        return subprocess.check_output([*inside, *MCPYARD, *words])
+
+    status = json.loads(command("status", "--json"))
+    assert (status["pid"], readiness(hub)) == (hub.process.pid, 503)
+    assert "disk is full" in status["databaseError"]
+    spare = (seen / "hub.json").readlink()
+    assert spare.stat().st_mode & 0o077 == 0
+
+    (seen / "filler").unlink()
+    await until(lambda: readiness(hub) == 200 and not spare.exists())
+
+    command("stop")
+    assert hub.process.wait() == 0
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It has no such limit.")
+def test_servers_start_beyond_the_soft_limit_on_open_files(tmp_path):
+    config = write_config(tmp_path, {f"s{n}": scripted() for n in range(12)})
+    limited = ["sh", "-c", 'ulimit -Sn 40; exec "$@"', "sh", *MCPYARD]
+
+    with Pipe([*limited, "serve", config, "--stdio"]) as hub:
+        hub.handshake()
+        calls = (request("tools/call", tool(f"s{n}__pid")) for n in range(12))
+        assert len({int(text_of(hub.ask(call))) for call in calls}) == 12
