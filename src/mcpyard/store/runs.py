@@ -236,17 +236,23 @@ class Runs:
 
         await self._database.run(write)
 
-    async def renew(self, runner: str, run_ids: Sequence[str]) -> dict[str, bool]:
-        """Show life for these roots. Of those no longer ours, returns if each was cancelled."""
+    async def renew(self, runner: str, run_ids: Sequence[str]) -> None:
+        """Show life for those of these roots that are still ours."""
 
-        def write(connection: sa.Connection) -> dict[str, bool]:
+        def write(connection: sa.Connection) -> None:
             begin_writing(connection)
-            named, own = runs.c.id.in_(run_ids), runs.c.runner == runner
-            connection.execute(runs.update().where(named, own).values(seen_at=time.time()))
-            lost = connection.execute(_cancellation.where(named, ~own | runs.c.is_cancelled))
-            return {row.id: row.is_cancelled for row in lost}
+            own = runs.update().where(runs.c.id.in_(run_ids), runs.c.runner == runner)
+            connection.execute(own.values(seen_at=time.time()))
 
-        return await self._database.run(write)
+        await self._database.run(write)
+
+    async def lost(self, runner: str, run_ids: Sequence[str]) -> dict[str, bool]:
+        """Those of these roots that are no longer ours, and whether each was cancelled."""
+        is_lost = (runs.c.runner != runner) | runs.c.is_cancelled
+        query = _cancellation.where(runs.c.id.in_(run_ids), is_lost)
+        return await self._database.read(
+            lambda db: {r.id: r.is_cancelled for r in db.execute(query)}
+        )
 
     async def release(self, runner: str) -> None:
         """Other hubs need not wait out the lease of one that has stopped."""

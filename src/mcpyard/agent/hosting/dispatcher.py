@@ -67,7 +67,7 @@ class Dispatcher:
         self._working = Background()
         self._renewing = Background()
         self._is_closing = False
-        hub.changes.on(RUNS, self._renew)
+        hub.changes.on(RUNS, self._abandon_lost)
 
     def expand(self, text: str, where: str, key: str) -> str:
         path = self.hub.config.path
@@ -215,11 +215,12 @@ class Dispatcher:
         while self._roots:
             await asyncio.sleep(LEASE_SECONDS / 6)
             with suppress(StoreError):  # The run's own next write meets it too.
-                await self._renew()
+                await self.runs.renew(self.runner, list(self._roots))
+                await self._abandon_lost()
 
-    async def _renew(self) -> None:
+    async def _abandon_lost(self) -> None:
         if roots := dict(self._roots):
-            for run_id, is_cancelled in (await self.runs.renew(self.runner, list(roots))).items():
+            for run_id, is_cancelled in (await self.runs.lost(self.runner, list(roots))).items():
                 roots[run_id].tree.abandon(is_cancelled=is_cancelled)
 
     async def close(self) -> None:
