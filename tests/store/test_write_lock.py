@@ -8,6 +8,9 @@ from threading import Event
 import pytest
 
 from mcpyard import Client
+from mcpyard.auth.oauth.encryption import Cipher
+from mcpyard.config.home import Home
+from mcpyard.store import credentials, sqlite
 from mcpyard.store.clock import begin_writing, last_write
 from mcpyard.store.database import Database, StoreError
 from tests.support.programs import MCPYARD, mcpyard, scripted
@@ -63,4 +66,20 @@ async def test_a_read_passes_a_write_that_waits_and_cannot_itself_write(each_dat
     assert await writing == await database.read(last_write) > before
     with pytest.raises(StoreError, match=r"read-?only"):
         await database.read(begin_writing)
+    await database.close()
+
+
+async def test_a_renewed_login_is_saved_however_long_the_lock_is_held(home, monkeypatch):
+    monkeypatch.setattr(credentials, "_INSIST_SECONDS", 0)
+    monkeypatch.setattr(sqlite, "_BUSY_SECONDS", 0.1)
+    database = Database(home / "mcpyard.db")
+    storage = credentials.Credentials(database, Cipher(Home.find()), "ana", "notes")
+    await storage.save("url", "spent")
+
+    async with storage.lock("url"), write_lock(home):
+        with pytest.raises(StoreError, match="locked"):
+            await storage.save("url", "renewed")
+
+    async with storage.lock("url"):
+        assert await storage.load("url") == "renewed"
     await database.close()

@@ -100,13 +100,14 @@ class Credentials:
 
     async def save(self, key: str, text: str) -> None:
         encrypted = self._cipher.encrypt(text, _place(address=key, **self._whose))
+        held = self._held
 
         def write(connection: sa.Connection) -> None:
             now = begin_writing(connection)
             values = {"encrypted": encrypted} | ({"logged_in_at": now} if self._by_hand else {})
-            if self._held and not self._by_hand:
+            if held and not self._by_hand:
                 # A login that was ended or replaced meanwhile must not come back.
-                connection.execute(self._update(key).filter_by(locked_at=self._held).values(values))
+                connection.execute(self._update(key).filter_by(locked_at=held).values(values))
             elif not connection.execute(self._update(key).values(values)).rowcount:
                 connection.execute(
                     credentials.insert().values(address=key, **self._whose, **values)
@@ -114,7 +115,17 @@ class Credentials:
             if self._by_hand:
                 announce(connection, LOGINS)
 
-        await (self._insist if self._held else self._database.run)(write)
+        def write_and_release(connection: sa.Connection) -> None:
+            write(connection)
+            connection.execute(self._release(key, held))
+
+        try:
+            await (self._insist if held else self._database.run)(write)
+        except StoreError:
+            if held and not self._by_hand:  # The refresh token that is stored has been spent.
+                self._held = None
+                self._database.run_eventually(write_and_release)
+            raise
 
     async def _insist(self, work: Callable[[sa.Connection], object]) -> None:
         """Until a renewal is written and its lock let go, other hubs have no token to use."""
@@ -136,7 +147,7 @@ class Credentials:
         finally:
             held, self._held = self._held, None
             if held:
-                release = self._update(key).filter_by(locked_at=held).values(locked_at=None)
+                release = self._release(key, held)
                 with suppress(StoreError):  # Then the lease runs out.
                     await self._insist(lambda connection: connection.execute(release).rowcount)
 
@@ -148,6 +159,9 @@ class Credentials:
             connection.execute(self._update(key).values(locked_at=now))
             self._held = now
         return True
+
+    def _release(self, key: str, held: int | None) -> sa.Update:
+        return self._update(key).filter_by(locked_at=held).values(locked_at=None)
 
     def _update(self, key: str) -> sa.Update:
         return credentials.update().filter_by(address=key, **self._whose)

@@ -7,12 +7,14 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.exc import SQLAlchemyError
 
+from mcpyard.core.background import Background
 from mcpyard.core.extras import installing
 from mcpyard.store.clock import start_over
 from mcpyard.store.keys import make_key
@@ -30,6 +32,7 @@ MIGRATIONS = Path(__file__).with_name("migrations")
 
 _READERS = 3  # So that a long search does not hold up the check of a token.
 _QUEUED_SECONDS = 0.5
+_RETRY_SECONDS = 0.5
 
 
 class StoreError(MCPError):
@@ -67,6 +70,7 @@ class Database:
         self._engines: dict[bool, sa.Engine] = {}  # By whether it only reads.
         self._opening = threading.Lock()
         self._locked_out_at = -math.inf
+        self._retrying = Background()
         self._unopened: str | None = None
 
     def _postgres(self, url: str) -> "Postgres":
@@ -102,6 +106,18 @@ class Database:
         self._refuse_if_away()
         return await asyncio.wrap_future(self._readers.submit(self._transact, work, read_only=True))
 
+    def run_eventually(self, work: Callable[[sa.Connection], object]) -> None:
+        """Try until it is written, or the database is closed."""
+
+        async def retry() -> None:
+            while True:
+                with suppress(StoreError):
+                    await self.run(work)
+                    return
+                await asyncio.sleep(_RETRY_SECONDS)
+
+        self._retrying.spawn(retry())
+
     @classmethod
     def once(cls, file: Path, work: Callable[[sa.Connection], T], url: str | None = None) -> T:
         """Open, do the work and close, for a program whose event loop is not running."""
@@ -112,6 +128,8 @@ class Database:
             database._dispose()
 
     async def close(self) -> None:
+        await self._retrying.join(2 * _RETRY_SECONDS)
+        await self._retrying.close()
         await asyncio.wrap_future(self._writer.submit(self._dispose))
         self._writer.shutdown()
 
