@@ -7,7 +7,8 @@ import pytest
 from mcpyard.config.home import Home
 from mcpyard.config.launch import Launch
 from mcpyard.config.reading import read_config
-from mcpyard.config.secrets import known_secrets
+from mcpyard.config.secrets import learn_secrets
+from mcpyard.core.masking import Masker
 from mcpyard.wire.errors import ConfigError
 from tests.setup.files import put
 
@@ -92,5 +93,5 @@ def test_every_secret_of_the_configuration_is_known_for_masking(tmp_path):
         },
     }
     config = read_config(put(tmp_path / "a.json", keys))
-    known = known_secrets(config, Home.find(), str(tmp_path))
-    assert known >= {"of-a-client", "of-a-model", "of-a-gateway", "of-an-agent"}
+    learn_secrets(masker := Masker(), config, Home.find(), str(tmp_path))
+    assert masker.known("of-a-client of-a-model of-a-gateway of-an-agent") == "*** *** *** ***"
