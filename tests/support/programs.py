@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 from mcpyard import Client
@@ -98,6 +99,10 @@ class Served:
         return self
 
     def __exit__(self, *exc_info):
+        # A second signal ends the wait for any call that the test has left open.
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(1.5)
         self.stop()
 
     def _read(self):
@@ -145,5 +150,5 @@ class Hub(Served):
         return Client(self.origin + path, headers=AUTH, **options)
 
     def __exit__(self, *exc_info):
-        self.stop()
+        super().__exit__(*exc_info)
         assert "Traceback" not in self.output, self.output

@@ -96,6 +96,10 @@ class Question(Struct):
 class Waiting(Protocol):
     """Lets a driver in the same process act on a parked call, which the wire cannot express."""
 
+    @property
+    def is_parked(self) -> bool:
+        """False once it is resumed, given up or expired."""
+
     def abandon(self) -> None:
         """Give the call up."""
 

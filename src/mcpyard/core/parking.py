@@ -7,7 +7,7 @@ up where it stood. So the work runs once, however many rounds it takes.
 
 import asyncio
 import os
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 from mcpyard.core.call import Answers, Call, InputRequired, Outcome, Question, Result
@@ -158,6 +158,10 @@ class _Parked:
         self._expired: MCPError | None = None
         table[self.handle] = self
 
+    @property
+    def is_parked(self) -> bool:
+        return self.handle in self._table
+
     def release(self) -> None:
         self._table.pop(self.handle, None)
         self._expiry.cancel()
@@ -167,7 +171,10 @@ class _Parked:
         self.live.abandon()
 
     def _expire(self, seconds: float) -> None:
-        self._expired = MCPError(f"No answer came within {seconds:g} s, so the call was cancelled.")
+        self.cancel(f"No answer came within {seconds:g} s, so the call was cancelled.")
+
+    def cancel(self, reason: str) -> None:
+        self._expired = MCPError(reason)
         self.abandon()
 
     async def moved_on(self) -> None:
@@ -203,7 +210,7 @@ class Parking:
         live.attended = False
         try:
             binding = binding_of(live.call)
-            if len(self._parked) >= MAX_PARKED:
+            if len(self._parked) >= MAX_PARKED and not self._make_room(live.call.caller.principal):
                 raise MCPError(
                     f"{MAX_PARKED} calls are already waiting for answers, which is the limit. "
                     "Answer some of them, or try again when they have expired."
@@ -213,6 +220,17 @@ class Parking:
             raise
         parked = _Parked(live, binding, self._parked, self.timeout)
         return InputRequired(live.questions, parked.handle, waiting=parked)
+
+    def _make_room(self, principal: str) -> bool:
+        """Whoever has most calls parked gives up the oldest, so that no user keeps others out."""
+        owners = {parked: parked.live.call.caller.principal for parked in self._parked.values()}
+        counts = Counter(owners.values())
+        [(greediest, most)] = counts.most_common(1)
+        if most <= counts[principal] + 1:
+            return False
+        oldest = next(parked for parked, owner in owners.items() if owner == greediest)
+        oldest.cancel("Too many of your calls were waiting for answers, so this one was cancelled.")
+        return True
 
     def close(self) -> None:
         for parked in list(self._parked.values()):

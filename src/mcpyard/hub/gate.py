@@ -12,7 +12,8 @@ class Gate:
     def __init__(self, name: str, slots: int) -> None:
         self.inside = 0
         self._name = name
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        # By principal. They take turns, so that one's backlog is no other's.
+        self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
         self.resize(slots)
 
     def resize(self, slots: int) -> None:
@@ -26,21 +27,22 @@ class Gate:
         self.inside += 1
         return True
 
-    async def wait_to_enter(self) -> None:
-        if len(self._waiting) >= self._max_waiting:
+    async def wait_to_enter(self, principal: str = "") -> None:
+        queue = self._waiting.setdefault(principal, deque())
+        if len(queue) >= self._max_waiting:
             raise MCPError(
                 f"{self._name} is busy: {self._slots} calls are running and {self._max_waiting} "
                 'are waiting, which is the limit. Try again later, or raise its "maxCalls".'
             )
         turn = asyncio.get_running_loop().create_future()
-        self._waiting.append(turn)
+        queue.append(turn)
         try:
             await turn
         except asyncio.CancelledError:
             if not turn.cancelled():
                 self.leave()
-            elif turn in self._waiting:
-                self._waiting.remove(turn)
+            elif turn in queue:
+                queue.remove(turn)
             raise
 
     def leave(self) -> None:
@@ -50,7 +52,11 @@ class Gate:
 
     def _admit(self) -> None:
         while self._waiting and self.inside < self._slots:
-            turn = self._waiting.popleft()
-            if not turn.done():
+            principal = next(iter(self._waiting))
+            queue = self._waiting.pop(principal)
+            turn = queue.popleft() if queue else None
+            if queue:
+                self._waiting[principal] = queue
+            if turn and not turn.done():
                 self.inside += 1
                 turn.set_result(None)

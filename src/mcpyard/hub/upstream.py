@@ -114,7 +114,7 @@ class Upstream:
         if call.state is not None:
             self._gate.inside += 1  # The calls that hold the slots may be waiting for this answer.
         elif not self._gate.try_enter():
-            await self._gate.wait_to_enter()
+            await self._gate.wait_to_enter(call.caller.principal)
         try:
             call.timeout = self.entry.call_timeout
             if call.state in self.parking:  # Its process may be one that is being replaced.

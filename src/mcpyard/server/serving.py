@@ -1,13 +1,15 @@
 """Running a server as a program."""
 
+import asyncio
 import sys
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 
 from msgspec import Struct
 
+from mcpyard.server.threads import Workers
 from mcpyard.server.users import Auth
 from mcpyard.transport import loop
 from mcpyard.transport.memory import Serving
@@ -32,9 +34,15 @@ def run(name: str, serving: Serving, http: OnHttp | None) -> None:
     with suppress(KeyboardInterrupt):
         if http is None:
             claim_stdio()
-            loop.run(_on_stdio(serving))
+            loop.run(_with_daemon_threads(_on_stdio(serving)))
         else:
-            loop.run(_on_http(name, serving, http))
+            loop.run(_with_daemon_threads(_on_http(name, serving, http)))
+
+
+async def _with_daemon_threads(main: Awaitable[None]) -> None:
+    """So that a tool that blocks in `asyncio.to_thread` cannot keep the program alive either."""
+    asyncio.get_running_loop().set_default_executor(Workers())
+    await main
 
 
 async def _on_stdio(serving: Serving) -> None:

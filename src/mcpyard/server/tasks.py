@@ -81,10 +81,13 @@ class TaskTable:
 
     def add(self, task: Task) -> None:
         if len(self._tasks) >= MAX_TASKS:
-            oldest_ended = next((t for t in self._tasks.values() if t.outcome is not None), None)
-            if oldest_ended is None:
+            ended = [t for t in self._tasks.values() if t.outcome is not None]
+            if not ended:
                 raise MCPError(f"{MAX_TASKS} tasks are already running, which is the limit.")
-            del self._tasks[oldest_ended.id]
+            # One who starts task after task must not push out the results of others.
+            principal = task.call.caller.principal
+            own = (t for t in ended if t.call.caller.principal == principal)
+            del self._tasks[next(own, ended[0]).id]
         task.begin()
         self._tasks[task.id] = task
 

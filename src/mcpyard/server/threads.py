@@ -1,26 +1,109 @@
 """Getting off the event loop, and back onto it."""
 
 import asyncio
+import atexit
+import threading
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 WORKER_THREADS = 64
+_MAX_THREADS = 1024
+_EXIT_SECONDS = 1.0
+
+
+class Workers(ThreadPoolExecutor):
+    """A pool of daemon threads. The standard one's are joined at exit, however long they block.
+
+    It derives from that only because an event loop takes no other as its default.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._changed = threading.Condition()
+        self._jobs: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._running: set[Future[Any]] = set()
+        self._abandoned: set[Future[Any]] = set()
+        self._started = self._idle = 0
+        atexit.register(self._wait_briefly)
+
+    @property
+    def _allowed(self) -> int:
+        return min(WORKER_THREADS + len(self._abandoned), _MAX_THREADS)
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        with self._changed:
+            self._jobs.append((future, partial(fn, *args, **kwargs)))
+            self._changed.notify()
+            self._start_if_needed()
+        return future
+
+    def abandon(self, future: Future[Any]) -> None:
+        """A thread cannot be stopped. But one that nobody waits for keeps no other work waiting."""
+        with self._changed:
+            if future in self._running:
+                self._abandoned.add(future)
+                self._start_if_needed()
+
+    def _start_if_needed(self) -> None:
+        if len(self._jobs) > self._idle and self._started < self._allowed:
+            threading.Thread(target=self._work, name="mcpyard", daemon=True).start()
+            self._started += 1
+            self._idle += 1
+
+    def _work(self) -> None:
+        while self._do_next():
+            pass
+
+    def _do_next(self) -> bool:
+        """False if this thread is no longer needed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._jobs)
+            future, job = self._jobs.popleft()
+            if not future.set_running_or_notify_cancel():
+                return True
+            self._idle -= 1
+            self._running.add(future)
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+        with self._changed:
+            self._running.discard(future)
+            self._abandoned.discard(future)
+            if self._started > self._allowed:
+                self._started -= 1
+                return False
+            self._idle += 1
+        return True
+
+    def _wait_briefly(self) -> None:
+        """Work that was given up only just now may be about to finish."""
+        with self._changed:
+            running = list(self._running)
+        wait(running, _EXIT_SECONDS)
 
 
 @cache
-def _workers() -> ThreadPoolExecutor:
-    """The loop's own pool is small, and name lookups would queue in it behind slow tools."""
-    return ThreadPoolExecutor(WORKER_THREADS, "mcpyard")
+def _workers() -> Workers:
+    """Not the loop's own pool, where name lookups would queue behind slow tools."""
+    return Workers()
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    loop = asyncio.get_running_loop()
-    return await loop.run_in_executor(_workers(), copy_context().run, _guarded, work)
+    context = copy_context()
+    future = _workers().submit(lambda: context.run(_guarded, work))
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        _workers().abandon(future)
+        raise
 
 
 def _guarded(work: Callable[[], T]) -> T:

@@ -44,6 +44,8 @@ class Stdio(asyncio.Protocol):
         self.writable = asyncio.Event()
         self.writable.set()
         self.finished = asyncio.Event()
+        self.on_input_end: Callable[[], object] = lambda: None
+        self.on_hurry: Callable[[], object] = lambda: None  # A signal came after `finished`.
         self._held = self._paused = False
         self._on_data = on_data
         self._reader: asyncio.ReadTransport | None = None
@@ -65,7 +67,12 @@ class Stdio(asyncio.Protocol):
             threading.Thread(target=self._read_blocking, args=(source, loop), daemon=True).start()
         for number in (signal.SIGTERM, signal.SIGINT):
             with suppress(NotImplementedError, RuntimeError, ValueError):
-                loop.add_signal_handler(number, self.finished.set)
+                loop.add_signal_handler(number, self._signalled)
+
+    def _signalled(self) -> None:
+        if self.finished.is_set():
+            self.on_hurry()
+        self.finished.set()
 
     def _read_blocking(self, source: int, loop: asyncio.AbstractEventLoop) -> None:
         async def deliver(chunk: bytes) -> None:
@@ -82,6 +89,7 @@ class Stdio(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._on_data(b"\n")  # The last line may lack its line break.
+        self.on_input_end()
         self.finished.set()
 
     def _write(self, data: bytes) -> None:
@@ -157,6 +165,7 @@ async def serve_stdio(service: Service, identity: Identity = OWNER) -> None:
 
     stdio = Stdio(on_data)
     duplex = Duplex(service, identity, stdio)
+    stdio.on_input_end, stdio.on_hurry = duplex.end_input, lambda: duplex.stop_within(0)
     await stdio.open()
     try:
         await stdio.finished.wait()

@@ -1,10 +1,12 @@
 """Serving one two-way stream of messages, on which a client may speak either era."""
 
 import asyncio
+import math
+import time
 
 from mcpyard.core.call import Identity
 from mcpyard.era.inbound import stateless
-from mcpyard.era.inbound.service import CUT_SHORT, Outlet, Service
+from mcpyard.era.inbound.service import CUT_SHORT, DRAIN_POLL_SECONDS, Outlet, Service
 from mcpyard.era.inbound.session import Session
 from mcpyard.era.vocabulary import INITIALIZE
 from mcpyard.wire.errors import INVALID_REQUEST, MCPError
@@ -24,6 +26,8 @@ class Duplex:
         self._queue = asyncio.Lock()
         self._room = asyncio.Event()
         self._handshake: asyncio.Task[None] | None = None
+        self._deadline = math.inf
+        self._input_ended = False
         self._batches: set[asyncio.Task[None]] = set()
 
     def receive(self, incoming: Incoming) -> None:
@@ -101,18 +105,32 @@ class Duplex:
 
     async def drain(self, seconds: float) -> None:
         """End the listens in good order, let calls finish for a while, then close."""
-        session = self.session
+        session, service = self.session, self.session.service
+        self.stop_within(seconds)
         await asyncio.sleep(0)  # Lets a listen that has only just arrived be acknowledged.
         for request_id in self._listens & session.running.keys():
             session.running.pop(request_id).cancel()
-            self._outlet.send(stateless.listen_ended(session.service, request_id))
-        if running := {*session.running.values(), *self._batches}:
-            await asyncio.wait(running, timeout=seconds)
+            self._outlet.send(stateless.listen_ended(service, request_id))
+        while time.monotonic() < self._deadline:
+            if running := [t for t in (*session.running.values(), *self._batches) if not t.done()]:
+                await asyncio.wait(running, timeout=DRAIN_POLL_SECONDS)
+            elif service.draining and service.unanswered and not self._input_ended:
+                await asyncio.sleep(DRAIN_POLL_SECONDS)
+            else:
+                break
         for request_id in session.running:
             self._outlet.send(encode_error(request_id, MCPError(CUT_SHORT)))
         await self.close()
 
+    def end_input(self) -> None:
+        """No answer can come any more, so none is waited for."""
+        self._input_ended = True
+
+    def stop_within(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+
     async def close(self) -> None:
+        self.stop_within(0)
         running = {*self.session.running.values(), *self._batches}
         self.session.close()
         for task in running:

@@ -9,6 +9,7 @@ from msgspec import Raw, Struct
 from mcpyard.core.call import LOG_RANKS, Handler, Identity
 from mcpyard.core.transcript import Tap, Transcript
 from mcpyard.core.wire_log import wire_log
+from mcpyard.era.inbound.unanswered import UnansweredCalls
 from mcpyard.era.vocabulary import PROGRESS_TOKEN
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError
 from mcpyard.wire.fields import Fields, encode
@@ -34,6 +35,7 @@ class Service:
     ) -> None:
         """With `wants_roots`, a local client with a session is asked for `Caller.roots`."""
         self.draining = False
+        self.unanswered = UnansweredCalls()
         self.stamp = ""  # Marks what only this replica can continue, such as its sessions.
         self.handler = handler
         self.info = info
@@ -55,6 +57,7 @@ class Service:
         return None
 
 
+DRAIN_POLL_SECONDS = 0.05
 CUT_SHORT = "The server shut down during this call, which may or may not have had its effect."
 
 

@@ -74,11 +74,15 @@ async def respond(
         outlet = TappedOutlet(outlet, transcript)
     try:
         call = _read_call(request_id, request, identity, outlet, headers)
+        if call.state is not None:
+            service.unanswered.resumed(call.state)
         outcome = await asking_for_urls(service.handler, call)
         if call.method == LISTEN:
             response = listen_ended(service, request_id)
         else:
             response = encode_result(request_id, _write_outcome(service, call, outcome))
+            if isinstance(outcome, InputRequired):
+                service.unanswered.add(outcome)
     except (Exception, asyncio.CancelledError) as failure:
         if is_given_up(failure):
             if transcript:

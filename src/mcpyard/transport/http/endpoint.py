@@ -1,6 +1,7 @@
 """Serving MCP over HTTP: Streamable HTTP in both eras, and HTTP+SSE."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from urllib.parse import parse_qs, quote
 from mcpyard.core.call import Identity
 from mcpyard.era.inbound import stateless
 from mcpyard.era.inbound.duplex import Duplex, batch_refusal, respond_to_batch
-from mcpyard.era.inbound.service import CUT_SHORT, Service
+from mcpyard.era.inbound.service import CUT_SHORT, DRAIN_POLL_SECONDS, Service
 from mcpyard.era.revisions import REVISIONS
 from mcpyard.era.vocabulary import INITIALIZE, SESSION_HEADER, VERSION_HEADER
 from mcpyard.transport.http.asgi import Refused, Request
@@ -47,6 +48,7 @@ class Endpoint:
         self._sessions = Sessions(session_timeout)
         self._retention = Retention()
         self._clock = Clock()
+        self._drain_deadline = math.inf
         self._duplexes: dict[str, tuple[Duplex, EventStream, Hold | None]] = {}
         self._stateless: dict[asyncio.Task[Any], bool] = {}  # Whether each is a listen.
 
@@ -263,14 +265,16 @@ class Endpoint:
     async def drain(self, seconds: float) -> None:
         """End listens, give calls some time to finish, then end everything."""
         self.service.draining = True
-        deadline = time.monotonic() + seconds
+        self._drain_deadline = min(self._drain_deadline, time.monotonic() + seconds)
         for task, is_listen in list(self._stateless.items()):
             if is_listen:
                 self._interrupt(task)
         duplexes = list(self._duplexes.values())
         draining = [asyncio.create_task(duplex.drain(seconds)) for duplex, *_ in duplexes]
-        while (calls := self._calls()) and time.monotonic() < deadline:
-            await asyncio.wait(calls, timeout=deadline - time.monotonic())
+        while time.monotonic() < self._drain_deadline:
+            if not (self._calls() or self.service.unanswered):
+                break
+            await asyncio.sleep(DRAIN_POLL_SECONDS)
         await asyncio.gather(*draining)
         for task in list(self._stateless):
             self._interrupt(task)
