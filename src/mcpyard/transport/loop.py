@@ -1,17 +1,14 @@
 """Running a program's main coroutine on the fastest event loop that the platform has."""
 
 import asyncio
-import os
 import sys
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
+from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# Options of glibc's `mallopt`, and their values.
-_TRIM_THRESHOLD = -1, 4 * 1024 * 1024
-_MMAP_THRESHOLD = -3, 1024 * 1024
+_TRIM_SECONDS = 2.0
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
@@ -19,15 +16,28 @@ def run(main: Coroutine[Any, Any, T]) -> T:
         return asyncio.run(main)
     import uvloop
 
-    _return_freed_memory()
-    return uvloop.run(main)
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        runner.get_loop().call_later(_TRIM_SECONDS, _return_freed_memory)
+        return runner.run(main)
 
 
 def _return_freed_memory() -> None:
-    """Left alone, glibc raises its thresholds to fit the largest message, and keeps that memory."""
-    with suppress(ImportError, OSError, ValueError):
-        if os.confstr("CS_GNU_LIBC_VERSION"):
-            import ctypes
+    """glibc raises its mmap threshold to fit large messages, and then keeps what they used.
 
-            for option in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
-                ctypes.CDLL(None).mallopt(*option)
+    Fixing the threshold would free them at once, but doubles the cost of each.
+    """
+    if trim := _malloc_trim():
+        trim(0)
+        asyncio.get_running_loop().call_later(_TRIM_SECONDS, _return_freed_memory)
+
+
+@cache
+def _malloc_trim() -> Callable[[int], int] | None:
+    try:
+        import ctypes
+
+        trim = ctypes.CDLL(None).malloc_trim
+    except (ImportError, OSError, AttributeError):
+        return None
+    trim.argtypes = [ctypes.c_size_t]
+    return trim
