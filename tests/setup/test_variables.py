@@ -44,7 +44,7 @@ def test_an_env_file_adds_to_the_environment_and_its_secrets_are_masked(target, 
     started = target(envFile="${workspaceFolder}/.env", env={"A": "${B}+"}, args=["${A}"])
     assert started.place.env == {"API_KEY": "pa${ss} word", "A": "file+", "B": "file"}
     assert started.place.argv == ("b", "file+")
-    assert started.redact("is pa${ss} word") == "is ***"
+    assert started.masker.text("is pa${ss} word") == "is ***"
 
 
 def test_a_file_and_an_input_give_their_values_as_secrets(target, user, home):
@@ -52,7 +52,7 @@ def test_a_file_and_an_input_give_their_values_as_secrets(target, user, home):
     put(home / ".env", "MCPYARD_INPUT_GITHUB_PAT=from-the-input\nOTHER=unused\n")
     started = target(env={"A": "${file:~/key}", "B": "${input:github-pat}"})
     assert started.place.env == {"A": "from-the-file", "B": "from-the-input"}
-    assert started.redact("from-the-file from-the-input") == "*** ***"
+    assert started.masker.text("from-the-file from-the-input") == "*** ***"
 
 
 @pytest.mark.parametrize(
