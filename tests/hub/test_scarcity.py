@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -51,7 +52,7 @@ async def test_on_a_full_disk_a_hub_is_found_is_not_ready_and_recovers(home, cle
     assert hub.process.wait() == 0
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="It has no such limit.")
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
 def test_servers_start_beyond_the_soft_limit_on_open_files(tmp_path):
     config = write_config(tmp_path, {f"s{n}": scripted() for n in range(12)})
     limited = ["sh", "-c", 'ulimit -Sn 40; exec "$@"', "sh", *MCPYARD]
@@ -59,4 +60,12 @@ def test_servers_start_beyond_the_soft_limit_on_open_files(tmp_path):
     with Pipe([*limited, "serve", config, "--stdio"]) as hub:
         hub.handshake()
         calls = (request("tools/call", tool(f"s{n}__pid")) for n in range(12))
-        assert len({int(text_of(hub.ask(call))) for call in calls}) == 12
+        pids = {int(text_of(hub.ask(call))) for call in calls}
+        assert len(pids) == 12
+        assert re.search(r"open files +40 ", Path(f"/proc/{max(pids)}/limits").read_text())
+
+    limited[2] = 'ulimit -n 40; exec "$@"'
+    with Pipe([*limited, "serve", config, "--stdio"]) as hub:
+        hub.handshake()
+        replies = [hub.ask(request("tools/call", tool(f"s{n}__pid"))) for n in range(12)]
+        assert "Raise the hard limit" in str(replies)

@@ -81,7 +81,7 @@ class Records:
         )
 
     async def extent(self) -> range:
-        return await self._database.run(rows.extent)
+        return await self._database.read(rows.extent)
 
     async def page(self, limit: int, cursor: int | None = None) -> AuditPage:
         extent = await self.extent()
@@ -106,7 +106,7 @@ class Records:
         while places and left:
             stretch, most = places[: rows.STRETCH], min(left, MAX_PAGE)
             read = partial(rows.read, wanted=self._filter, stretch=stretch, limit=most)
-            found = await self._database.run(read)
+            found = await self._database.read(read)
             for row in found:
                 yield _record(row)
             left -= len(found)

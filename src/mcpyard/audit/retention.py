@@ -12,5 +12,5 @@ async def prune(database: Database, settings: AuditSettings) -> None:
     """In short transactions, and in none that writes unless something is due."""
     before = int((time.time() - settings.keep_days * 24 * 3600) * 1e6)
     find = partial(rows.expired, before=before, size=int(settings.max_megabytes * 1e6))
-    while (due := await database.run(find)) is not None:
+    while (due := await database.read(find)) is not None:
         await database.run(partial(rows.delete, which=due))

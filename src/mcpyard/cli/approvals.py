@@ -45,7 +45,7 @@ def _described(approval: Approval) -> str:
 @json_option
 def list_(as_json: bool) -> None:
     """Show the calls that wait, with their arguments."""
-    found = at_desk(lambda desk: desk.database.run(store.open_approvals))
+    found = at_desk(lambda desk: desk.database.read(store.open_approvals), only_reads=True)
     report(found, as_json, list(map(_described, found)))
     if not as_json:
         say(
@@ -89,7 +89,7 @@ def _heading(change: Change) -> str:
 def changes(everything: bool, as_json: bool) -> None:
     """Show the changed definitions that are withheld, with their diffs."""
     read = partial(definitions.changes, limit=_MAX_CHANGES, only_withheld=not everything)
-    found = at_desk(lambda desk: desk.database.run(read))
+    found = at_desk(lambda desk: desk.database.read(read), only_reads=True)
     report(found, as_json, [f"{_heading(c)}\n{indent(c.diff, '  ')}" for c in found])
     if not as_json and any(change.status == "withheld" for change in found):
         say("Offer one with `mcpyard approvals accept ID`.")

@@ -142,7 +142,7 @@ class Source:
 
     async def _refresh(self, hub: Hub) -> None:
         async with self._changing:
-            before, self._additions = self._additions, await hub.database.run(read_additions)
+            before, self._additions = self._additions, await hub.database.read(read_additions)
             if self._additions != before:
                 await self._apply(hub)
 

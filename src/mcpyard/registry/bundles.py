@@ -53,10 +53,10 @@ class Bundles:
         self._file = file
 
     async def all(self) -> list[Bundle]:
-        return list(self._known(await self._database.run(read_additions)).values())
+        return list(self._known(await self._database.read(read_additions)).values())
 
     async def get(self, name: str) -> Bundle:
-        return _one(name, self._known(await self._database.run(read_additions)))
+        return _one(name, self._known(await self._database.read(read_additions)))
 
     async def put(self, name: str, definition: BundleEntry) -> Bundle:
         check_key(name, "name")
@@ -101,7 +101,7 @@ class Bundles:
         return await self._database.run(write)
 
     async def publish(self, name: str, publication: Publication) -> Entry:
-        bundle = await self._database.run(lambda c: self._packed(c, name, publication.servers))
+        bundle = await self._database.read(lambda c: self._packed(c, name, publication.servers))
         description = bundle.bundles[name].description or f"The bundle {name}."
         return await Entries(self._database).publish(
             {

@@ -93,7 +93,7 @@ class Enabling:
         self._file = file
 
     async def plan(self, choice: Choice) -> Plan:
-        return await self._database.run(
+        return await self._database.read(
             lambda c: _Planner(c, self._file, read_additions(c), choice).plan()
         )
 
@@ -137,7 +137,7 @@ class Enabling:
         return await self._database.run(write)
 
     async def enabled(self, health: list[ServerStatus]) -> list[Enabled]:
-        servers = (await self._database.run(read_additions)).servers
+        servers = (await self._database.read(read_additions)).servers
         own = [status for status in health if status.server not in self._file.servers]
         return [
             Enabled(

@@ -105,7 +105,7 @@ class Entries:
             updated_since=microseconds(since) if since else None,
             with_deleted=query.include_deleted or since is not None,
         )
-        as_of, rows = await self._database.run(
+        as_of, rows = await self._database.read(
             lambda connection: (
                 last_write(connection),
                 versions.page(connection, wanted, limit + 1),
@@ -116,13 +116,13 @@ class Entries:
         return Page(entries, PageMeta(len(entries), cursor, moment(as_of)))
 
     async def history(self, name: str, *, with_deleted: bool = False) -> Page:
-        rows = await self._database.run(
+        rows = await self._database.read(
             lambda connection: History(connection, name).visible(with_deleted=with_deleted)
         )
         return Page([_entry(row) for row in rows], PageMeta(len(rows)))
 
     async def get(self, name: str, version: str, *, with_deleted: bool = False) -> Entry:
-        return await self._database.run(
+        return await self._database.read(
             lambda c: _entry(History(c, name).get(version, with_deleted=with_deleted))
         )
 

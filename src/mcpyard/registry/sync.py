@@ -86,7 +86,7 @@ async def sync(
     on_page: Callable[[SyncReport], None] = lambda report: None,
 ) -> SyncReport:
     origin = _origin(request.url)
-    saved = await database.run(lambda connection: versions.sync_position(connection, origin))
+    saved = await database.read(lambda connection: versions.sync_position(connection, origin))
     at = msgspec.json.decode(saved, type=_Position) if saved and not request.full else _Position()
     report = SyncReport(origin, resumed=at.cursor is not None)
     cursors: set[int] = set()

@@ -75,6 +75,27 @@ def _kind_and_name(stored: bytes) -> tuple[str, str]:
     return kind.decode(), name.decode()
 
 
+def _by_id(
+    server: str, listed: list[Definition], complete: Collection[Kind]
+) -> dict[str, Definition]:
+    marks = [Definition(_LISTED, kind, encode_sorted(kind)) for kind in complete]
+    return {definition.id_at(server): definition for definition in listed + marks}
+
+
+def has_news(
+    connection: sa.Connection,
+    server: str,
+    listed: list[Definition],
+    complete: Collection[Kind],
+    *,
+    pinned: bool,
+) -> bool:
+    """Whether `review` would write anything."""
+    known = sa.select(_column.id).filter_by(server=server)
+    settled = known if pinned else known.where(_column.status != "withheld")
+    return bool(_by_id(server, listed, complete).keys() - set(connection.scalars(settled)))
+
+
 def review(
     connection: sa.Connection,
     server: str,
@@ -84,8 +105,7 @@ def review(
     pinned: bool,
 ) -> list[Change]:
     """A server's first list of each kind is trusted. Of the `complete` kinds, even an empty one."""
-    marks = [Definition(_LISTED, kind, encode_sorted(kind)) for kind in complete]
-    current = {definition.id_at(server): definition for definition in listed + marks}
+    current = _by_id(server, listed, complete)
     begin_writing(connection)
     brief = sa.select(_column.id, _column.tool, _column.status, _column.seen_at).filter_by(
         server=server

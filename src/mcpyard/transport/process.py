@@ -12,6 +12,7 @@ from typing import cast
 from mcpyard.core.background import within
 from mcpyard.core.warnings import Warnings
 from mcpyard.era.outbound.channel import Channel, ProcessEnded, Receiver
+from mcpyard.transport.descriptors import child_setup, remedy_for
 from mcpyard.transport.environment import child_environment, locate
 from mcpyard.transport.lineage import Lineage
 from mcpyard.transport.pacing import PacedReader
@@ -65,9 +66,10 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
                 env=env | self._lineage.environment,
                 cwd=self._cwd,
                 start_new_session=os.name == "posix",
+                preexec_fn=child_setup(),
             )
         except (OSError, ValueError) as error:
-            reason = f"The command {self._argv[0]!r} cannot be run: {error}."
+            reason = f"The command {self._argv[0]!r} cannot be run: {error}.{remedy_for(error)}"
             raise ConnectionFailed(self.redact(reason), sent=False) from None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

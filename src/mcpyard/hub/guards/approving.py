@@ -50,7 +50,7 @@ class Approving:
 
     async def _wake(self) -> None:
         if asked := dict(self._waiting):
-            for claimant in asked.keys() - await self._database.run(approvals.claims):
+            for claimant in asked.keys() - await self._database.read(approvals.claims):
                 asked[claimant].set()
 
     async def begin(

@@ -101,7 +101,9 @@ class Pins:
             key, pinned = upstream.key, upstream.entry.pin
             snapshot = _Snapshot.of(upstream)
             try:
-                found = await self._database.run(partial(_review, key, snapshot))
+                found: list[Change] = []
+                if await self._database.read(partial(_has_news, key, snapshot)):
+                    found = await self._database.run(partial(_review, key, snapshot))
                 if pinned:
                     await self._load()
                     was_pinned = True
@@ -145,17 +147,27 @@ class Pins:
     async def _load(self) -> None:
         pinned = [key for key, entry in self._config().enabled.items() if entry.pin]
         if pinned:
-            trusted = await self._database.run(partial(definitions.trusted, servers=pinned))
+            trusted = await self._database.read(partial(definitions.trusted, servers=pinned))
             if trusted != self._trusted:
                 self._trusted = trusted
                 self._on_change()
 
 
+def _has_news(key: str, snapshot: _Snapshot, connection: sa.Connection) -> bool:
+    listed = _listed(snapshot)
+    return definitions.has_news(connection, key, listed, snapshot.complete, pinned=snapshot.pinned)
+
+
 def _review(key: str, snapshot: _Snapshot, connection: sa.Connection) -> list[Change]:
+    listed = _listed(snapshot)
+    return definitions.review(connection, key, listed, snapshot.complete, pinned=snapshot.pinned)
+
+
+def _listed(snapshot: _Snapshot) -> list[Definition]:
     listed = [Definition.of_instructions(snapshot.instructions)] if snapshot.instructions else []
     for kind, items in snapshot.lists.items():
         for item in items:
             with suppress(msgspec.DecodeError, MCPError):  # The catalogue skips it, and says why.
                 if name := field(msgspec.json.decode(item, type=RawFields), kind.identifier, str):
                     listed.append(Definition.of(PINNED_LISTS[kind], name, item))
-    return definitions.review(connection, key, listed, snapshot.complete, pinned=snapshot.pinned)
+    return listed
