@@ -6,12 +6,12 @@ import sys
 import tempfile
 import time
 from functools import partial
-from pathlib import Path
 from statistics import median
 from urllib.parse import quote, urlsplit
 
 from programs import TOKEN, hub
 
+from mcpyard.config.home import Home
 from mcpyard.registry.history import History
 from mcpyard.registry.validation import checked_document
 from mcpyard.store.clock import begin_writing
@@ -44,7 +44,7 @@ def main():
     with tempfile.TemporaryDirectory() as home:
         for start in range(0, ENTRIES, BATCH):
             print(f"Storing entries: {start} of {ENTRIES}", file=sys.stderr)
-            Database.once(Path(home, "mcpyard.db"), partial(fill, start))
+            Database.once(Home.at(home), partial(fill, start))
         with hub({}, home) as (_, url):
             connection = http.client.HTTPConnection(urlsplit(url).netloc)
 

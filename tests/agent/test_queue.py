@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from mcpyard.config.home import Home
 from mcpyard.core.call import Identity
 from mcpyard.core.faults import Conflict
 from mcpyard.store import runs as store
@@ -70,7 +71,7 @@ def test_bad_requests_are_explained(office, verb, path, body, status, words):
 
 
 async def test_no_caller_can_fill_the_queue(tmp_path):
-    database = Database(tmp_path / "runs.db")
+    database = Database(Home.at(tmp_path))
 
     async def submit(principal):
         await store.Runs(database).submit("clerk", store.Job("Hi.", Identity(principal)), "queue")

@@ -13,6 +13,7 @@ from mcpyard.audit import writer
 from mcpyard.audit.records import AuditFilter, Records
 from mcpyard.audit.retention import prune
 from mcpyard.config.audit import AuditSettings
+from mcpyard.config.home import Home
 from mcpyard.store import audit as rows
 from mcpyard.store.database import Database
 from mcpyard.types import ElicitResult
@@ -47,7 +48,7 @@ def row(name="n", principal="ana", age_days=0, **fields):
 
 @pytest.fixture
 async def database(each_database, home):
-    opened = Database(home / "mcpyard.db")
+    opened = Database(Home.find())
     yield opened
     await opened.close()
 
@@ -154,7 +155,7 @@ def test_strict_mode_cancels_no_task_that_it_cannot_record(start_hub):
 
 async def test_what_does_not_fit_the_queue_is_counted_in_a_record_of_the_gap(tmp_path):
     (tmp_path / "blocked").touch()
-    database = Database(tmp_path / "blocked" / "mcpyard.db")
+    database = Database(Home.at(tmp_path / "blocked"))
     queue, megabyte = writer.Writer(database), f'"{"x" * (2**20 - 1000)}"'
     for _ in range(40):
         queue.add([row(arguments=megabyte)], [])
@@ -179,7 +180,7 @@ async def test_a_batch_that_is_tried_again_is_stored_once(database):
 
 async def test_a_follower_misses_nothing_while_several_hubs_write(database, home):
     async def write(hub):
-        own = Database(home / "mcpyard.db")
+        own = Database(Home.find())
         for number in range(40):
             await own.run(partial(rows.append, rows=[row(f"{hub}-{number}-{n}") for n in range(3)]))
         await own.close()

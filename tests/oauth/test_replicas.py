@@ -7,6 +7,7 @@ import time
 
 import sqlalchemy as sa
 
+from mcpyard.config.home import Home
 from mcpyard.store.database import Database
 from tests.oauth.parties import log_in
 from tests.oauth.test_hub import advised, failure, in_process, own_file, whoami
@@ -24,7 +25,7 @@ def gathering(count):
 def abandon_lock(home):
     """As a hub that died long ago would leave it."""
     statement = sa.text("UPDATE credentials SET locked_at = 1")
-    assert Database.once(home / "mcpyard.db", lambda c: c.execute(statement).rowcount) == 1
+    assert Database.once(Home.find(), lambda c: c.execute(statement).rowcount) == 1
 
 
 async def test_two_hubs_and_their_parallel_calls_refresh_once(

@@ -48,6 +48,21 @@ def run(hub, store_env):
     return lambda *words, **options: mcpyard(*words, env=env, **options)
 
 
+def test_values_are_encrypted_and_another_key_loses_only_their_server(start_hub, home):
+    hub = start_hub({})
+    api = Api(hub)
+    for name, variables in (("keyed", KEYED), ("open", [])):
+        way = package(name, environmentVariables=variables)
+        api.ok("POST", "/v0.1/publish", server_json(name, packages=[way]))
+        api.enable(name, values={"API_KEY": "hunter2-hunter2"} if variables else {})
+    hub.stop()
+
+    assert not any(b"hunter2" in file.read_bytes() for file in home.glob("mcpyard.db*"))
+    elsewhere = start_hub({}, env={"MCPYARD_CREDENTIALS_KEY": "another " * 5})
+    elsewhere.wait_for('"keyed" is left out: its values were encrypted with another key')
+    assert [server["server"] for server in Api(elsewhere).ok("GET", "/api/servers")] == ["open"]
+
+
 @pytest.mark.parametrize(
     ("kind", "identifier", "command"),
     [

@@ -55,6 +55,12 @@ async def test_its_token_reaches_its_bundle_and_enabled_server(expected, start_h
 
 
 @each_release
+def test_its_values_are_no_longer_in_clear(expected, home, tmp_path):
+    assert printed("registry enabled", surroundings(tmp_path))
+    assert not any(b"a stored value" in file.read_bytes() for file in home.glob("mcpyard.db*"))
+
+
+@each_release
 async def test_its_trace_is_served(sample):
     async with Client([*MCPYARD, "replay", "serve", str(sample / "trace.jsonl")]) as client:
         result = await client.call_tool("mirror", {"text": "笔记"})

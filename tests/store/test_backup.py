@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 from mcpyard import Client, MCPError
 from mcpyard.cli.main import main
+from mcpyard.config.home import Home
 from mcpyard.store.clock import last_write
 from mcpyard.store.database import Database
 from tests.audit.reading import exported
@@ -32,7 +33,7 @@ def contents(folder):
 
 @pytest.fixture
 def backup(home, tmp_path):
-    Database.once(home / "mcpyard.db", last_write)
+    Database.once(Home.find(), last_write)
     (home / "token").write_text("old")
     assert database("backup", tmp_path / "backup.zip").exit_code == 0
     (home / "token").write_text("new")
@@ -100,7 +101,7 @@ def test_a_damaged_database_is_not_saved_but_is_replaced(backup, home, tmp_path)
 
     assert not (tmp_path / "second.zip").exists()
     assert next(home.glob("before-restore-*/mcpyard.db")).read_bytes().startswith(b"Dear")
-    assert Database.once(home / "mcpyard.db", last_write)
+    assert Database.once(Home.find(), last_write)
 
 
 def test_a_backup_that_cannot_be_used_changes_nothing(backup, home, tmp_path):

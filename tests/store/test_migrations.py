@@ -9,6 +9,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.migration import MigrationContext
 
+from mcpyard.config.home import Home
 from mcpyard.store import database as store
 from mcpyard.store.clock import begin_writing
 from mcpyard.store.database import MIGRATIONS, Database
@@ -31,26 +32,26 @@ def differences(connection):
 
 def test_migrations_build_what_a_new_database_is_given(each_database, home):
     home.mkdir()
-    engine = sa.create_engine(Database(home / "mcpyard.db").url)
+    engine = sa.create_engine(Database(Home.find()).url)
     with engine.begin() as connection:
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(MIGRATIONS))
         command.upgrade(config, "head")
     engine.dispose()
 
-    assert Database.once(home / "mcpyard.db", differences) == []
-    assert Database.once(home / "mcpyard.db", begin_writing) > 0
+    assert Database.once(Home.find(), differences) == []
+    assert Database.once(Home.find(), begin_writing) > 0
 
 
 async def test_hubs_of_a_later_version_that_start_together_migrate_once(
     each_database, home, tmp_path, monkeypatch
 ):
-    written = Database.once(home / "mcpyard.db", begin_writing)
+    written = Database.once(Home.find(), begin_writing)
     later = shutil.copytree(MIGRATIONS, tmp_path / "migrations")
     head = max(later.glob("versions/v*.py")).name[1:5]
     (later / "versions/v9000_later.py").write_text(LATER.format(head=head))
     monkeypatch.setattr(store, "MIGRATIONS", later)
-    hubs = [Database(home / "mcpyard.db") for _ in range(4)]
+    hubs = [Database(Home.find()) for _ in range(4)]
 
     def read(connection):
         return tuple(connection.execute(sa.text("SELECT written_at, later FROM clock")).one())
@@ -65,4 +66,4 @@ def test_the_index_of_strangers_leaves_out_other_records(each_database, home):
         (index,) = sa.inspect(connection).get_indexes("audit_records")
         return str(index["dialect_options"][f"{connection.dialect.name}_where"])
 
-    assert "principal" in Database.once(home / "mcpyard.db", condition)
+    assert "principal" in Database.once(Home.find(), condition)

@@ -10,6 +10,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from mcpyard import MCPError
+from mcpyard.config.home import Home
 from mcpyard.core.background import Background
 from mcpyard.store.catalogues import Catalogues, Shelf
 from mcpyard.store.changes import Changes, announce
@@ -35,7 +36,7 @@ async def connect(home):
     opened = []
 
     def connect(url=None):
-        opened.append(Database(home / "mcpyard.db", url))
+        opened.append(Database(Home.at(home, url)))
         return opened[-1]
 
     yield connect
@@ -139,7 +140,7 @@ def test_a_missing_extra_gives_the_command_that_installs_it(monkeypatch, home):
     monkeypatch.delitem(sys.modules, "mcpyard.store.postgres", raising=False)
 
     with pytest.raises(MCPError, match=r"pip install .*\[postgres\]"):
-        Database(home / "mcpyard.db", "postgresql:///x")
+        Database(Home.at(home, "postgresql:///x"))
 
 
 async def test_a_home_moves_whole_and_only_to_an_unused_database(

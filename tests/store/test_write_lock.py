@@ -19,7 +19,7 @@ from tests.support.tokens import bearer
 
 @asynccontextmanager
 async def write_lock(home):
-    database, taken, released = Database(home / "mcpyard.db"), Event(), Event()
+    database, taken, released = Database(Home.find()), Event(), Event()
 
     def hold(connection):
         if connection.dialect.name == "postgresql":
@@ -56,7 +56,7 @@ async def test_a_hub_starts_and_serves_tokens_editors_and_commands(each_database
 
 
 async def test_a_read_passes_a_write_that_waits_and_cannot_itself_write(each_database, home):
-    database = Database(home / "mcpyard.db")
+    database = Database(Home.find())
     async with write_lock(home):
         writing = asyncio.create_task(database.run(begin_writing))
         await asyncio.sleep(0)
@@ -72,7 +72,7 @@ async def test_a_read_passes_a_write_that_waits_and_cannot_itself_write(each_dat
 async def test_a_renewed_login_is_saved_however_long_the_lock_is_held(home, monkeypatch):
     monkeypatch.setattr(credentials, "_INSIST_SECONDS", 0)
     monkeypatch.setattr(sqlite, "_BUSY_SECONDS", 0.1)
-    database = Database(home / "mcpyard.db")
+    database = Database(Home.find())
     storage = credentials.Credentials(database, Cipher(Home.find()), "ana", "notes")
     await storage.save("url", "spent")
 

@@ -41,7 +41,7 @@ class AuditLog:
         self._hub = hub
         # Its own thread and connection, so that it neither waits for the hub's other work nor
         # holds that up.
-        self._database = Database(home.database_file)
+        self._database = Database(home)
         self._writer = Writer(self._database)
         self._refusals = Refusals(self._note_refusal)
         self._background = Background()

@@ -22,7 +22,7 @@ _MAX_CHANGES = 1000
 @json_option
 @click.pass_context
 def approvals(context: click.Context, as_json: bool) -> None:
-    """Decide on calls that wait for approval, and on changed definitions."""
+    """Decide on calls that wait, and on changed definitions."""
     if context.invoked_subcommand:
         context.default_map = {context.invoked_subcommand: {"as_json": as_json}}
     else:

@@ -63,7 +63,7 @@ def audit(
     form = json_line if as_json else csv_line if as_csv else _line
 
     async def main() -> None:
-        database = Database(Home.find().database_file)
+        database = Database(Home.find())
         try:
             records = Records(database, wanted)
             extent = await records.extent()

@@ -18,7 +18,7 @@ from mcpyard.config.home import Home
 from mcpyard.store import moving, restoring
 from mcpyard.store.backup import DATABASE, SERVED, OnProgress, back_up, home_files
 from mcpyard.store.clock import begin_writing
-from mcpyard.store.database import StoreError, chosen_url
+from mcpyard.store.database import StoreError
 from mcpyard.transport import loop
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.types import Progress
@@ -36,11 +36,12 @@ def database() -> None:
 @json_option
 def move(as_json: bool) -> None:
     """Move the database to PostgreSQL. MCPYARD_DATABASE_URL must name an empty one."""
-    if not (url := chosen_url()):
+    home = Home.find()
+    if not home.database_url:
         raise MCPError("Set MCPYARD_DATABASE_URL to postgresql://USER:PASSWORD@HOST/DATABASE.")
-    file = Home.find().database_file
+    file = home.database_file
     with _progress("Moving", at_once=True) as on_progress:
-        counts = moving.move(file, url, on_progress)
+        counts = moving.move(home, on_progress)
     name, kept = at_desk(_leave_a_record), moving.moved_file(file)
     lines = [
         f"Moved {sum(counts.values()):,} rows to {name}. The old file is now {kept}.",
@@ -143,7 +144,7 @@ def _account_of(done: restoring.Restored, cancelled: int, was_stopped: bool) -> 
 def _served_on_sqlite(home: Home, remedy: str) -> Path | None:
     """The running hub's file. An archive without the database would only seem to be a backup."""
     status = loop.run(errand(home, "status")) or {}
-    if chosen_url() or status.get("database", "").startswith("postgresql:"):
+    if home.database_url or status.get("database", "").startswith("postgresql:"):
         others = [str(file) for name, file in home_files(home).items() if name != DATABASE]
         raise MCPError(
             f"The database is on PostgreSQL, and this command is for SQLite. {remedy}. With it "

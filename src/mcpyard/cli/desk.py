@@ -56,7 +56,7 @@ def at_desk(work: Callable[[Desk], Awaitable[T]], *, only_reads: bool = False) -
     async def main() -> T:
         status = await errand(home, "status") or {}
         health = msgspec.convert(status.get("servers", []), list[ServerStatus])
-        database = Database(home.database_file)
+        database = Database(home)
         if status.get("database", "").startswith("postgresql:") and not database.is_shared:
             raise MCPError(f"The hub uses {status['database']}. Set MCPYARD_DATABASE_URL here too.")
         desk = Desk(home, database, Source(served_file(status), home, hosts_registry=True), health)

@@ -57,7 +57,7 @@ def enable(
     report(plan, as_json, [f'Enabled {plan.name}@{plan.version} as "{plan.key}".'])
     stored = at_desk(lambda desk: desk.database.read(read_additions), only_reads=True).servers
     for key in [server.key for server in plan.servers if server.key in stored]:
-        if fault := why_it_cannot_start_here(key, stored[key].entry):
+        if (way := stored[key].entry) and (fault := why_it_cannot_start_here(key, way)):
             say(f'"{key}" cannot start yet: {fault}')
 
 

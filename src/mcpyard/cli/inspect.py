@@ -90,9 +90,8 @@ def inspect(
 
 def _apart(home: Home, folder: Path) -> Home:
     """What is learned of a passing command must not mix with the records of a like-named server."""
-    apart = replace(home, state=folder)
+    apart = replace(home, state=folder, database_url="")
     write_private(apart.token_file, owner_token(home).encode())
-    os.environ.pop("MCPYARD_DATABASE_URL", None)
     return apart
 
 

@@ -111,7 +111,7 @@ def _with_login(target: Target, url: str, home: Home) -> Target:
         from mcpyard.store.credentials import Credentials
         from mcpyard.store.database import Database
 
-        database = Database(home.database_file)
+        database = Database(home)
         options = OAuth(storage=Credentials(database, cipher, OWNER.principal, stored_name(url)))
     return attached(target, options, partial(login_advice, url, OWNER.principal, None))
 

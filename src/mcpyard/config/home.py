@@ -14,16 +14,26 @@ class Home(Struct, frozen=True):
     settings: Path
     state: Path
     cache: Path
+    database_url: str = ""  # Of PostgreSQL, in place of the file.
+
+    @classmethod
+    def at(cls, folder: str | os.PathLike[str], database_url: str = "") -> "Home":
+        path = Path(folder).expanduser().absolute()
+        return cls(path, path, path / "cache", database_url)
 
     @classmethod
     def find(cls) -> "Home":
+        """The user's own, as the environment or the platform says."""
+        url = os.environ.get("MCPYARD_DATABASE_URL", "").strip()
         if chosen := os.environ.get("MCPYARD_HOME"):
-            folder = Path(chosen).expanduser().absolute()
-            return cls(folder, folder, folder / "cache")
+            return cls.at(chosen, url)
         import platformdirs
 
         folders = platformdirs.PlatformDirs("mcpyard", appauthor=False)
-        return cls(folders.user_config_path, folders.user_state_path, folders.user_cache_path)
+        return cls(folders.user_config_path, folders.user_state_path, folders.user_cache_path, url)
+
+    def __repr__(self) -> str:
+        return f"Home({str(self.state)!r})"  # Without the database's password.
 
     @property
     def config_file(self) -> Path:
@@ -51,6 +61,10 @@ class Home(Struct, frozen=True):
     @property
     def database_file(self) -> Path:
         return self.state / "mcpyard.db"
+
+    @property
+    def has_database(self) -> bool:
+        return bool(self.database_url) or self.database_file.exists()
 
     @property
     def era_cache(self) -> Path:

@@ -13,6 +13,7 @@ from mcpyard.wire.fields import plain
 def learn_secrets(masker: Masker, config: Config, home: Home, project: str) -> None:
     """A variable that is not set hides no other secret. It is reported where it is needed."""
     masker.learn_environment()
+    masker.learn_setting("url", home.database_url)
     with suppress(OSError, ValueError):
         masker.learn(home.token_file.read_text().strip())
     for key, entry in config.enabled.items():

@@ -77,7 +77,7 @@ class Hub:
         self.service = Service(self, INFO, wants_roots=True)
         self.own_scope = Scope(OWNER.principal, os.getcwd())
         self.workspaces: dict[Scope, Workspace] = {}
-        self.database = Database(home.database_file)
+        self.database = Database(home)
         self.stamp = self.service.stamp = new_stamp() if self.database.is_shared else ""
         self.changes = Changes(self.database)
         self.masker = Masker()
@@ -96,7 +96,7 @@ class Hub:
         self._pins = Pins(
             self.database, self.changes, self.recorder, lambda: self.config, self._changed
         )
-        approving = Approving(self.database, self.changes, self.recorder)
+        approving = Approving(self.database, self.changes, self.recorder, self.masker)
         self._guards = Guards(self.recorder, approving, lambda: self.sampler, self.stamp)
         self._on_state = on_state
         self._on_note = on_note
@@ -282,9 +282,9 @@ class Hub:
     def state_changed(self, upstream: Upstream) -> None:
         self._on_state(upstream)
 
-    def said(self, upstream: Upstream, method: str, params: Fields) -> None:
+    def said(self, upstream: Upstream, served: set[str], method: str, params: Fields) -> None:
         users = self._users_of(upstream)
-        if len({scope.principal for scope in users}) == 1:  # Otherwise it may be anyone's business.
+        if len({scope.principal for scope in users} | served) == 1:
             for workspace in users.values():
                 workspace.relay(upstream.key, method, params)
 

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from mcpyard.auth.oauth.encryption import KEY_VARIABLE
 from mcpyard.config.agents import AgentEntry
 from mcpyard.config.model import Config, ServerEntry, default_prefix
 from mcpyard.core.faults import Invalid, NotFound
@@ -18,6 +19,12 @@ def joined(file: Config, additions: Additions) -> Config:
     for key, enabled in additions.servers.items():
         if key in taken or default_prefix(key) in taken:
             warnings.append(f'{enabled.release} is left out: another server is called "{key}".')
+        elif enabled.entry is None:
+            warnings.append(
+                f'"{key}" is left out: its values were encrypted with another key. Set '
+                f"{KEY_VARIABLE} to the key in the credentials.key of the hub that enabled or "
+                "upgraded it, or enable it again with --replace."
+            )
         else:
             servers[key] = enabled.entry
             taken.add(default_prefix(key))

@@ -20,7 +20,7 @@ from mcpyard.core.exchange import Event
 from mcpyard.hub.hub import Hub
 from mcpyard.hub.joining import joined
 from mcpyard.store.additions import ADDITIONS, Additions, read_additions
-from mcpyard.store.database import Database, StoreError, database_exists
+from mcpyard.store.database import Database, StoreError
 from mcpyard.wire.errors import ConfigError
 from mcpyard.wire.text import well_formed
 
@@ -42,7 +42,7 @@ class Source:
         self._variables = b""  # The `.env` file as it was last taken up.
         self._files = [self.path, variables_file(home)]
         self._read_at = fingerprint(self._files)
-        self._database = home.database_file if hosts_registry or path is None else None
+        self._has_additions = hosts_registry or path is None
         self._additions = Additions()
         self._changing = asyncio.Lock()
 
@@ -60,16 +60,16 @@ class Source:
             following.wait_until_still(self.path)
         self._read_at = fingerprint(self._files)
         file, self._variables = self.read_file(), self._read_variables()
-        if self._database and database_exists(self._database):
+        if self._has_additions and self._home.has_database:
             try:
-                self._additions = Database.once(self._database, read_additions)
+                self._additions = Database.once(self._home, read_additions)
             except StoreError as error:
                 log.error("%s Enabled servers and stored bundles are missing.", error.message)
         return joined(file, self._additions)
 
     def join(self, hub: Hub) -> None:
         """Have the hub take up changes to the additions."""
-        if self._database:
+        if self._has_additions:
             hub.changes.on(ADDITIONS, partial(self._refresh, hub))
 
     async def follow(self, hub: Hub) -> None:
@@ -95,7 +95,12 @@ class Source:
         lost = [] if is_whole else dropped(self.file, file)
         if _may_be_cut_short(self._variables, variables):
             lost.append(f"variables of {variables_file(self._home)}")
-        if (looser or lost) and not await self._is_finished(seen, looser, lost):
+        # A server that is new in a file cut short may have its guards in the part that is missing.
+        has_news = file.enabled.keys() - self.file.enabled.keys() or (
+            file.settings.bundles.keys() - self.file.settings.bundles.keys()
+        )
+        is_new = has_news and not is_whole
+        if (looser or lost or is_new) and not await self._is_finished(seen, looser, lost):
             return False
         details = {"changed": _differences(self.file, file)}
         if looser:
@@ -128,6 +133,7 @@ class Source:
         if not lost and following.is_marked_as_finished(self._home, seen[:1]):
             return fingerprint(self._files) == seen
         effect = f"loosen {', '.join(looser)}" if looser else f"drop {', '.join(lost)}"
+        effect = effect if looser or lost else "add to a file that may be unfinished"
         log.info(
             "An edit would %s. It waits until %s has been still for %g s.",
             effect,

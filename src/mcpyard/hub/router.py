@@ -59,7 +59,7 @@ class Router:
         await self._window.settle(kind)
         return {kind.key: self._window.view.pages[kind]}
 
-    async def _find(self, kind: ListKind, name: str) -> Offer:
+    async def _find(self, kind: ListKind, name: str, call: Call) -> Offer:
         """A name that is not listed may belong to a server that has yet to tell us of it."""
         window, workspace = self._window, self._workspace
         if offer := window.view.offers[kind].get(name):
@@ -68,7 +68,7 @@ class Router:
             self._refuse_if_barred(kind, name)
         if owner := window.view.prefix_owner(name):
             workspace.upstreams[owner].refresh_if_stale(kind)
-            await workspace.upstreams[owner].ready()
+            await workspace.upstreams[owner].ready(call.caller)
         else:
             await window.settle(kind)
             prefixes = window.view.prefixes
@@ -76,7 +76,7 @@ class Router:
                 upstream = workspace.upstreams.get(key)
                 if upstream and name not in window.view.offers[kind]:
                     if len(prefixes) == 1:
-                        await upstream.ready()
+                        await upstream.ready(call.caller)
                     elif upstream.unsettled:
                         await upstream.settled()
         await workspace.reviewed()
@@ -119,13 +119,13 @@ class Router:
         if len(call.params) > 2 or "arguments" not in call.params:
             _check_spelling(call.params)
         self._guards.charge(workspace, call)
-        offer = window.view.offers[kind].get(name) or await self._find(kind, name)
+        offer = window.view.offers[kind].get(name) or await self._find(kind, name, call)
         upstream = workspace.upstreams[offer.key]
         exchange.server, exchange.target = offer.key, offer.name
         if upstream.entry.pin and call.state is None:
-            await upstream.ready()  # A stored catalogue says nothing of what starts now.
+            await upstream.ready(call.caller)  # A stored catalogue says nothing of what starts now.
             await workspace.reviewed()
-            offer = await self._find(kind, name)
+            offer = await self._find(kind, name, call)
             upstream = workspace.upstreams[offer.key]
         if offer.mirrored and call.param_headers is not None:
             check_param_headers(offer.mirrored, call.param("arguments"), call.param_headers)
@@ -190,7 +190,7 @@ class Router:
         _check_spelling(call.params)
         _check_spelling(reference)
         if reference.get("type") == "ref/prompt":
-            offer = await self._find(PROMPTS, required(reference, "name", str))
+            offer = await self._find(PROMPTS, required(reference, "name", str), call)
             upstream, own = self._workspace.upstreams[offer.key], {"name": offer.name}
         else:
             uri = required(reference, "uri", str)

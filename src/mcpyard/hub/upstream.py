@@ -42,8 +42,8 @@ class Observer(Protocol):
 
     def state_changed(self, upstream: "Upstream") -> None: ...
 
-    def said(self, upstream: "Upstream", method: str, params: Fields) -> None:
-        """The server sent a notification that belongs to no call."""
+    def said(self, upstream: "Upstream", served: set[str], method: str, params: Fields) -> None:
+        """A notification that belongs to no call may be about any principal that was served."""
 
 
 class Upstream:
@@ -349,8 +349,8 @@ class Upstream:
     def _hear(self, connection: Connection, lister: Lister, method: str, params: Fields) -> None:
         if method in methods.CHANGE_FILTERS:
             lister.refresh(method)
-        elif len(connection.link.served) < 2:  # Otherwise it may be about anyone's call.
-            self._observer.said(self, method, params)
+        else:
+            self._observer.said(self, connection.link.served, method, params)
 
     async def watch(self, call: Call) -> Result:
         """A listen call that keeps the server running, and outlives its restarts."""

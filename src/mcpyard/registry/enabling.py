@@ -110,6 +110,9 @@ class Enabling:
                     )
                 if plan.missing:
                     raise Invalid("values", f"{', '.join(plan.missing)} must be given.")
+                for server in plan.servers if choice.values else ():
+                    if not server.is_enabled:
+                        additions.servers[server.key].encrypt(server.key, self._database.cipher)
                 return plan
 
         return await self._database.run(write)

@@ -6,10 +6,12 @@ from contextlib import contextmanager
 import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
+from msgspec.structs import replace
 
+from mcpyard.auth.oauth.encryption import Cipher
 from mcpyard.config.model import BundleEntry, ServerEntry
 from mcpyard.store.changes import announce
-from mcpyard.store.database import StoreError
+from mcpyard.store.database import StoreError, cipher_of
 from mcpyard.store.tables.registry import additions
 
 ADDITIONS = "additions"  # The topic of changes.
@@ -28,9 +30,20 @@ class Release(Struct, frozen=True):
 class EnabledServer(Struct):
     release: Release
     via: str
-    entry: ServerEntry  # As it was approved. No later change to the registry reaches it.
-    shown: str  # The command or URL, without secrets.
+    # As it was approved. No later change to the registry reaches it. None if it is encrypted with
+    # another key than this hub's.
+    entry: ServerEntry | None = None
+    shown: str = ""  # The command or URL, without secrets.
     is_for_bundle: bool = False  # Then it leaves with the last bundle that needs it.
+    encrypted: bytes | None = None  # `entry` and `shown`, if they hold an administrator's values.
+
+    def encrypt(self, key: str, cipher: Cipher) -> None:
+        text = msgspec.json.encode([self.entry, self.shown]).decode()
+        self.encrypted = cipher.encrypt(text, f"enabled {key}".encode())
+
+    def decrypt(self, key: str, cipher: Cipher) -> None:
+        if self.encrypted and (text := cipher.decrypt(self.encrypted, f"enabled {key}".encode())):
+            self.entry, self.shown = msgspec.json.decode(text, type=tuple[ServerEntry, str])
 
 
 class StoredBundle(Struct):
@@ -67,6 +80,7 @@ def read_additions(connection: sa.Connection) -> Additions:
         try:
             if kind == "servers":
                 found.servers[key] = msgspec.json.decode(body, type=EnabledServer)
+                found.servers[key].decrypt(key, cipher_of(connection))
             else:
                 found.bundles[key] = msgspec.json.decode(body, type=StoredBundle)
         except msgspec.DecodeError as error:
@@ -90,8 +104,12 @@ def changing_additions(connection: sa.Connection) -> Iterator[Additions]:
 
 
 def _rows(found: Additions) -> set[tuple[str, str, bytes]]:
+    servers = {
+        key: replace(server, entry=None, shown="") if server.encrypted else server
+        for key, server in found.servers.items()
+    }
     return {
         (kind, key, msgspec.json.encode(value))
-        for kind in ("servers", "bundles")
-        for key, value in getattr(found, kind).items()
+        for kind, values in (("servers", servers), ("bundles", found.bundles))
+        for key, value in values.items()
     }

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +13,8 @@ from typing import TYPE_CHECKING, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.exc import SQLAlchemyError
 
+from mcpyard.auth.oauth.encryption import Cipher
+from mcpyard.config.home import Home
 from mcpyard.core.background import Background
 from mcpyard.core.extras import installing
 from mcpyard.store.clock import start_over
@@ -39,12 +40,9 @@ class StoreError(MCPError):
     """The database cannot be used."""
 
 
-def chosen_url() -> str:
-    return os.environ.get("MCPYARD_DATABASE_URL", "").strip()
-
-
-def database_exists(file: Path) -> bool:
-    return bool(chosen_url()) or file.exists()
+def cipher_of(connection: sa.Connection) -> Cipher:
+    cipher: Cipher = connection.get_execution_options()["cipher"]
+    return cipher
 
 
 def known_revisions() -> list[str]:
@@ -55,10 +53,10 @@ def known_revisions() -> list[str]:
 class Database:
     """One thread writes, in the order that was asked for. Others read, and wait for no writer."""
 
-    def __init__(self, file: Path, url: str | None = None) -> None:
-        """The URL, by default MCPYARD_DATABASE_URL, selects PostgreSQL in place of the file."""
-        url = chosen_url() if url is None else url
+    def __init__(self, home: Home) -> None:
+        file, url = home.database_file, home.database_url
         self.file = file
+        self.cipher = Cipher(home)
         self.is_shared = bool(url)  # On PostgreSQL, where hubs on other machines may use it too.
         self.on_news: Callable[[], object] | None = None
         """Called in another thread, when PostgreSQL has announced a change or has come back."""
@@ -119,9 +117,9 @@ class Database:
         self._retrying.spawn(retry())
 
     @classmethod
-    def once(cls, file: Path, work: Callable[[sa.Connection], T], url: str | None = None) -> T:
+    def once(cls, home: Home, work: Callable[[sa.Connection], T]) -> T:
         """Open, do the work and close, for a program whose event loop is not running."""
-        database = cls(file, url)
+        database = cls(home)
         try:
             return database._transact(work)
         finally:
@@ -170,7 +168,7 @@ class Database:
         with self._opening:
             if self._engines:
                 return self._engines
-            engine = self._backend.engine(read_only=False)
+            engine = self._engine(read_only=False)
             try:
                 with self._backend.alone(engine) as connection:
                     self._migrate(connection)
@@ -178,9 +176,14 @@ class Database:
                 engine.dispose()
                 raise
             sa.event.listen(engine, "before_execute", self._note_statement)
-            self._engines = {False: engine, True: self._backend.engine(read_only=True)}
+            self._engines = {False: engine, True: self._engine(read_only=True)}
             self._unopened = None
             return self._engines
+
+    def _engine(self, *, read_only: bool) -> sa.Engine:
+        engine = self._backend.engine(read_only=read_only)
+        engine.update_execution_options(cipher=self.cipher)
+        return engine
 
     def _note_statement(
         self,

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 import sqlalchemy as sa
+from msgspec.structs import replace
 
+from mcpyard.config.home import Home
 from mcpyard.core.faults import Conflict, NotFound
 from mcpyard.store.bulk import insert_rows
 from mcpyard.store.clock import begin_writing, last_write
@@ -29,14 +31,15 @@ def moved_file(file: Path) -> Path:
     return file.with_name(f"{file.name}.moved")
 
 
-def move(file: Path, url: str, on_progress: OnProgress) -> dict[str, int]:
+def move(home: Home, on_progress: OnProgress) -> dict[str, int]:
     """All of it or nothing. Returns the rows of each table.
 
     The file is then renamed, so that nothing goes on trusting the tokens in it.
     """
+    file, local = home.database_file, replace(home, database_url="")
     if not file.exists():
         raise NotFound(f"There is nothing to move: {file} does not exist.")
-    Database.once(file, last_write, url="")
+    Database.once(local, last_write)
     if Path(f"{file}-wal").exists():  # The last to close the database removes it.
         raise Conflict(
             f"{file} is in use. Run `mcpyard stop`, and close the clients that have a private hub."
@@ -44,9 +47,9 @@ def move(file: Path, url: str, on_progress: OnProgress) -> dict[str, int]:
 
     def from_source(source: sa.Connection) -> dict[str, int]:
         begin_writing(source)
-        return Database.once(file, lambda target: _copy(source, target, on_progress), url)
+        return Database.once(home, lambda target: _copy(source, target, on_progress))
 
-    counts = Database.once(file, from_source, url="")
+    counts = Database.once(local, from_source)
     file.replace(moved_file(file))
     return counts
 

@@ -147,8 +147,14 @@ def _cancel(connection: sa.Connection, run: Run, moment: int, reason: str) -> No
     run.status, run.error = "cancelled", reason
     values = _summary(run) | {"is_cancelled": True, "updated_at": moment}
     connection.execute(runs.update().filter_by(id=run.id).values(values))
+    _drop_memos(connection, run.id)
     announce(connection, RUNS)
     close_below(run)
+
+
+def _drop_memos(connection: sa.Connection, root: str) -> None:
+    """They have whole results, unmasked, and serve only to resume the run."""
+    connection.execute(steps.update().filter_by(root=root).values(memo=None))
 
 
 def cancel_unfinished(connection: sa.Connection, reason: str, **columns: str) -> int:
@@ -233,6 +239,8 @@ class Runs:
                 if not connection.execute(update).rowcount:
                     row = keys | changed | {"root": root, "position": position}
                     connection.execute(steps.insert().values(row))
+            if summaries[root]["status"] not in UNFINISHED:
+                _drop_memos(connection, root)
 
         await self._database.run(write)
 

@@ -44,6 +44,9 @@ class SQLite:
                 os.close(os.open(self._file, os.O_CREAT | os.O_WRONLY, 0o600))
             with engine.begin() as connection:
                 yield connection
+                driver: Any = connection.connection.driver_connection
+            if driver.total_changes:  # What a migration has encrypted must leave the file at once.
+                driver.execute("PRAGMA wal_checkpoint")
 
     @contextmanager
     def impatient(self, connection: sa.Connection) -> Iterator[None]:

@@ -123,6 +123,8 @@ class _Visitor(asyncio.Protocol):
 
     def eof_received(self) -> bool:
         """The client's input has ended, but it still wants the answers to what it sent."""
+        if self.duplex:
+            self.duplex.end_input()
         self._door.background.spawn(self.drain(DRAIN_SECONDS))
         return True
 

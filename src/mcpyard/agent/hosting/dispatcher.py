@@ -136,7 +136,7 @@ class Dispatcher:
 
     async def _root(self, node: Node, conversation: Conversation | None = None) -> Run:
         is_queued = node.run.id in self._resumed
-        node.tree.save = self._save_patiently if is_queued else partial(self.runs.save, self.runner)
+        node.tree.save = self._save_patiently if is_queued else self._save
         self._roots[node.run.id] = node
         if not self._renewing:
             self._renewing.spawn(self._keep_renewing())
@@ -146,13 +146,29 @@ class Dispatcher:
             if self._roots.get(node.run.id) is node:
                 del self._roots[node.run.id]
 
+    async def _save(
+        self, line: Sequence[Run], step: Step | None, memo: bytes | None, job: Job
+    ) -> None:
+        """Only the memo, which is for resuming and goes when the run ends, is kept unmasked."""
+        known = self.hub.masker.known
+        line = [
+            replace(
+                run, answer=run.answer and known(run.answer), error=run.error and known(run.error)
+            )
+            for run in line
+        ]
+        if step:
+            arguments = step.arguments and known(step.arguments)
+            step = replace(step, text=known(step.text), arguments=arguments)
+        await self.runs.save(self.runner, line, step, memo, job)
+
     async def _save_patiently(
         self, line: Sequence[Run], step: Step | None, memo: bytes | None, job: Job
     ) -> None:
         """A run of the queue waits out an outage of the database, with its results in hand."""
         for failures in itertools.count(1):
             try:
-                return await self.runs.save(self.runner, line, step, memo, job)
+                return await self._save(line, step, memo, job)
             except StoreError:
                 if self._is_closing:
                     raise

@@ -1,4 +1,4 @@
-"""Encrypting logins for the database, with a key that is never in it."""
+"""Encrypting logins and values for the database, with a key that is never in it."""
 
 import os
 import secrets
@@ -62,5 +62,5 @@ class Cipher:
         try:
             return kept_secret(self._file, lambda: secrets.token_urlsafe(32))
         except OSError as error:
-            reason = f"The key for logins cannot be kept in {self._file}: {error.strerror}."
+            reason = f"The encryption key cannot be kept in {self._file}: {error.strerror}."
             raise ConfigError(f"{reason} Set MCPYARD_HOME or {KEY_VARIABLE}.") from None

@@ -15,6 +15,7 @@ from mcpyard.core.background import within
 from mcpyard.core.call import Call, Question
 from mcpyard.core.exchange import Event
 from mcpyard.core.faults import Conflict
+from mcpyard.core.masking import Masker
 from mcpyard.core.questions import supports
 from mcpyard.core.sealing import invalid_state
 from mcpyard.core.showing import shown_json, visible
@@ -42,7 +43,10 @@ _canonical = msgspec.json.Encoder(decimal_format="number", order="sorted").encod
 
 
 class Approving:
-    def __init__(self, database: Database, changes: Changes, recorder: Recorder) -> None:
+    def __init__(
+        self, database: Database, changes: Changes, recorder: Recorder, masker: Masker
+    ) -> None:
+        self._masker = masker
         self._database = database
         self._recorder = recorder
         self._waiting: dict[str, asyncio.Event] = {}  # By claimant.
@@ -65,6 +69,8 @@ class Approving:
         subject = (scope.principal, place, key, call.method, rule.admin, params)
         fingerprint = hashlib.sha256(_canonical(subject)).hexdigest()
         request = _request(call, key, params, rule, settings)
+        # Nothing else is masked, or text could hide from the approver as a would-be secret.
+        request.arguments = self._masker.known(request.arguments)
         claimant = os.urandom(12).hex()
         ask = partial(approvals.ask, principal=scope.principal, fingerprint=fingerprint)
         try:
