@@ -17,7 +17,7 @@ from statistics import mean, median
 from programs import SERVERS, TOKEN, entry, hub
 
 from mcpyard import Client
-from mcpyard.hub.doctor import BYTES_PER_TOKEN
+from mcpyard.app.doctor import BYTES_PER_TOKEN
 
 BUNDLES = {"all": {"include": ["*"], "search": True}}
 MANY = 5000

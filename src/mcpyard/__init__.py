@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 from mcpyard.version import VERSION as __version__  # noqa: N811
 
 if TYPE_CHECKING:
+    from mcpyard.app.hub import Hub
     from mcpyard.auth.oauth.options import OAuth
     from mcpyard.client.client import Client
     from mcpyard.client.group import ClientGroup
     from mcpyard.client.tasks import Task
     from mcpyard.client.watching import Change
-    from mcpyard.core.call import Call, Caller, Handler, InputRequired, Middleware
+    from mcpyard.core.call import Call, Handler, InputRequired, Middleware, Target
+    from mcpyard.core.caller import Caller
     from mcpyard.server.context import Answer, Context
     from mcpyard.server.server import Server
     from mcpyard.server.users import Issuer, User
@@ -39,6 +41,7 @@ __all__ = [
     "ConnectionFailed",
     "Context",
     "Handler",
+    "Hub",
     "InputRequired",
     "Issuer",
     "MCPError",
@@ -46,6 +49,7 @@ __all__ = [
     "OAuth",
     "ResourceNotFound",
     "Server",
+    "Target",
     "Task",
     "ToolError",
     "User",
@@ -54,12 +58,14 @@ __all__ = [
 
 # Loaded on first use, so that a server does not pay for the client, nor a command for either.
 _MODULES = {
+    "app.hub": ["Hub"],
     "auth.oauth.options": ["OAuth"],
     "client.client": ["Client"],
     "client.group": ["ClientGroup"],
     "client.tasks": ["Task"],
     "client.watching": ["Change"],
-    "core.call": ["Call", "Caller", "Handler", "InputRequired", "Middleware"],
+    "core.call": ["Call", "Handler", "InputRequired", "Middleware", "Target"],
+    "core.caller": ["Caller"],
     "server.context": ["Answer", "Context"],
     "server.server": ["Server"],
     "server.users": ["Issuer", "User"],

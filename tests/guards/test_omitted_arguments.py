@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from mcpyard.config.policy import Condition, Rule
-from mcpyard.hub.guards.policy import Ruling
+from mcpyard.hub.rules import Ruling
 from tests.support.programs import scripted
 from tests.support.wire import Http, stateless, text_of
 

@@ -5,11 +5,9 @@ import json
 
 import pytest
 
-from mcpyard import Change, MCPError
-from mcpyard.config.home import Home
-from mcpyard.config.reading import read_config
-from mcpyard.core.call import Call, Caller, Identity
-from mcpyard.hub.hub import Hub
+from mcpyard import Change, Hub, MCPError
+from mcpyard.core.call import Call
+from mcpyard.core.caller import Caller, Identity
 from tests.support.journal import Journal
 from tests.support.programs import NEW, OLD, entry, kitchen, mcpyard, scripted, write_config
 
@@ -197,15 +195,15 @@ async def test_a_server_that_closes_its_input_counts_as_failed(start_hub):
 
 
 async def test_a_busy_shared_server_keeps_no_newcomer_out(tmp_path, monkeypatch):
-    monkeypatch.setattr("mcpyard.hub.hub.MAX_WORKSPACES", 2)
-    config = read_config(write_config(tmp_path, {"s": scripted({"shared": True})}))
+    monkeypatch.setattr("mcpyard.hub.dispatcher.MAX_WORKSPACES", 2)
+    config = write_config(tmp_path, {"s": scripted({"shared": True})})
     begun = asyncio.Event()
 
     def call(principal, name):
         caller = Caller(Identity(principal))
         return hub(Call("tools/call", {"name": name}, caller, emit=lambda *_: begun.set()))
 
-    async with Hub(config, Home.find()) as hub:
+    async with Hub(config) as hub:
         hanging = asyncio.ensure_future(call("ana", "s__hang"))
         await begun.wait()
         for principal in ("bo", "cy", "di"):

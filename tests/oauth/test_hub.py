@@ -16,8 +16,10 @@ from click.testing import CliRunner
 
 from mcpyard import Client, MCPError
 from mcpyard.cli.main import main
+from mcpyard.config.home import Home
+from mcpyard.config.launch import Launch
 from mcpyard.config.reading import read_config
-from mcpyard.hub.recipe import Scope, recipe_for
+from mcpyard.hub.upstream.launch import InstanceKey, launch_spec
 from tests.oauth.parties import BROWSER, Site, landing_of, log_in
 from tests.support.programs import MCPYARD, PATIENCE, TOKEN, mcpyard, write_config
 from tests.support.tokens import bearer, new_token
@@ -139,7 +141,8 @@ def test_the_settings_and_their_variables_tell_stored_catalogues_apart(tmp_path,
         monkeypatch.setenv("CLIENT", client_id)
         entry = {"url": "https://notes.example/mcp", "oauth": {"clientId": "${CLIENT}", **keys}}
         config = read_config(write_config(tmp_path, {"notes": entry}))
-        return recipe_for(config, "notes", Scope("owner", str(tmp_path))).shelf
+        launch = Launch(config.path, "notes", config.servers["notes"], str(tmp_path), Home.find())
+        return launch_spec(config, InstanceKey("notes", "owner", str(tmp_path)), launch).cache_key
 
     assert shelf("a") == shelf("a")
     assert (

@@ -8,7 +8,7 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from mcpyard import Call, Caller, MCPError
-from mcpyard.core.call import Identity
+from mcpyard.core.caller import Identity
 from mcpyard.core.sealing import Sealer
 from mcpyard.wire import headers, jsonrpc, sse
 from mcpyard.wire.fields import plain

@@ -16,15 +16,16 @@ from mcpyard.agent.toolbox import Toolbox
 from mcpyard.agent.tree import Node, Tree
 from mcpyard.client import targets
 from mcpyard.client.answering import Answering, OnElicit
-from mcpyard.client.redialing import Redialing
+from mcpyard.client.connection import ClientConnection
 from mcpyard.config.agents import AgentEntry, ModelEntry
 from mcpyard.config.home import Home
 from mcpyard.config.model import legal
 from mcpyard.config.search import SearchSettings
-from mcpyard.core.call import OWNER, Caller, Result
+from mcpyard.core.call import Result
+from mcpyard.core.caller import OWNER, Caller
 from mcpyard.era.outbound.connection import Introduction
+from mcpyard.hub.compat.arguments import ArgumentCheck
 from mcpyard.hub.finding import ToolSearch
-from mcpyard.hub.fitting.arguments import ArgumentCheck
 from mcpyard.store.runs import Job
 from mcpyard.store.transcripts import Run, Step
 from mcpyard.transport.dialing import Target, is_url
@@ -130,7 +131,7 @@ class Agent:
 
             server = None
             if self._target:
-                server = Redialing(self._target, Introduction(INFO, declared), None, None)
+                server = ClientConnection(self._target, Introduction(INFO, declared), None, None)
                 await server.open()
                 stack.push_async_callback(server.close)
             delegates = [(agent._as_tool(), agent._delegated) for agent in self._agents]

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from mcpyard.agent.tree import Node
@@ -13,17 +13,18 @@ from mcpyard.client import results
 from mcpyard.client.answering import typed
 from mcpyard.config.agents import AgentEntry
 from mcpyard.config.model import ClientProfile
-from mcpyard.core.call import Call, Caller, Handler, Outcome, Result, result_of, tool_error
+from mcpyard.core.call import Call, Handler, Outcome, Result, result_of, tool_error
+from mcpyard.core.caller import Caller
 from mcpyard.core.paging import read_list
 from mcpyard.core.questions import Answerer, converse
 from mcpyard.core.tasks import carry_through
-from mcpyard.hub import searching
+from mcpyard.hub.catalogue.names import public_name
+from mcpyard.hub.compat import helpers
+from mcpyard.hub.compat.arguments import ArgumentCheck, UnfitArguments
+from mcpyard.hub.compat.previews import READ_RESULT, SCHEME, Previews
+from mcpyard.hub.compat.schemas import rewrite
 from mcpyard.hub.finding import Searchable, ToolSearch
-from mcpyard.hub.fitting import helpers
-from mcpyard.hub.fitting.arguments import ArgumentCheck, UnfitArguments
-from mcpyard.hub.fitting.previews import READ_RESULT, SCHEME, Previews
-from mcpyard.hub.fitting.schemas import rewrite
-from mcpyard.hub.names import public_name
+from mcpyard.hub.middleware import search as searching
 from mcpyard.store.transcripts import Step
 from mcpyard.wire import methods
 from mcpyard.wire.errors import METHOD_NOT_FOUND, MCPError, unknown_name
@@ -53,11 +54,11 @@ _HELPERS = helpers.helpers_for(ClientProfile(preview_bytes=1024, resources_as_to
 _CHECKS: dict[str, ArgumentCheck] = helpers.CHECKS | searching.CHECKS
 
 
-class StepCall(Call):
-    """A call that a run makes. The hub sees the object itself, which no client can send."""
+class Delegation(Struct):
+    """The `origin` of a call that a run makes, so that an agent which it reaches runs below it."""
 
-    node: Node | None = None
-    step: Step | None = None
+    node: Node
+    step: Step
 
 
 class Toolbox:
@@ -152,7 +153,7 @@ class Toolbox:
     async def call(self, node: Node, step: Step, arguments: Any, answer: Answerer) -> ToolResult:
         """A failure raises, so that the caller can tell whether the tool may have run."""
         name = step.name
-        call = StepCall(methods.CALL_TOOL, {}, self._caller, node=node, step=step)
+        call = Call(methods.CALL_TOOL, {}, self._caller, origin=Delegation(node, step))
         try:
             if name in self._delegates:
                 result = await self._delegates[name][1](node, step, arguments)

@@ -1,7 +1,7 @@
 """Keeping the audit log of a running hub."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 from time import perf_counter
 from typing import Any, Self
@@ -11,14 +11,17 @@ from mcpyard.audit.refusals import Refusal, Refusals
 from mcpyard.audit.retention import prune
 from mcpyard.audit.wording import KINDS, Wording
 from mcpyard.audit.writer import Writer
+from mcpyard.config.audit import AuditSettings
 from mcpyard.config.home import Home
 from mcpyard.core.background import Background
+from mcpyard.core.call import Call, Outcome
 from mcpyard.core.exchange import Event, Exchange
-from mcpyard.hub.hub import Hub
+from mcpyard.core.masking import Masker
 from mcpyard.store.audit import Row
 from mcpyard.store.database import Database, StoreError
 from mcpyard.wire import methods
 from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import Fields
 
 _GATHER_SECONDS = 0.06  # With the time to write, it bounds what a killed hub loses.
 _SLOW_SECONDS = 0.04  # A call that has run for so long is recorded as started.
@@ -28,17 +31,18 @@ _ALWAYS = frozenset({*KINDS, methods.UPDATE_TASK, methods.CANCEL_TASK})
 _PASSIVE = (methods.WITHOUT_EFFECTS | {methods.LISTEN}) - _ALWAYS
 
 
-def _matters(exchange: Exchange) -> bool:
+def _matters(method: str, *, is_forwarded: bool) -> bool:
     """Whether it gets a record even if it is not refused."""
-    method = exchange.call.method
-    return method in _ALWAYS or (
-        exchange.forwarded is not None and method not in methods.WITHOUT_EFFECTS
-    )
+    return method in _ALWAYS or (is_forwarded and method not in methods.WITHOUT_EFFECTS)
 
 
 class AuditLog:
-    def __init__(self, hub: Hub, home: Home) -> None:
-        self._hub = hub
+    """An `Observer` of the pipeline."""
+
+    def __init__(self, home: Home, masker: Masker, settings: AuditSettings) -> None:
+        self._masker = masker
+        self._settings = settings
+        self._wording = Wording(masker, settings.max_argument_bytes)
         # Its own thread and connection, so that it neither waits for the hub's other work nor
         # holds that up.
         self._database = Database(home)
@@ -49,16 +53,11 @@ class AuditLog:
         self._superseded: list[Row] = []
         # Running calls, by the identity of the exchange: those without a record yet, oldest first,
         # and those that are recorded as started.
-        self._running: dict[int, Exchange] = {}
-        self._started: dict[int, Row] = {}
+        self._running: dict[int, tuple[Call, Exchange]] = {}
+        self._started: dict[int, tuple[Call, Row]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._grown = asyncio.Event()
         self._pruned_at = 0
-        self._configure()
-        hub.recorder.on_begin.append(self._note_begin)
-        hub.recorder.on_end.append(self._note_exchange)
-        hub.recorder.on_event.append(self._note_event)
-        hub.on_reconfigure.append(self._reconfigure)
 
     @property
     def fault(self) -> str | None:
@@ -66,8 +65,12 @@ class AuditLog:
         return self._writer.fault and f"The audit log cannot be written. {self._writer.fault}"
 
     async def __aenter__(self) -> Self:
-        self._background.spawn(self._keep_bounded())
         return self
+
+    def keep_bounded(self) -> None:
+        """From now on, delete what is past its limits."""
+        if not self._background:
+            self._background.spawn(self._keep_pruning())
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self._background.close()
@@ -87,7 +90,7 @@ class AuditLog:
         if not self._settings.enabled:
             yield
             return
-        attempt = Attempt(change, self._hub.masker, self._settings)
+        attempt = Attempt(change, self._masker, self._settings)
         started = [attempt.started()] if self._settings.strict else []
         failure: BaseException | None = None
         try:
@@ -109,60 +112,51 @@ class AuditLog:
         self._hand_over()
         return await self._writer.committed()
 
-    def _configure(self) -> None:
-        config, checks = self._hub.config, self._hub.recorder.before_forwarding
-        self._settings = settings = config.settings.audit
-        self._wording = Wording(self._hub.masker, settings.max_argument_bytes)
-        with suppress(ValueError):
-            checks.remove(self._commit_first)
-        if settings.enabled and settings.strict:
-            checks.append(self._commit_first)
-
-    async def _reconfigure(self) -> None:
+    def configure(self, settings: AuditSettings) -> None:
         self._hand_over()
-        self._configure()
+        self._settings, self._wording = settings, Wording(self._masker, settings.max_argument_bytes)
         self._grown.set()
 
-    def _note_begin(self, exchange: Exchange) -> None:
-        if exchange.call.method not in _PASSIVE and self._settings.enabled:
-            self._running[id(exchange)] = exchange
+    def began(self, call: Call, exchange: Exchange) -> None:
+        if call.method not in _PASSIVE and self._settings.enabled:
+            self._running[id(exchange)] = call, exchange
             if self._timer is None:
                 self._schedule(_GATHER_SECONDS)
 
-    def _schedule(self, seconds: float) -> None:
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._hand_over)
-
-    def _note_started(self, exchange: Exchange) -> None:
+    def ended(self, call: Call, exchange: Exchange, outcome: Outcome | MCPError | None) -> None:
+        """Keeping the call for later would keep its whole request and result alive."""
         self._running.pop(id(exchange), None)
-        if earlier := self._started.get(id(exchange)):
-            self._superseded.append(earlier)
-        self._ended.append(first := self._wording.of_exchange(exchange, "started"))
-        self._started[id(exchange)] = first[0]
-
-    def _note_slow_calls(self) -> None:
-        """A hub that is killed must leave a record of the calls that it had open."""
-        now = perf_counter()
-        for exchange in list(self._running.values()):
-            if (age := now - exchange.tick) < _SLOW_SECONDS:
-                self._schedule(_GATHER_SECONDS - max(age - _SLOW_SECONDS / 4, 0))
-                return
-            self._note_started(exchange)
-
-    def _note_exchange(self, exchange: Exchange) -> None:
-        """Keeping the exchange for later would keep its whole request and result alive."""
-        self._running.pop(id(exchange), None)
-        started = self._started.pop(id(exchange), None) if self._started else None
-        if started:
-            self._superseded.append(started)
-        elif not ((_matters(exchange) or exchange.verdict == "refused") and self._settings.enabled):
+        matters = _matters(call.method, is_forwarded=exchange.forwarded is not None)
+        if self._started and (started := self._started.pop(id(exchange), None)):
+            self._superseded.append(started[1])
+        elif not ((matters or exchange.verdict == "refused") and self._settings.enabled):
             return
-        self._ended.append(self._wording.of_exchange(exchange, exchange.verdict))
+        self._ended.append(self._wording.of_round(call, exchange, exchange.forwarded, outcome))
         if self._timer is None:
             self._schedule(_GATHER_SECONDS)
         elif len(self._ended) >= _MOST_GATHERED:
             self._hand_over()
 
-    def _note_event(self, event: Event) -> None:
+    def _schedule(self, seconds: float) -> None:
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._hand_over)
+
+    def _note_started(self, exchange: Exchange, forwarded: tuple[str, Fields] | None) -> None:
+        if earlier := self._started.get(id(exchange)):
+            self._superseded.append(earlier[1])
+        call = (earlier or self._running.pop(id(exchange)))[0]
+        self._ended.append(first := self._wording.of_round(call, exchange, forwarded, None))
+        self._started[id(exchange)] = call, first[0]
+
+    def _note_slow_calls(self) -> None:
+        """A hub that is killed must leave a record of the calls that it had open."""
+        now = perf_counter()
+        for _, exchange in list(self._running.values()):
+            if (age := now - exchange.round_tick) < _SLOW_SECONDS:
+                self._schedule(_GATHER_SECONDS - max(age - _SLOW_SECONDS / 4, 0))
+                return
+            self._note_started(exchange, exchange.forwarded)
+
+    def announce(self, event: Event) -> None:
         if self._settings.enabled:
             self._hand_over(self._wording.of_event(event))
 
@@ -174,11 +168,20 @@ class AuditLog:
                 self._wording.row("access", who, path, "refused", reason, details=details)
             )
 
-    async def _commit_first(self, exchange: Exchange) -> None:
-        if not _matters(exchange):
-            return
+    def commit_first(self, call: Call) -> Awaitable[None] | None:
+        """In strict mode, what to wait for before the call is forwarded."""
+        is_strict = self._settings.enabled and self._settings.strict
+        return (
+            self._commit(call) if is_strict and _matters(call.method, is_forwarded=True) else None
+        )
+
+    async def _commit(self, call: Call) -> None:
+        exchange = call.exchange
+        assert exchange
         if not self.fault:
-            self._note_started(exchange)
+            if id(exchange) not in self._started:
+                self._running.setdefault(id(exchange), (call, exchange))
+            self._note_started(exchange, (call.method, call.params))
             self._hand_over()
         if not await self._writer.committed():
             raise MCPError("The audit log cannot be written, so the hub forwards nothing.")
@@ -198,7 +201,7 @@ class AuditLog:
             if self._writer.written_bytes - self._pruned_at > slack:
                 self._grown.set()
 
-    async def _keep_bounded(self) -> None:
+    async def _keep_pruning(self) -> None:
         while True:
             self._grown.clear()
             self._pruned_at = self._writer.written_bytes

@@ -8,13 +8,14 @@ from typing import Any
 
 import msgspec
 
-from mcpyard.core.call import Identity, InputRequired
+from mcpyard.core.call import Call, InputRequired, Outcome
+from mcpyard.core.caller import Identity
 from mcpyard.core.exchange import Event, Exchange
 from mcpyard.core.masking import Masker
 from mcpyard.store.audit import Row
 from mcpyard.wire import methods
 from mcpyard.wire.errors import MCPError
-from mcpyard.wire.fields import as_raw, field
+from mcpyard.wire.fields import Fields, as_raw, field
 
 KINDS = {methods.CALL_TOOL: "tool", methods.READ_RESOURCE: "resource", methods.GET_PROMPT: "prompt"}
 
@@ -29,11 +30,17 @@ class Wording:
         self._argument_bytes = argument_bytes
         self._familiar = lru_cache(maxsize=1024)(self._describe)
 
-    def of_exchange(self, exchange: Exchange, outcome: str) -> tuple[Row, Any]:
+    def of_round(
+        self,
+        call: Call,
+        exchange: Exchange,
+        forwarded: tuple[str, Fields] | None,
+        outcome: Outcome | MCPError | None,
+    ) -> tuple[Row, Any]:
         """The row, and the arguments to be masked: those that the server got, if any."""
-        call = exchange.call
-        sent, params, caller = exchange.forwarded or call, call.params, call.caller
-        kind = KINDS.get(sent.method)
+        params, caller, verdict = call.params, call.caller, exchange.verdict or "running"
+        method, sent = forwarded or (call.method, params)
+        kind, notes = KINDS.get(method), tuple(exchange.notes[exchange.earlier_notes :])
         asked = bytes(as_raw(params.get("name", params.get("uri")) if kind else call.method))
         client = str(caller.info.get("name", "")) if caller.info else ""
         if self._known is not self._masker.literals:
@@ -41,24 +48,24 @@ class Wording:
             self._familiar.cache_clear()
         describe = self._familiar if len(asked) + len(client) < _TEXT_LENGTH else self._describe
         principal, client, server, name, details = describe(
-            kind, caller.identity, client, asked, exchange.server, exchange.target, exchange.notes
+            kind, caller.identity, client, asked, exchange.server, exchange.target, notes
         )
         row = Row(
-            int(exchange.began * 1e6),
+            int(exchange.round_began * 1e6),
             exchange.id,
             kind or "request",
             principal,
             name,
-            outcome,
+            "started" if verdict == "running" else verdict,
             exchange.round,
             client,
             server,
-            int(exchange.seconds * 1e6),
-            "" if outcome == "ok" else self.text(_reason(exchange)),
+            0 if verdict == "running" else int((time.perf_counter() - exchange.round_tick) * 1e6),
+            "" if verdict == "ok" else self.text(_reason(outcome)),
             "",
             details,
         )
-        return row, sent.params.get("arguments") if kind else sent.params
+        return row, sent.get("arguments") if kind else sent
 
     def _describe(
         self,
@@ -124,8 +131,7 @@ class Wording:
         return self._masker.text(text, _TEXT_LENGTH).replace("\0", "\N{SYMBOL FOR NULL}")
 
 
-def _reason(exchange: Exchange) -> str:
-    outcome = exchange.outcome
+def _reason(outcome: Outcome | MCPError | None) -> str:
     if isinstance(outcome, MCPError):
         return outcome.message
     if isinstance(outcome, InputRequired):

@@ -15,8 +15,9 @@ from msgspec import Struct
 from mcpyard.auth.bearer import invalid_token
 from mcpyard.auth.keys import IssuerKeys
 from mcpyard.auth.named import digest_of
+from mcpyard.auth.resource import ProtectedResource
 from mcpyard.config.auth import Algorithm
-from mcpyard.transport.http.asgi import Refused
+from mcpyard.transport.http.asgi import Refused, Request
 from mcpyard.transport.http.leases import Lease
 
 PRINCIPAL_PREFIX = "oauth:"  # No named token can have a colon.
@@ -74,7 +75,14 @@ class Jwts:
     def knows(self, token: str) -> bool:
         return digest_of(token) in self._known
 
-    async def check(self, token: str) -> Jwt:
+    async def admit(self, token: str, resource: ProtectedResource, request: Request) -> Jwt:
+        """The request ends when the token does."""
+        jwt = await self._check(token)
+        resource.check_audience(jwt.audiences, request.path)
+        jwt.lease.hold(request)
+        return jwt
+
+    async def _check(self, token: str) -> Jwt:
         digest = digest_of(token)
         if digest in self._known:
             await self._keys.be_current()

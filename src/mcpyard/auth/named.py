@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from mcpyard.auth.bearer import invalid_token
 from mcpyard.core.background import Background
-from mcpyard.core.call import Identity
+from mcpyard.core.caller import Identity
 from mcpyard.transport.http.asgi import Refused, Request
 from mcpyard.transport.http.leases import Lease
 from mcpyard.wire.errors import MCPError

@@ -4,7 +4,7 @@ import os
 
 from mcpyard.auth.named import new_token
 from mcpyard.config.home import Home, kept_secret
-from mcpyard.core.call import OWNER, Identity
+from mcpyard.core.caller import OWNER, Identity
 from mcpyard.transport.http.asgi import Request
 from mcpyard.transport.http.guard import is_loopback
 from mcpyard.wire.errors import ConfigError

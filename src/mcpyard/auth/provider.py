@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from mcpyard.auth.bearer import insufficient, invalid_token
 from mcpyard.auth.resource import ProtectedResource
 from mcpyard.config.auth import EVERYTHING, AuthGrant, AuthSettings
-from mcpyard.core.call import Identity
+from mcpyard.core.caller import Identity
 from mcpyard.transport.http.asgi import Request
 
 if TYPE_CHECKING:
@@ -38,14 +38,12 @@ class Provider:
         return self._jwts.knows(token)
 
     async def check(self, token: str, request: Request) -> Identity:
-        jwt = await self._jwts.check(token)
-        self.resource.check_audience(jwt.audiences, request.path)
+        jwt = await self._jwts.admit(token, self.resource, request)
         identity = self._identity(jwt.principal, jwt.subject, jwt.scopes, jwt.groups)
         if identity is None:
             request.identity = Identity(jwt.principal, granted=frozenset())
             reason = "None of this token's scopes and groups is granted anything on this hub."
             raise insufficient(f"{reason} Ask its administrator.", self.scope_for_bundles)
-        jwt.lease.hold(request)
         return identity
 
     def _work_out(

@@ -8,13 +8,14 @@ from typing import Any, get_args
 import click
 
 from mcpyard.agent.extra import require
+from mcpyard.app.joining import joined
+from mcpyard.app.reloading import Source
 from mcpyard.cli.agent_steps import StepLog, duration, footer, tree_lines
 from mcpyard.cli.desk import Desk, at_desk, one_line, report
 from mcpyard.cli.terminal import json_option, say, show, verbose_option
+from mcpyard.config.model import usable_agent
 from mcpyard.config.running import running_hub
-from mcpyard.core.call import OWNER
-from mcpyard.hub.joining import joined, usable_agent
-from mcpyard.hub.reloading import Source
+from mcpyard.core.caller import OWNER
 from mcpyard.store.additions import read_additions
 from mcpyard.store.runs import Job, RunQuery, Runs, queue_of
 from mcpyard.store.transcripts import Run, RunStatus

@@ -11,26 +11,22 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, nullconte
 from pathlib import Path
 
 from mcpyard.agent import mentions
-from mcpyard.agent.hosting.dispatcher import Conversation, Dispatcher
+from mcpyard.agent.hosting.dispatcher import Conversation, Runner
 from mcpyard.agent.tree import Tree
+from mcpyard.app.agents import AgentHost, AgentInfo
+from mcpyard.app.hub import Hub
+from mcpyard.app.reloading import Source
 from mcpyard.cli.agent_steps import StepLog, footer
 from mcpyard.cli.asking import Person, read_line
-from mcpyard.cli.serve import search_on_demand
-from mcpyard.cli.terminal import log_to_stderr, say
+from mcpyard.cli.terminal import limit_hub_log, log_to_stderr, say
 from mcpyard.cli.visiting import errand, served_file
 from mcpyard.client.answering import Answering
 from mcpyard.config.home import Home
-from mcpyard.core.call import OWNER
-from mcpyard.hub.hub import Hub
-from mcpyard.hub.joining import usable_agent
-from mcpyard.hub.reloading import Source
-from mcpyard.hub.status import status_of
-from mcpyard.hub.upstream import Upstream
+from mcpyard.config.model import usable_agent
+from mcpyard.core.caller import OWNER
 from mcpyard.store.runs import Job
 from mcpyard.store.transcripts import Run
 from mcpyard.transport import loop
-from mcpyard.web.agent_host import AgentHost, AgentInfo
-from mcpyard.web.station import Station
 from mcpyard.wire.text import well_formed
 
 log = logging.getLogger("mcpyard")
@@ -43,23 +39,15 @@ _COMPLETION_SECONDS = 5
 
 @asynccontextmanager
 async def _hosted(config: Path | None, name: str | None) -> AsyncIterator[AgentHost]:
-    home, failed = Home.find(), set()
-    config = config or served_file(await errand(home, "status"))
-
-    def on_state(upstream: Upstream) -> None:
-        if upstream.state == "failed" and upstream.key not in failed:
-            failed.add(upstream.key)
-            log.warning("%s", status_of(upstream))
-
-    source = Source(config, home, hosts_registry=True)
-    settings = await asyncio.to_thread(source.read)
+    home = Home.find()
+    source = Source(config or served_file(await errand(home, "status")), home, hosts_registry=True)
+    limit_hub_log(states=logging.WARNING, notes=logging.WARNING)
+    hub = Hub(source)
     if name is not None:
-        usable_agent(settings, name)
-    hub = Hub(settings, home, on_state, lambda note: log.warning("%s", note), search_on_demand)
-    station = Station(hub, source, home)
-    station.agents.takes_queue = False
-    async with station.running(open_own=False):
-        yield station.agents
+        usable_agent(hub.config, name)
+    async with hub:
+        hub.audit.keep_bounded()
+        yield hub.agents
 
 
 @contextmanager
@@ -74,7 +62,7 @@ def _on_signals(react: Callable[[int], object]) -> Iterator[None]:
 
 
 class _Session:
-    def __init__(self, dispatcher: Dispatcher, name: str, *, streams: bool) -> None:
+    def __init__(self, dispatcher: Runner, name: str, *, streams: bool) -> None:
         self._dispatcher = dispatcher
         self._name = name
         self._streams = streams
@@ -144,7 +132,7 @@ def run_chat(config: Path | None, name: str, verbose: bool) -> bool:
         return True
 
 
-async def _chat(dispatcher: Dispatcher, name: str) -> bool:
+async def _chat(dispatcher: Runner, name: str) -> bool:
     session, is_well = _Session(dispatcher, name, streams=True), True
     entry = usable_agent(dispatcher.hub.config, name)
     conversation = await dispatcher.converse(entry, OWNER, session.tree())

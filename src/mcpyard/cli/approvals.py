@@ -7,7 +7,7 @@ import click
 
 from mcpyard.cli.desk import at_desk, report
 from mcpyard.cli.terminal import json_option, local_time, say
-from mcpyard.core.call import OWNER
+from mcpyard.core.caller import OWNER
 from mcpyard.core.showing import visible
 from mcpyard.store import approvals as store
 from mcpyard.store import definitions

@@ -1,17 +1,17 @@
 """`mcpyard bundle`."""
 
+import logging
 from typing import Any
 
 import click
 import msgspec
 
+from mcpyard.app.hub import Hub
 from mcpyard.cli.desk import Desk, at_desk, one_line, report
-from mcpyard.cli.terminal import json_option, say
+from mcpyard.cli.terminal import json_option, limit_hub_log, say
 from mcpyard.config.model import BundleEntry
 from mcpyard.core.faults import converted
-from mcpyard.hub.hub import Hub
 from mcpyard.registry.bundles import Bundle, Publication
-from mcpyard.web.agent_host import with_its_agents
 from mcpyard.wire.fields import present
 
 
@@ -49,9 +49,9 @@ def show(name: str, as_json: bool) -> None:
 
     async def work(desk: Desk) -> tuple[Bundle, dict[str, list[str]]]:
         found = await desk.bundles.get(name)
-        hub = Hub(desk.source.read(), desk.home, on_note=lambda note: say(str(note)))
-        async with with_its_agents(hub, desk.home):
-            return found, await hub.bundle_contents(name)
+        limit_hub_log(notes=logging.WARNING)
+        async with Hub(desk.source) as hub:
+            return found, await hub.dispatcher.bundle_contents(name)
 
     found, contents = at_desk(work, only_reads=True)
     lines = [_line(found)]

@@ -9,12 +9,12 @@ import click
 import msgspec
 from msgspec import Struct
 
+from mcpyard.app.reloading import Source
 from mcpyard.audit.admin import Change, recording
 from mcpyard.cli.terminal import log_to_stderr, show, show_json
 from mcpyard.cli.visiting import errand, served_file
 from mcpyard.config.home import Home
-from mcpyard.core.call import OWNER
-from mcpyard.hub.reloading import Source
+from mcpyard.core.caller import OWNER
 from mcpyard.hub.status import ServerStatus
 from mcpyard.registry.bundles import Bundles
 from mcpyard.registry.enabling import Enabling

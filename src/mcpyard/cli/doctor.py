@@ -9,15 +9,22 @@ from shlex import quote
 import click
 import msgspec
 
+from mcpyard.app.doctor import Finding, examine
+from mcpyard.app.hub import Hub
+from mcpyard.app.reloading import Source
 from mcpyard.cli.progress import Display
-from mcpyard.cli.terminal import json_option, log_to_stderr, say, show, show_json, verbose_option
+from mcpyard.cli.terminal import (
+    json_option,
+    limit_hub_log,
+    log_to_stderr,
+    say,
+    show,
+    show_json,
+    verbose_option,
+)
 from mcpyard.cli.visiting import errand, served_file
 from mcpyard.config.home import Home
-from mcpyard.hub.doctor import Finding, examine
-from mcpyard.hub.hub import Hub
-from mcpyard.hub.reloading import Source
 from mcpyard.transport import loop
-from mcpyard.web.agent_host import with_its_agents
 from mcpyard.wire.types import Progress
 
 
@@ -32,7 +39,9 @@ def doctor(config: Path | None, as_json: bool, verbose: bool) -> None:
     """
     log_to_stderr(verbose=verbose)
     home = Home.find()
-    settings = Source(config, home).read()
+    limit_hub_log()
+    hub = Hub(Source(config, home))
+    settings = hub.config
     served = None if config else served_file(loop.run(errand(home, "status")))
     if served and served != settings.path:
         say(f"The running hub serves another file. For that: mcpyard doctor {quote(str(served))}")
@@ -45,7 +54,7 @@ def doctor(config: Path | None, as_json: bool, verbose: bool) -> None:
             done.append(key)
             display.update(Progress(len(done), len(settings.enabled), f"Tried {key}"))
 
-        findings, warnings = loop.run(_examine(Hub(settings, home), home, on_done))
+        findings, warnings = loop.run(_examine(hub, on_done))
     failed = sum(finding.status.error is not None for finding in findings)
     tokens = sum(finding.tokens for finding in findings)
     if as_json:
@@ -59,12 +68,10 @@ def doctor(config: Path | None, as_json: bool, verbose: bool) -> None:
     sys.exit(int(failed > 0))
 
 
-async def _examine(
-    hub: Hub, home: Home, on_done: Callable[[str], None]
-) -> tuple[list[Finding], list[str]]:
-    async with with_its_agents(hub, home) as agents:
-        findings = await examine(hub, on_done)
-        faults = [agent.error for agent in await agents.described() if agent.error]
+async def _examine(hub: Hub, on_done: Callable[[str], None]) -> tuple[list[Finding], list[str]]:
+    async with hub:
+        findings = await examine(hub.dispatcher, on_done)
+        faults = [agent.error for agent in await hub.agents.described() if agent.error]
     return findings, list(dict.fromkeys([*hub.config.warnings, *faults]))
 
 

@@ -103,17 +103,17 @@ def _link_of_running_hub(home: Home) -> str:
 
 
 def _serve(file: Path, home: Home, target: str, port: int, offer: Callable[[str], None]) -> None:
-    from mcpyard.cli.serve import assemble, serve_http
-    from mcpyard.hub.reloading import Source
+    from mcpyard.app.hub import Hub
+    from mcpyard.app.reloading import Source
+    from mcpyard.cli.serve import serve_http
+    from mcpyard.web.page import Page
 
-    station = assemble(Source(file, home), home)
-    station.page.target = os.fsencode(target).decode(errors="replace")
-
-    def greet(origin: str, is_the_one: bool) -> None:
+    def greet(origin: str, page: Page, is_the_one: bool) -> None:
         log.info("A private hub is serving at %s/mcp until Ctrl-C. This link works once:", origin)
-        offer(station.page.link(origin))
+        offer(page.link(origin))
 
-    serve_http(station, greet, port=port, private=True)
+    inspected = os.fsencode(target).decode(errors="replace")
+    serve_http(Hub(Source(file, home)), greet, port=port, inspected=inspected)
 
 
 def _server_for(

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import click
 
+from mcpyard.app.joining import joined
 from mcpyard.auth.oauth.browser import open_browser
 from mcpyard.auth.oauth.encryption import KEY_VARIABLE
 from mcpyard.cli.desk import Desk, at_desk, one_line, report
 from mcpyard.cli.terminal import json_option, local_time, say
 from mcpyard.config.reading import read_config
-from mcpyard.core.call import OWNER
-from mcpyard.hub.joining import joined
+from mcpyard.core.caller import OWNER
 from mcpyard.hub.signing_in import Account, Standing, standings
 from mcpyard.store.additions import read_additions
 
@@ -79,7 +79,7 @@ def login(
 
 
 def _list(principal: str | None, as_json: bool) -> None:
-    everyone = at_desk(lambda desk: standings(desk.database, desk.home), only_reads=True)
+    everyone = at_desk(lambda desk: standings(desk.database), only_reads=True)
     found = [standing for standing in everyone if principal in (None, standing.principal)]
     report(found, as_json, [_line(standing) for standing in found])
     if not found:

@@ -20,7 +20,7 @@ from mcpyard.client.targets import CONFIG_SUFFIXES, names_address, resolve
 from mcpyard.config.home import Home
 from mcpyard.config.reading import read_config
 from mcpyard.config.running import running_hub
-from mcpyard.core.call import OWNER
+from mcpyard.core.caller import OWNER
 from mcpyard.era.revisions import REVISIONS
 from mcpyard.transport.dialing import Target
 from mcpyard.wire.errors import MCPError

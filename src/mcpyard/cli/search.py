@@ -7,10 +7,13 @@ from typing import Any
 
 import click
 
+from mcpyard.app.hub import Hub
+from mcpyard.app.reloading import Source
 from mcpyard.cli.progress import Display
 from mcpyard.cli.terminal import (
     gist,
     json_option,
+    limit_hub_log,
     log_to_stderr,
     say,
     show,
@@ -19,13 +22,10 @@ from mcpyard.cli.terminal import (
 )
 from mcpyard.cli.visiting import errand, served_file
 from mcpyard.config.home import Home
-from mcpyard.config.model import Config
-from mcpyard.hub.hub import Hub
-from mcpyard.hub.reloading import Source
 from mcpyard.search.engine import Engine
 from mcpyard.transport import loop
-from mcpyard.web.agent_host import with_its_agents
 from mcpyard.wire.fields import present
+from mcpyard.wire.methods import TOOLS
 
 
 @click.command()
@@ -64,11 +64,12 @@ def search(
     log_to_stderr(verbose=verbose)
     home = Home.find()
     file = config or served_file(loop.run(errand(home, "status")))
-    settings = Source(file, home, hosts_registry=config is None).read()
-    for warning in settings.warnings:
+    limit_hub_log()
+    hub = Hub(Source(file, home, hosts_registry=config is None))
+    for warning in hub.config.warnings:
         say(warning)
     with Display("Searching") as display:
-        answer = loop.run(_search(settings, home, bundle, text, limit, display))
+        answer = loop.run(_search(hub, bundle, text, limit, display))
     if "notice" in answer:
         say(answer["notice"])
     if as_json:
@@ -83,12 +84,12 @@ def search(
 
 
 async def _search(
-    config: Config, home: Home, bundle: str | None, query: str, limit: int, display: Display
+    hub: Hub, bundle: str | None, query: str, limit: int, display: Display
 ) -> dict[str, Any]:
-    hub = Hub(config, home)
-    async with with_its_agents(hub, home):
-        tools = await hub.searchable(bundle)
-    engine = Engine(config.settings.search, home, display.update if sys.stderr.isatty() else None)
+    async with hub:
+        tools = (await hub.dispatcher.view(bundle)).offers[TOOLS].searchable
+    on_progress = display.update if sys.stderr.isatty() else None
+    engine = Engine(hub.config.settings.search, hub.home, on_progress)
     try:
         await engine.settle(tools)
         found = await engine.find(tools, query, limit)

@@ -3,13 +3,14 @@
 import logging
 import re
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import click
 
-from mcpyard.auth.owner import owner_token
+from mcpyard.app.hub import Hub
+from mcpyard.app.reloading import Source
 from mcpyard.cli.listening import (
     allow_host_option,
     host_option,
@@ -21,18 +22,11 @@ from mcpyard.cli.terminal import log_to_file, log_to_stderr, verbose_option
 from mcpyard.config.home import Home
 from mcpyard.config.model import Config
 from mcpyard.config.running import DEFAULT_PORT, running_hub
-from mcpyard.config.search import SearchSettings
-from mcpyard.hub.finding import ToolSearch
-from mcpyard.hub.hub import Hub
-from mcpyard.hub.reloading import Source
-from mcpyard.hub.status import status_of
-from mcpyard.hub.upstream import Upstream
 from mcpyard.transport import loop
 from mcpyard.transport.http.guard import SiteGuard, is_loopback
 from mcpyard.transport.stdio import claim_stdio
-from mcpyard.web.app import Site
-from mcpyard.web.serving import run_on_http, run_on_stdio
-from mcpyard.web.station import Station
+from mcpyard.web.page import Page
+from mcpyard.web.serving import Greet, Site, run_on_http, run_on_stdio
 from mcpyard.wire.errors import MCPError
 
 log = logging.getLogger("mcpyard")
@@ -94,14 +88,14 @@ def serve(
         log_to_file(home.log_file)
     else:
         log_to_stderr(verbose=verbose, as_json=json_logs)
-    station = assemble(Source(config, home, hosts_registry=not stdio), home)
+    hub = Hub(Source(config, home, hosts_registry=not stdio))
     if stdio:
-        _describe(station.hub.config, home)
-        loop.run(run_on_stdio(station, bundle))
+        _describe(hub.config, home)
+        loop.run(run_on_stdio(hub, bundle))
         return
-    greet = partial(_greet, station, not no_auth, background)
+    greet = partial(_greet, hub, not no_auth, background)
     serve_http(
-        station,
+        hub,
         greet,
         host,
         port,
@@ -119,30 +113,23 @@ def _origin(url: str) -> str:
     return url.rstrip("/")
 
 
-def assemble(source: Source, home: Home) -> Station:
-    hub = Hub(
-        source.read(), home, _StateReport(), lambda note: log.warning("%s", note), search_on_demand
-    )
-    return Station(hub, source, home)
-
-
 def serve_http(
-    station: Station,
-    greet: Callable[[str, bool], None],
+    hub: Hub,
+    greet: Greet,
     host: str = "127.0.0.1",
     port: int = 0,
     allowed_hosts: Sequence[str] = (),
     *,
     no_auth: bool = False,
     background: bool = False,
-    private: bool = False,
+    inspected: str | None = None,
     tls: tuple[Path | None, Path | None] = (None, None),
     advertised: str | None = None,
 ) -> None:
-    """Until a signal comes. A `private` hub is never the one that the user's commands find."""
+    """Until a signal comes. The user's commands never find a hub for an `inspected` target."""
     from mcpyard.transport.http.listener import certificate_in
 
-    home, certificate = station.home, certificate_in(*tls)
+    home, certificate = hub.home, certificate_in(*tls)
     with _listen(host, port, home, any_port=background) as listening:
         is_exposed = not is_loopback(listening.getsockname()[0])
         if no_auth and is_exposed:
@@ -152,16 +139,8 @@ def serve_http(
         names = [host, *allowed_hosts, *(certificate.names if certificate else ())]
         guard = SiteGuard(names, "If it is yours, start the hub with --allow-host.")
         log_file = home.log_file if background else None
-        site = Site(
-            listening, guard, owner_token(home), no_auth, log_file, private, certificate, advertised
-        )
-        loop.run(run_on_http(station, site, greet))
-
-
-def search_on_demand(settings: SearchSettings, home: Home) -> ToolSearch:
-    from mcpyard.search.engine import open_search
-
-    return open_search(settings, home)
+        site = Site(listening, guard, no_auth, log_file, certificate, advertised, inspected)
+        loop.run(run_on_http(hub, site, greet))
 
 
 def _listen(host: str, port: int, home: Home, *, any_port: bool) -> socket.socket:
@@ -178,10 +157,10 @@ def _listen(host: str, port: int, home: Home, *, any_port: bool) -> socket.socke
 
 
 def _greet(
-    station: Station, needs_token: bool, background: bool, origin: str, is_the_one: bool
+    hub: Hub, needs_token: bool, background: bool, origin: str, page: Page, is_the_one: bool
 ) -> None:
     headers = ', "headers": {"Authorization": "Bearer TOKEN"}' if needs_token else ""
-    auth = station.hub.config.settings.auth
+    auth = hub.config.settings.auth
     lines = [
         f"mcpyard is serving at {origin}/mcp\n",
         "To connect a client, add this to its mcpServers:",
@@ -189,11 +168,11 @@ def _greet(
         *(["`mcpyard token` prints the TOKEN."] if needs_token else []),
         *([f"Users of {auth.issuer} sign in, and need no TOKEN."] if auth else []),
         f"A client that has only HTTP+SSE uses {origin}/sse.",
-        station.page.greeting(origin, with_code=not background),
+        page.greeting(origin, with_code=not background),
         f"To try it from here: mcpyard list{'' if is_the_one else f' --server {origin}/mcp'}\n",
     ]
     log.info("%s", "\n".join(lines))
-    _describe(station.hub.config, station.home)
+    _describe(hub.config, hub.home)
 
 
 def _describe(config: Config, home: Home) -> None:
@@ -208,17 +187,3 @@ def _describe(config: Config, home: Home) -> None:
     for key, entry in config.servers.items():
         if entry.disabled:
             log.info("%s: disabled", key)
-
-
-class _StateReport:
-    """Logs each server's state as it changes, but a failure that repeats only once."""
-
-    def __init__(self) -> None:
-        self._last: dict[str, str] = {}
-
-    def __call__(self, upstream: Upstream) -> None:
-        line = str(status_of(upstream))
-        retrying = upstream.state == "starting" and upstream.failure
-        if not retrying and self._last.get(upstream.key) != line:
-            self._last[upstream.key] = line
-            log.info("%s", line)

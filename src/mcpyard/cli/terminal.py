@@ -91,6 +91,12 @@ def log_to_stderr(*, verbose: bool = False, as_json: bool = False) -> None:
     _log_to(handler, verbose=verbose)
 
 
+def limit_hub_log(*, states: int = logging.ERROR, notes: int = logging.ERROR) -> None:
+    """For a command that reports on servers and their definitions by itself, or not at all."""
+    logging.getLogger("mcpyard.servers").setLevel(states)
+    logging.getLogger("mcpyard.catalogue").setLevel(notes)
+
+
 def log_to_file(path: Path) -> None:
     from logging.handlers import RotatingFileHandler
 

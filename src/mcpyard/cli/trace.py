@@ -17,8 +17,8 @@ from mcpyard.auth.owner import owner_token
 from mcpyard.cli.terminal import printable, say, show, show_json_line
 from mcpyard.config.home import Home
 from mcpyard.config.running import running_hub
+from mcpyard.core.exchange import FAULTS
 from mcpyard.monitor.traffic import (
-    FAULTS,
     MAX_KEPT,
     NOT_CAPTURING,
     TrafficDetail,

@@ -12,13 +12,14 @@ from msgspec import UNSET, Raw, UnsetType
 from mcpyard.client import results
 from mcpyard.client.answering import Answering, OnElicit, OnSample, Roots, notify, typed
 from mcpyard.client.cache import Cache
-from mcpyard.client.redialing import Redialing
+from mcpyard.client.connection import ClientConnection
 from mcpyard.client.targets import AnyTarget, resolve
 from mcpyard.client.tasks import Task
 from mcpyard.client.watching import Change, Changes
 from mcpyard.config.home import Home
 from mcpyard.core.background import Background, within
-from mcpyard.core.call import LOG_RANKS, Call, Caller, Emit, Question
+from mcpyard.core.call import LOG_RANKS, Call, Emit, Question
+from mcpyard.core.caller import Caller
 from mcpyard.core.paging import read_list
 from mcpyard.core.questions import converse
 from mcpyard.core.subscriptions import ALL_CHANGES, Interests, Subscription, keep_listening
@@ -97,7 +98,9 @@ class Client:
         introduction = Introduction(info, answer.capabilities, answer.roots or None)
         eras = None if callable(target.place) else Home.find().era_cache
         self._cache = Cache()
-        self._server = Redialing(target, introduction, eras, auth, on_login=self._cache.clear)
+        self._server = ClientConnection(
+            target, introduction, eras, auth, on_login=self._cache.clear
+        )
         self._caller = Caller(capabilities=answer.capabilities, info=info)
         self._timeout = timeout
         self._on_log = on_log
@@ -252,7 +255,7 @@ class Client:
     @asynccontextmanager
     async def watch(self, *uris: str) -> AsyncIterator[AsyncIterator[Change]]:
         """Changes to these resources or, given none, to the lists. It outlives reconnections."""
-        await self._server.connection()
+        await self._server.connected()
         changes = Changes()
         listen = self._listen(Interests(uris=uris) if uris else ALL_CHANGES, changes.receive)
         listen.task.add_done_callback(lambda _: changes.end(listen.error))
@@ -284,9 +287,9 @@ class Client:
 
     @property
     def _connection(self) -> Connection:
-        if self._server.current is None:
+        if self._server.latest is None:
             raise ConnectionFailed("The client has not connected yet.", sent=False)
-        return self._server.current
+        return self._server.latest
 
     def _call(
         self,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from mcpyard.client.client import Client
+from mcpyard.config.home import Home
 from mcpyard.config.launch import Launch
 from mcpyard.config.model import ServerEntry
 from mcpyard.config.reading import read_config
@@ -56,7 +57,7 @@ class ClientGroup(Mapping[str, Client]):
 
     async def _open(self, key: str) -> None:
         entry = self._config.servers[key]
-        launch = Launch(self._config.path, key, entry, os.getcwd())
+        launch = Launch(self._config.path, key, entry, os.getcwd(), Home.find())
         if entry.tools or entry.include_tools is not None:
             log.warning("%s: only the hub hides and changes tools; a client sees them all.", key)
         try:

@@ -42,6 +42,8 @@ def resolve(
         raise ValueError("env and cwd are for a command or a Python file.")
     if isinstance(target, Server):
         return Target(target.name, target._serving, protocol)
+    if serving := getattr(target, "_serving", None):  # A `Hub`, which is too heavy to import.
+        return Target("The hub", serving, protocol)
     if callable(target):
         return Target("The handler", partial(_serving_handler, target), protocol)
     masker = Masker()

@@ -32,6 +32,9 @@ class Home(Struct, frozen=True):
         folders = platformdirs.PlatformDirs("mcpyard", appauthor=False)
         return cls(folders.user_config_path, folders.user_state_path, folders.user_cache_path, url)
 
+    def with_database(self, url: str | None) -> "Home":
+        return self if url is None else Home(self.settings, self.state, self.cache, url)
+
     def __repr__(self) -> str:
         return f"Home({str(self.state)!r})"  # Without the database's password.
 

@@ -66,7 +66,7 @@ def is_the_hub(name: str, entry: ServerEntry, home: Home) -> bool:
 def why_it_cannot_start(key: str, entry: ServerEntry) -> str | None:
     """As far as that can be told without starting it."""
     try:
-        launch = Launch(None, key, entry, os.getcwd())
+        launch = Launch(None, key, entry, os.getcwd(), Home.find())
         if not entry.builtin:
             launch.target()
         if entry.oauth:
@@ -80,7 +80,7 @@ def why_it_cannot_start_here(key: str, entry: ServerEntry) -> str | None:
     """The program too is looked for, as a hub that starts from this shell would."""
     if (fault := why_it_cannot_start(key, entry)) or not entry.command:
         return fault
-    place = Launch(None, key, entry, os.getcwd()).unconfined_target().place
+    place = Launch(None, key, entry, os.getcwd(), Home.find()).unconfined_target().place
     assert isinstance(place, Command)
     try:
         locate(place.argv[0], child_environment(place.env), place.cwd)

@@ -209,7 +209,7 @@ class Installation:
     def _warn_of_environment(self, servers: dict[str, ServerEntry]) -> None:
         inherited: set[str] = set()
         for key, entry in servers.items():
-            launch = Launch(None, key, entry, os.getcwd())
+            launch = Launch(None, key, entry, os.getcwd(), Home.find())
             with suppress(ConfigError):
                 if not entry.disabled:
                     launch.unconfined_target()

@@ -46,6 +46,7 @@ class Launch:
         key: str,
         entry: ServerEntry,
         project: str,
+        home: Home,
         masker: Masker | None = None,
     ) -> None:
         self.where = f'{source}: server "{key}"' if source else f'server "{key}"'
@@ -54,6 +55,7 @@ class Launch:
         self._key = key
         self._entry = entry
         self._project = project
+        self._home = home
         self._masker = masker or Masker()
         self._own: dict[str, str] = {}  # The entry's variables, which its other keys may use.
         self.inherited: set[str] = set()  # The variables that came from this process.
@@ -104,7 +106,7 @@ class Launch:
         if "" in sandbox.read + sandbox.write:
             raise ConfigError('A path is empty. For the working directory, write ".".')
         self.roots()  # They too may come from a file.
-        home = Home.find()
+        home = self._home
         hidden = [home.settings, home.state, home.cache]
         # The last two may be links that lead out of the home.
         hidden += filter(os.path.exists, [*self._sources, home.config_file, variables_file(home)])
@@ -198,7 +200,7 @@ class Launch:
                 fault = f"the hub cannot ask for ${{input:{rest}}}, and {fault}"
             for_a_shell = " If the program expands it, write $${ for ${." * (key == "args")
             raise ConfigError(
-                f'{self.where}, key "{key}": {fault}. Set it in {variables_file(Home.find())} or '
+                f'{self.where}, key "{key}": {fault}. Set it in {variables_file(self._home)} or '
                 f"where mcpyard starts, or give a default as ${{{reference}:-default}}."
                 + for_a_shell
             )
@@ -217,7 +219,7 @@ class Launch:
 
     @cached_property
     def _kept(self) -> dict[str, str]:
-        path = variables_file(Home.find())
+        path = variables_file(self._home)
         return self._dotenv(str(path), "env") if os.path.exists(path) else {}
 
     def _dotenv(self, path: str, key: str) -> dict[str, str]:

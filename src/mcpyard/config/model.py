@@ -18,6 +18,7 @@ from mcpyard.config.policy import ApprovalSettings, RateLimit, Rule
 from mcpyard.config.registry import RegistrySettings
 from mcpyard.config.sandbox import Sandbox
 from mcpyard.config.search import SearchSettings
+from mcpyard.core.faults import Invalid, NotFound
 from mcpyard.core.parking import QUESTION_TIMEOUT
 from mcpyard.transport.dialing import START_TIMEOUT
 
@@ -127,6 +128,9 @@ class Settings(Struct, rename="camel", omit_defaults=True, kw_only=True):
     ] = {}
     bundles: Annotated[dict[BundleName, BundleEntry], about("The bundles, by name.")] = {}
     policy: Annotated[list[Rule], about("Rules. The first that fits a request decides.")] = []
+    middleware: Annotated[
+        list[str], about('Your own Python middleware, as "./file.py:name" or "module:name".')
+    ] = []
     rate_limits: Annotated[
         dict[str, RateLimit], about("Limits by principal pattern. The first match applies.")
     ] = {}
@@ -163,6 +167,26 @@ class Config(Struct, kw_only=True):
     def prefix_of(self, key: str) -> str:
         chosen = self.servers[key].prefix
         return default_prefix(key) if chosen is None else chosen
+
+
+def agent_fault(config: Config, name: str) -> str | None:
+    """Only that agent is out of use, and its bundle may yet come from the database."""
+    settings = config.settings
+    entry = settings.agents[name]
+    fault = entry.contradiction(settings.models)
+    if entry.bundle and entry.bundle not in settings.bundles:
+        fault = fault or f'there is no bundle "{entry.bundle}". Define it under "bundles".'
+    return fault and f'{config.path}: agent "{name}": {fault}'
+
+
+def usable_agent(config: Config, name: str) -> AgentEntry:
+    agents = config.settings.agents
+    if name not in agents:
+        remedy = f"The agents are: {', '.join(agents)}." if agents else 'Define it under "agents".'
+        raise NotFound(f"There is no agent {name[:64]!r}. {remedy}")
+    if fault := agent_fault(config, name):
+        raise Invalid("", fault)
+    return agents[name]
 
 
 def default_prefix(key: str) -> str:

@@ -12,8 +12,13 @@ from mcpyard.config.model import Config, Settings
 from mcpyard.config.sources import COMMENT_MARKS, Found, Source, leads_back
 from mcpyard.wire.errors import ConfigError
 
-_ALSO_THEIRS = ("agents", "auth", "models")  # In another client's file they mean something else.
-_GUARDS = ("policy", "ratelimits")
+_ALSO_THEIRS = (
+    "agents",
+    "auth",
+    "models",
+    "middleware",
+)  # In another client's file they mean something else.
+_GUARDS = ("policy", "ratelimits", "middleware")
 
 
 def read_config(path: Path) -> Config:

@@ -17,11 +17,14 @@ def learn_secrets(masker: Masker, config: Config, home: Home, project: str) -> N
     with suppress(OSError, ValueError):
         masker.learn(home.token_file.read_text().strip())
     for key, entry in config.enabled.items():
-        launch = Launch(config.path, key, entry, project, masker)
+        launch = Launch(config.path, key, entry, project, home, masker)
         with suppress(ConfigError):
             launch.unconfined_target()
         _expand_each(launch, plain(entry), "")
-    settings, launch = config.settings, Launch(config.path, "", ServerEntry(), project, masker)
+    settings, launch = (
+        config.settings,
+        Launch(config.path, "", ServerEntry(), project, home, masker),
+    )
     for section in [*settings.models.values(), *settings.agents.values(), settings.search]:
         _expand_each(launch, plain(section), "")
 

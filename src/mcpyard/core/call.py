@@ -1,18 +1,16 @@
 """`Call` and `Handler`. A call knows neither its session, its transport nor its revision."""
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Protocol, get_args
+from typing import Any, Protocol, get_args
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mcpyard.core.caller import Caller
+from mcpyard.core.exchange import Exchange
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, plain
 from mcpyard.wire.types import LogLevel
-
-if TYPE_CHECKING:
-    from mcpyard.core.exchange import Exchange
-    from mcpyard.core.transcript import Transcript
 
 LOG_RANKS: dict[str, int] = {level: rank for rank, level in enumerate(get_args(LogLevel))}
 
@@ -22,42 +20,15 @@ Answers = dict[str, Fields | MCPError]
 """By question key. A client with a session can answer with an error."""
 
 
-class Identity(Struct, frozen=True):
-    """What the transport established about a caller."""
-
-    principal: str
-    local: bool = False  # On this machine and the owner's, so trusted with roots and a project.
-    project: str | None = None
-    bundle: str | None = None  # The part of a hub that it came in by.
-    granted: frozenset[str] | None = None  # The bundles that it may use. None for everything.
-    scopes: frozenset[str] = frozenset()  # Of its OAuth token.
-    admin: bool = False
-
-
-OWNER = Identity("owner", local=True)
-
-
-class Caller(Struct, frozen=True):
-    identity: Identity = OWNER
-    capabilities: dict[str, Any] = {}
-    info: dict[str, Any] | None = None  # The client's own, unverified, name and version.
-    roots: tuple[tuple[str, str | None], ...] = ()  # URI and name, where known ahead of the call.
-
-    @property
-    def principal(self) -> str:
-        return self.identity.principal
-
-    @property
-    def scopes(self) -> frozenset[str]:
-        return self.identity.scopes
-
-    def has_extension(self, name: str) -> bool:
-        extensions = self.capabilities.get("extensions")
-        return isinstance(extensions, dict) and name in extensions
-
-
 def _discard(method: str, params: Fields) -> None:
     pass
+
+
+class Target(Struct, frozen=True):
+    """What a call through a hub is for."""
+
+    server: str  # Its key in the configuration.
+    name: str | None  # The server's own name for the tool or prompt, or its own URI.
 
 
 class Call(Struct):
@@ -73,8 +44,10 @@ class Call(Struct):
     state: str | None = None
     param_headers: dict[str, str] | None = None  # None where the transport mirrors nothing.
     timeout: float | None = None  # Seconds without progress after which a remote call is given up.
-    exchange: "Exchange | None" = None  # A hub's record of it.
-    transcript: "Transcript | None" = None  # Takes the raw messages that are sent on its behalf.
+    exchange: Exchange | None = None  # Its record, which takes the messages sent on its behalf.
+    target: Target | None = None  # Where a hub has resolved it to.
+    examined: object = None  # What a hub found when it decoded the arguments.
+    origin: object = None  # What a caller in this process attaches. No client can send it.
 
     def param(self, key: str, default: Any = None) -> Any:
         """One parameter, decoded."""
@@ -117,6 +90,7 @@ class InputRequired(Struct):
     state: str | None = None
     extra: Fields = {}  # Fields of the result that mean nothing to us.
     waiting: Waiting | None = None
+    kept: Fields = {}  # What a hub's stages want back in the next round, sealed with the state.
 
 
 Outcome = Result | InputRequired

@@ -152,6 +152,10 @@ class Masker(logging.Filter):
             raw = as_raw(value)
         except (ValueError, RecursionError):  # It has text that is no Unicode, or has no bottom.
             return f'"{MASK}"'
+        if len(raw) <= limit and (data := bytes(raw)).isascii():
+            text = data.decode()  # Most arguments need no decoding: they have nothing to hide in.
+            if text.isprintable() and "\\" not in text and not self._is_suspect(text):
+                return text
         try:
             is_huge = len(raw) > max(_DECODED_WHOLE, 2 * limit)
             value = _decode_outline(raw, 2 * limit + _OVERHANG) if is_huge else _decode(raw)

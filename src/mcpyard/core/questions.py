@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mcpyard.core.call import Answers, Call, Caller, Handler, InputRequired, Question, Result
+from mcpyard.core.call import Answers, Call, Handler, InputRequired, Question, Result
+from mcpyard.core.caller import Caller
 from mcpyard.wire.errors import MCPError, missing_capability, unknown_method
 from mcpyard.wire.fields import Fields, field
 from mcpyard.wire.methods import ELICIT, LIST_ROOTS, SAMPLE

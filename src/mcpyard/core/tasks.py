@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from mcpyard.core.call import Answers, Call, Caller, Handler, Question, Result, result_of
+from mcpyard.core.call import Answers, Call, Handler, Question, Result, result_of
+from mcpyard.core.caller import Caller
 from mcpyard.core.questions import Answerer, answer_all, converse, for_the_wire
 from mcpyard.wire.errors import MISSING_CAPABILITY, MCPError
 from mcpyard.wire.fields import RawFields, field, required
@@ -30,9 +31,7 @@ def accepting_tasks(caller: Caller) -> Caller:
 
 def task_call(call: Call, method: str, task_id: str) -> Call:
     caller = accepting_tasks(call.caller)
-    return Call(
-        method, {"taskId": task_id}, caller, timeout=call.timeout, transcript=call.transcript
-    )
+    return Call(method, {"taskId": task_id}, caller, timeout=call.timeout, exchange=call.exchange)
 
 
 async def follow_task(handler: Handler, call: Call, task_id: str, answer: Answerer) -> Result:
@@ -75,9 +74,12 @@ async def carry_through(handler: Handler, call: Call, answer: Answerer) -> Resul
         if error.code != MISSING_CAPABILITY or TASKS_EXTENSION not in str(error.data):
             raise
     result = await converse(handler, replace(call, caller=accepting_tasks(call.caller)), answer)
-    if not is_task(result):
-        return result
-    task_id = required(result, "taskId", str)
+    return await finish_task(handler, call, result, answer) if is_task(result) else result
+
+
+async def finish_task(handler: Handler, call: Call, task: Result, answer: Answerer) -> Result:
+    """Follow a task that nobody else knows of, and so cancel it if we give up."""
+    task_id = required(task, "taskId", str)
     try:
         return await follow_task(handler, call, task_id, answer)
     except BaseException:

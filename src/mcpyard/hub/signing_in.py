@@ -21,7 +21,7 @@ from mcpyard.client.client import Client
 from mcpyard.config.home import Home
 from mcpyard.config.launch import Launch
 from mcpyard.config.model import Config, ServerEntry
-from mcpyard.core.call import OWNER
+from mcpyard.core.caller import OWNER
 from mcpyard.core.faults import NotFound
 from mcpyard.store.clock import begin_writing
 from mcpyard.store.credentials import Credentials, Row, forget_principal, read_rows
@@ -44,9 +44,8 @@ class Standing(Struct, rename="camel"):
     expires_at: datetime | None = None  # None if it is renewed, or has no known end.
 
 
-async def standings(database: Database, home: Home) -> list[Standing]:
-    cipher = Cipher(home)
-    return [_standing(row, cipher) for row in await database.read(read_rows)]
+async def standings(database: Database) -> list[Standing]:
+    return [_standing(row, database.cipher) for row in await database.read(read_rows)]
 
 
 def _standing(row: Row, cipher: Cipher) -> Standing:
@@ -78,7 +77,8 @@ class Account:
         self, database: Database, home: Home, config: Config, server: str, principal: str
     ) -> None:
         self._database = database
-        self._cipher = Cipher(home)
+        self._home = home
+        self._cipher = database.cipher
         self._config = config
         self._server = server
         self._principal = principal
@@ -119,7 +119,7 @@ class Account:
 
     def _open(self, on_login: Callable[[str], object] | None) -> tuple[Target, Keeper]:
         entry = self._entry()
-        launch = Launch(self._config.path, self.name, entry, os.getcwd())
+        launch = Launch(self._config.path, self.name, entry, os.getcwd(), self._home)
         target = launch.target()
         if not wants_login(target, entry.oauth):
             raise MCPError(

@@ -4,11 +4,11 @@ import os
 
 from msgspec import Struct
 
-from mcpyard.config.model import ServerEntry
-from mcpyard.hub.health import Check
-from mcpyard.hub.hub import Hub
-from mcpyard.hub.recipe import Scope
-from mcpyard.hub.upstream import Upstream
+from mcpyard.config.model import Config, ServerEntry
+from mcpyard.hub.upstream.health import Check
+from mcpyard.hub.upstream.launch import InstanceKey
+from mcpyard.hub.upstream.pool import Pool
+from mcpyard.hub.upstream.supervisor import Upstream
 from mcpyard.wire.methods import PROMPTS, RESOURCES, TEMPLATES, TOOLS
 
 _NOUNS = {"tool": TOOLS, "prompt": PROMPTS, "resource": RESOURCES, "template": TEMPLATES}
@@ -40,28 +40,31 @@ class ServerStatus(Struct, rename="camel", omit_defaults=True):
         return f"{line} ({', '.join(counts)}; {when})"
 
 
-def status_of(upstream: Upstream, scope: Scope | None = None) -> ServerStatus:
-    listing, health = upstream.listing, upstream.health
+def status_of(upstream: Upstream, key: InstanceKey | None = None) -> ServerStatus:
+    listing, health, latest = upstream.listing, upstream.health, upstream.latest
     failing = upstream.state == "failed" or (upstream.state == "ready" and health.failures_in_a_row)
     error = (
         health.last_error.error
         if health.last_error and failing
         else upstream.list_errors.get(TOOLS)
     )
+    detected = None
+    if latest and upstream.entry.url:
+        detected = "sse" if latest.link.channel.predates_stateless else "http"
     return ServerStatus(
         upstream.key,
         "unhealthy" if error and upstream.state == "ready" else upstream.state,
         None
-        if scope is None or upstream.entry.shared
-        else os.fsencode(scope.project).decode(errors="replace"),
-        upstream.revision,
-        {noun: len(listing.items(kind)) for noun, kind in _NOUNS.items()} if listing else None,
+        if key is None or upstream.entry.shared
+        else os.fsencode(key.project).decode(errors="replace"),
+        latest.revision.name if latest else None,
+        {noun: listing.items(kind).count for noun, kind in _NOUNS.items()} if listing else None,
         upstream.calls,
         error,
         health.history[-1].latency_ms if health.history else None,
         health.last_error,
         list(health.history),
-        _transport(upstream.entry, upstream.transport),
+        _transport(upstream.entry, detected),
     )
 
 
@@ -69,12 +72,12 @@ def _transport(entry: ServerEntry, detected: str | None = None) -> str | None:
     return "builtin" if entry.builtin else "stdio" if entry.command else entry.type or detected
 
 
-def statuses(hub: Hub) -> list[ServerStatus]:
+def statuses(config: Config, pool: Pool) -> list[ServerStatus]:
     """One for each instance that is not idle, and one for each server that has no such instance."""
     found = []
-    for key, entry in hub.config.servers.items():
-        instances = [(scope, u) for (scope, name), u in hub.pool.upstreams.items() if name == key]
-        active = [status_of(u, scope) for scope, u in instances if u.state != "idle"]
+    for key, entry in config.servers.items():
+        instances = [*pool.instances(key).items()]
+        active = [status_of(u, place) for place, u in instances if u.state != "idle"]
         dormant = [status_of(u) for _, u in instances[:1]]
         state = "disabled" if entry.disabled else "idle"
         found += active or dormant or [ServerStatus(key, state, transport=_transport(entry))]

@@ -1,22 +1,24 @@
-"""The servers as one principal sees them in one project, and the catalogue that they make."""
+"""The servers as one principal sees them in one project, and the endpoints that show them."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from mcpyard.config.model import Config, Settings
 from mcpyard.core.background import within
 from mcpyard.core.subscriptions import Broadcast
-from mcpyard.hub.bundles import Bundles, Selection
-from mcpyard.hub.catalogue import Catalogue, Note
-from mcpyard.hub.guards.pins import Pins
-from mcpyard.hub.guards.policy import Policy
-from mcpyard.hub.recipe import Scope
-from mcpyard.hub.upstream import Upstream
-from mcpyard.hub.uris import Links
-from mcpyard.hub.view import View
+from mcpyard.hub.catalogue.bundles import Bundles, Selection
+from mcpyard.hub.catalogue.merge import Catalogue, Links, Shared
+from mcpyard.hub.catalogue.pins import Pins
+from mcpyard.hub.catalogue.section import Note
+from mcpyard.hub.catalogue.view import View
+from mcpyard.hub.compat.handles import Handles
+from mcpyard.hub.compat.previews import Previews
+from mcpyard.hub.rules import Policy
+from mcpyard.hub.upstream.launch import WorkspaceKey
+from mcpyard.hub.upstream.supervisor import Upstream
 from mcpyard.wire.fields import Fields
-from mcpyard.wire.methods import LISTS, TOOLS, ListKind
+from mcpyard.wire.methods import TOOLS, ListKind
 
 FIRST_LIST_SECONDS = 4.0
 _REFRESH_SECONDS = 1.0
@@ -24,59 +26,77 @@ _REFRESH_SECONDS = 1.0
 
 class Workspace:
     def __init__(
-        self, scope: Scope, config: Config, pins: Pins, report: Callable[[Note], None]
+        self,
+        key: WorkspaceKey,
+        config: Config,
+        pins: Pins,
+        shared: Shared,
+        stamp: str,
+        report: Callable[[Iterable[Note]], None],
     ) -> None:
-        self.scope = scope
+        self.key = key
         self.config = config
-        self.pins = pins
-        self.upstreams: dict[str, Upstream] = {}
-        self.reach: Bundles = frozenset()  # It has only the servers that these bundles may use.
+        self.stamp = stamp
         self.report = report
-        self.calls = 0  # Those that are at a server, which may be one that others share.
-        self._windows: dict[Bundles, Window] = {}
+        self.upstreams: dict[str, Upstream] = {}
+        self.endpoints: dict[Bundles, BundleEndpoint] = {}
+        self.reach: Bundles = frozenset()  # It has only the servers that these bundles may use.
+        self.calls = 0  # Those in progress, whose server may be one that others share.
+        self.left_at: float | None = None  # When a client left, if none has come since.
+        self._pins = pins
+        self._shared = shared
         self._links = Links()
-        self._catalogue: Catalogue | None = None
+        self._catalogue = Catalogue(config, {}, self._links, pins, shared)
+        self._is_current = True  # An outdated catalogue is kept, so that the next shares its parts.
         self._deadlines: dict[str, float] = {}
 
     @property
     def catalogue(self) -> Catalogue:
-        if self._catalogue is None:
+        if not self._is_current:
             listings = {key: upstream.listing for key, upstream in self.upstreams.items()}
-            self._catalogue = Catalogue(self.config, listings, self._links, self.pins)
-            for note in self._catalogue.notes:
-                self.report(note)
+            catalogue = Catalogue(self.config, listings, self._links, self._pins, self._shared)
+            self._catalogue, self._is_current = catalogue, True
+            self.report(catalogue.unreported())
         return self._catalogue
 
     @property
-    def is_watched(self) -> bool:
-        return any(window.broadcast for window in self._windows.values())
+    def is_busy(self) -> bool:
+        return self.calls > 0 or any(endpoint.broadcast for endpoint in self.endpoints.values())
 
-    def window(self, bundles: Bundles) -> "Window":
-        if bundles not in self._windows:
-            self._windows[bundles] = Window(self, bundles)
-        return self._windows[bundles]
+    @property
+    def holds_state(self) -> bool:
+        """Whether dropping it would lose anything that a client could come back for."""
+        own = (upstream for upstream in self.upstreams.values() if not upstream.entry.shared)
+        return any(u.used and u.state in ("starting", "ready") for u in own) or any(
+            endpoint.previews or endpoint.handles for endpoint in self.endpoints.values()
+        )
+
+    def endpoint(self, bundles: Bundles) -> "BundleEndpoint":
+        if bundles not in self.endpoints:
+            self.endpoints[bundles] = BundleEndpoint(self, bundles)
+        return self.endpoints[bundles]
 
     def reconfigure(self, config: Config, upstreams: dict[str, Upstream]) -> None:
         before, self.config, self.upstreams = self.config.settings, config, upstreams
         self._deadlines.clear()
         for upstream in upstreams.values():
             if upstream.entry.pin:
-                self.pins.notice(upstream)
+                self._pins.notice(upstream)
         self.changed()
-        for bundles, window in list(self._windows.items()):
-            if _manner(before, bundles) != _manner(config.settings, bundles):
-                window.broadcast.publish(TOOLS.changed, {})
+        for bundles, endpoint in list(self.endpoints.items()):
+            if _presentation(before, bundles) != _presentation(config.settings, bundles):
+                endpoint.broadcast.publish(TOOLS.changed, {})
 
     def changed(self) -> None:
-        self._catalogue = None
-        for window in self._windows.values():
-            window.changed()
+        self._is_current = False
+        for endpoint in self.endpoints.values():
+            endpoint.changed()
 
     def relay(self, key: str, method: str, params: Fields) -> None:
         """Pass on what a server said outside any call."""
-        for window in self._windows.values():
-            if window.broadcast and key in window.view.heard:
-                window.broadcast.publish(method, params)
+        for endpoint in self.endpoints.values():
+            if endpoint.broadcast and key in endpoint.view.heard:
+                endpoint.broadcast.publish(method, params)
 
     async def settle(self, keys: list[str], kind: ListKind | None) -> None:
         """Wait, but not for long, for those of these servers whose listing is on its way.
@@ -101,8 +121,8 @@ class Workspace:
 
     async def reviewed(self) -> None:
         """Wait until it is known which definitions of pinned servers may be offered."""
-        if self.pins.is_reviewing and any(u.entry.pin for u in self.upstreams.values()):
-            await self.pins.settled()
+        if self._pins.is_reviewing and any(u.entry.pin for u in self.upstreams.values()):
+            await self._pins.settled()
 
     async def _wait_for(self, upstream: Upstream, seconds: float) -> None:
         try:
@@ -111,19 +131,25 @@ class Workspace:
             return
         self._deadlines.pop(upstream.key, None)
 
+    async def close(self) -> None:
+        await asyncio.gather(*(endpoint.handles.close() for endpoint in self.endpoints.values()))
+        self.endpoints.clear()  # They refer back to it, and would keep its catalogue alive.
 
-def _manner(settings: Settings, bundles: Bundles) -> object:
+
+def _presentation(settings: Settings, bundles: Bundles) -> object:
     """What makes the same tools be listed in another way."""
     entries = (settings.bundles.get(name) for name in sorted(bundles or ()))
     return settings.clients, [entry and (entry.search, entry.pinned) for entry in entries]
 
 
-class Window:
-    """One endpoint's hold on a workspace: its current view, and the clients that follow it."""
+class BundleEndpoint:
+    """A workspace as some bundles show it: the current view, and the clients that follow it."""
 
     def __init__(self, workspace: Workspace, bundles: Bundles) -> None:
         self.workspace = workspace
         self.broadcast = Broadcast()
+        self.previews = Previews(workspace.stamp)
+        self.handles = Handles(workspace.stamp)
         self._bundles = bundles
         self._view: View | None = None
         self._announced: View | None = None
@@ -133,11 +159,10 @@ class Window:
         if self._view is None:
             config = self.workspace.config
             selection = None if self._bundles is None else Selection(self._bundles, config)
-            policy = Policy(config, self.workspace.scope.principal)
+            policy = Policy(config, self.workspace.key.principal)
             self._view = View(self.workspace.catalogue, selection, policy)
             self._announced = self._announced or self._view
-            for note in self._view.notes(config.enabled):
-                self.workspace.report(note)
+            self.workspace.report(self._view.notes(config.enabled))
         return self._view
 
     def changed(self) -> None:
@@ -149,18 +174,19 @@ class Window:
     def _announce(self) -> None:
         before, now = self._announced, self.view
         self._announced = now
-        changed = (k.changed for k in LISTS.values() if before and before.pages[k] != now.pages[k])
-        for method in dict.fromkeys(changed):
-            self.broadcast.publish(method, {})
+        if before and self.broadcast:
+            kinds = (k for k, offers in now.offers.items() if offers.differs_from(before.offers[k]))
+            for method in dict.fromkeys(kind.changed for kind in kinds):
+                self.broadcast.publish(method, {})
 
     async def settle(self, kind: ListKind | None = None) -> None:
         await self.workspace.settle(self.view.servers, kind)
 
     async def locate(self, uri: str) -> list[tuple[Upstream, str]]:
         """The servers to ask for a resource, likeliest first, each with its spelling of the URI."""
-        places = self.view.routes.owners(uri)
+        places = self.view.catalogue.owners(uri)
         if not places:
             await self.settle()
-            places = self.view.routes.owners(uri) or self.view.routes.guesses(uri)
+            places = self.view.catalogue.owners(uri) or self.view.catalogue.guesses(uri)
         allowed = (place for place in places if self.view.in_bundle(*place))
         return [(self.workspace.upstreams[key], own_uri) for key, own_uri in allowed]

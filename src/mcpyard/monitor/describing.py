@@ -1,22 +1,14 @@
-"""Turning a transcript into what people read. All masking and parsing happens here, on demand."""
+"""Turning an exchange into what people read. All masking and parsing happens here, on demand."""
 
 from typing import Any, Literal
 
-from mcpyard.core.exchange import Verdict
+from mcpyard.core.exchange import FAULTS, LONGEST_NAME, Exchange, Frame, Verdict
 from mcpyard.core.masking import Masker
-from mcpyard.core.transcript import Frame, Transcript
 from mcpyard.core.wire_log import masked_message
 from mcpyard.era.transcripts import own_params
-from mcpyard.hub.fitting.helpers import GET_PROMPT, READ_RESOURCE
-from mcpyard.hub.searching import CALL
-from mcpyard.monitor.capture import LONGEST_TARGET
-from mcpyard.monitor.traffic import (
-    FAULTS,
-    TrafficDetail,
-    TrafficMessage,
-    TrafficSummary,
-    milliseconds,
-)
+from mcpyard.hub.compat.helpers import GET_PROMPT, READ_RESOURCE
+from mcpyard.hub.middleware.search import CALL
+from mcpyard.monitor.traffic import TrafficDetail, TrafficMessage, TrafficSummary, milliseconds
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import plain
 from mcpyard.wire.headers import NAME_FIELDS
@@ -34,50 +26,50 @@ class Describer:
             return None
         return self.masker.label(text.strip(), _LONGEST_WORDS)
 
-    def summary(self, transcript: Transcript) -> TrafficSummary:
-        first, running = message_in(transcript.frames[0]), transcript.exchange
+    def summary(self, exchange: Exchange) -> TrafficSummary:
+        first = message_in(exchange.frames[0])
         method, name = first and first.method, _name_in(first)
-        if first is None and is_cut(transcript.frames[0]):
-            method, name = transcript.method, transcript.target
-        verdict = verdict_of(transcript)
+        if first is None and is_cut(exchange.frames[0]):
+            method, name = exchange.method, exchange.target
+        verdict = verdict_of(exchange)
         return TrafficSummary(
-            id=transcript.number,
-            began=round(transcript.began, 3),
-            kind=_kind(first, transcript),
+            id=exchange.number,
+            began=round(exchange.began, 3),
+            kind=_kind(first, exchange),
             verdict=verdict,
-            principal=transcript.principal,
+            principal=exchange.principal,
             method=self._words(method),
             name=self._words(name),
-            server=transcript.server or (running.server if running else None),
-            client=self._words(transcript.client),
-            revision=self._words(transcript.revision),
-            bundle=transcript.bundle,
-            ms=None if transcript.seconds is None else milliseconds(transcript.seconds),
-            error=self._words(_complaint(transcript)) if verdict in FAULTS else None,
-            size=sum(frame[3] for frame in transcript.frames),
-            exchange_id=running.id if running else transcript.exchange_id,
+            server=exchange.server,
+            client=self._words(exchange.client),
+            revision=self._words(exchange.revision),
+            bundle=exchange.bundle,
+            ms=None if exchange.seconds is None else milliseconds(exchange.seconds),
+            error=self._words(_complaint(exchange)) if verdict in FAULTS else None,
+            size=sum(frame[3] for frame in exchange.frames),
+            exchange_id=exchange.id or None,
         )
 
-    def target(self, transcript: Transcript) -> str | None:
-        return self._words(target_of(transcript))
+    def target(self, exchange: Exchange) -> str | None:
+        return self._words(exchange.target)
 
-    def detail(self, transcript: Transcript) -> TrafficDetail:
-        summary, running = self.summary(transcript), transcript.exchange
-        first = message_in(transcript.frames[0])
-        target = target_of(transcript)
-        notes = *transcript.notes, *(running.notes if running else ())
-        changes = [*_plain_changes(transcript, _name_in(first), target), *notes]
+    def detail(self, exchange: Exchange) -> TrafficDetail:
+        summary = self.summary(exchange)
+        first = message_in(exchange.frames[0])
+        target = exchange.target
+        notes = dict.fromkeys(exchange.notes)
+        changes = [*_plain_changes(exchange, _name_in(first), target), *notes]
         is_request = first is not None and summary.kind == "request"
         return TrafficDetail(
             summary=summary,
-            messages=[self._message(frame) for frame in transcript.frames],
+            messages=[self._message(frame) for frame in exchange.frames],
             changes=[self.masker.text(change, 4 * _LONGEST_WORDS) for change in changes],
             params=self.masker.value(own_params(first)) if first and is_request else None,
             target=self._words(target),
-            server_revision=transcript.server_revision,
-            server_ms=milliseconds(transcript.server_seconds) or None,
-            dropped=transcript.dropped,
-            rebuilt=transcript.rebuilt,
+            server_revision=exchange.server_revision,
+            server_ms=milliseconds(exchange.server_seconds) or None,
+            dropped=exchange.dropped,
+            rebuilt=exchange.rebuilt,
         )
 
     def _message(self, frame: Frame) -> TrafficMessage:
@@ -101,26 +93,22 @@ def message_in(frame: Frame) -> Message | None:
     return None if isinstance(message, Malformed | list) else message
 
 
-def target_of(transcript: Transcript) -> str | None:
-    return transcript.target or (transcript.exchange.target if transcript.exchange else None)
-
-
-def verdict_of(transcript: Transcript) -> Verdict:
+def verdict_of(exchange: Exchange) -> Verdict:
     """The last round's, unless the client was told something else in the end."""
-    if transcript.is_running:
+    if exchange.is_running:
         return "running"
-    if transcript.ending == "cancelled":
+    if exchange.ending == "cancelled":
         return "cancelled"
-    if transcript.ending == "failed" and transcript.verdict not in ("failed", "refused"):
-        return "failed" if transcript.server else "refused"
-    return transcript.verdict or "ok"
+    if exchange.ending == "failed" and exchange.verdict not in ("failed", "refused"):
+        return "failed" if exchange.server else "refused"
+    return exchange.verdict or "ok"
 
 
 def _kind(
-    first: Message | None, transcript: Transcript
+    first: Message | None, exchange: Exchange
 ) -> Literal["request", "notification", "response", "unreadable"]:
     if first is None:
-        return "request" if transcript.method else "unreadable"
+        return "request" if exchange.method else "unreadable"
     if first.method is None:
         return "response"
     return "notification" if first.request_id is None else "request"
@@ -140,9 +128,9 @@ def _name_in(message: Message | None) -> Any:
     return _value(params.get(NAME_FIELDS.get(message.method or "", "uri")))
 
 
-def _complaint(transcript: Transcript) -> Any:
+def _complaint(exchange: Exchange) -> Any:
     """What the client was told about a failure."""
-    last = next((frame for frame in reversed(transcript.frames) if frame[1] == "toClient"), None)
+    last = next((frame for frame in reversed(exchange.frames) if frame[1] == "toClient"), None)
     response = last and message_in(last)
     if not response:
         return None
@@ -153,13 +141,13 @@ def _complaint(transcript: Transcript) -> Any:
     return next((b["text"] for b in blocks if isinstance(b, dict) and "text" in b), None)
 
 
-def _plain_changes(transcript: Transcript, name: Any, target: str | None) -> list[str]:
+def _plain_changes(exchange: Exchange, name: Any, target: str | None) -> list[str]:
     """Those that show from the two legs alone."""
     changes = []
-    if isinstance(name, str) and target and name[:LONGEST_TARGET] != target[:LONGEST_TARGET]:
+    if isinstance(name, str) and target and name[:LONGEST_NAME] != target[:LONGEST_NAME]:
         is_helper = name in (CALL, GET_PROMPT, READ_RESOURCE)
         changes.append(f"{name} {'led to' if is_helper else 'is called'} {target} at its server.")
-    if transcript.revision and transcript.server_revision not in (None, transcript.revision):
-        revisions = f"{transcript.revision} and the server's {transcript.server_revision}"
+    if exchange.revision and exchange.server_revision not in (None, exchange.revision):
+        revisions = f"{exchange.revision} and the server's {exchange.server_revision}"
         changes.append(f"Translated between the client's revision {revisions}.")
     return changes

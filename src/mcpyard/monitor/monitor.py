@@ -3,15 +3,19 @@
 import asyncio
 import logging
 import os
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
+from mcpyard.config.monitor import MonitorSettings
 from mcpyard.core.background import Background
+from mcpyard.core.call import Call, Handler, Outcome
+from mcpyard.core.exchange import FAULTS, Exchange, Tap
 from mcpyard.core.extras import installing
-from mcpyard.core.transcript import Tap
+from mcpyard.core.masking import Masker
 from mcpyard.core.wire_log import wire_log
-from mcpyard.hub.hub import Hub
 from mcpyard.monitor.capture import Capture
 from mcpyard.monitor.statistics import Statistics
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.methods import LISTEN
 
 if TYPE_CHECKING:
     from mcpyard.monitor.spans import Spans
@@ -23,63 +27,63 @@ _OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_END
 
 
 class Monitor:
-    def __init__(self, hub: Hub) -> None:
+    """An `Observer` of the pipeline."""
+
+    def __init__(self, masker: Masker) -> None:
         self.capture = Capture()
+        self.capture.echo = wire_log(masker.known)
         self.statistics = Statistics()
-        self._hub = hub
+        self._masker = masker
         self._spans: Spans | None = None
         self._collector: str | None = None
         self._closing = Background()
 
-    async def __aenter__(self) -> Self:
-        hub, capture = self._hub, self.capture
-        capture.echo = wire_log(hub.masker.known)
-        hub.recorder.on_begin.append(capture.exchange_began)
-        hub.recorder.on_end += capture.exchange_ended, self.statistics.count
-        hub.on_reconfigure.append(self._configure)
-        await self._configure()
-        return self
+    def began(self, call: Call, exchange: Exchange) -> None:
+        if self._spans:
+            self._spans.began(call, exchange)
 
-    async def __aexit__(self, *exc_info: object) -> None:
-        self.capture.resize(0)
-        self._stop_spans()
-        await self._closing.join()
+    def ended(self, call: Call, exchange: Exchange, outcome: Outcome | MCPError | None) -> None:
+        self.statistics.count(call.method, exchange)
+        if not (exchange.frames or exchange.verdict in FAULTS or call.method == LISTEN):
+            self.capture.count_skipped()
+        if self._spans:
+            self._spans.ended(call, exchange, outcome)
 
-    async def _configure(self) -> None:
-        hub, capture = self._hub, self.capture
-        settings = hub.config.settings.monitor
+    def tracing(self, inner: Handler) -> Handler:
+        """The stage that begins the server's span, and tells the server of it."""
+        return lambda call: inner(self._spans.forwarding(call) if self._spans else call)
+
+    def configure(self, settings: MonitorSettings) -> Tap | None:
+        """Returns where the hub's exchanges are to go."""
+        capture = self.capture
         capture.resize(settings.capture_megabytes * _MEGABYTE if settings.capture else 0)
-        echo_only = Tap(capture.echo) if capture.echo else None
-        hub.service.tap = capture if settings.capture else echo_only
         collector = settings.otlp_endpoint or _collector_in_environment()
         if collector != self._collector:
             self._collector = collector
             self._stop_spans()
             if collector:
                 self._start_spans(settings.otlp_endpoint)
+        return capture if settings.capture else Tap(capture.echo) if capture.echo else None
+
+    async def close(self) -> None:
+        self.capture.resize(0)
+        self._stop_spans()
+        await self._closing.join()
 
     def _start_spans(self, endpoint: str | None) -> None:
         """A hub that cannot report is still of use, so it goes on."""
         try:
             from mcpyard.monitor.spans import Spans
 
-            self._spans = Spans(endpoint, self._hub.masker)
+            self._spans = Spans(endpoint, self._masker)
         except ImportError:
             log.warning("No spans are sent, as that needs an extra. Run: %s", installing("otel"))
         except ValueError as error:
             log.warning("No spans are sent. See the OTEL_ variables: %s", error)
-        else:
-            self._hub.recorder.before_forwarding.append(self._spans.forwarding)
-            self._hub.recorder.on_end.append(self._spans.ended)
 
     def _stop_spans(self) -> None:
-        spans, self._spans, recorder = self._spans, None, self._hub.recorder
+        spans, self._spans = self._spans, None
         if spans:
-            # New lists, since a call may be part of the way through the old ones.
-            recorder.before_forwarding = [
-                check for check in recorder.before_forwarding if check != spans.forwarding
-            ]
-            recorder.on_end = [listener for listener in recorder.on_end if listener != spans.ended]
             self._closing.spawn(asyncio.to_thread(spans.close))
 
 

@@ -7,9 +7,9 @@ from time import perf_counter
 
 from msgspec.structs import replace
 
+from mcpyard.core.exchange import Exchange
 from mcpyard.core.faults import Conflict, NotFound
 from mcpyard.core.masking import Masker
-from mcpyard.core.transcript import Transcript
 from mcpyard.monitor.capture import GATHER_SECONDS, Capture, Follower
 from mcpyard.monitor.describing import Describer
 from mcpyard.monitor.traffic import (
@@ -23,7 +23,7 @@ from mcpyard.monitor.traffic import (
 _AT_ONCE = 100  # Summaries that are made before other work gets a turn.
 _SMALL_BYTES = 32 * 1024
 
-Found = list[tuple[Transcript, TrafficSummary]]
+Found = list[tuple[Exchange, TrafficSummary]]
 
 
 class Reader:
@@ -51,40 +51,40 @@ class Reader:
 
     async def ended(
         self, wanted: TrafficFilter, *, follow: bool
-    ) -> AsyncGenerator[Transcript | int, None]:
-        """Each transcript once it is whole. A number says that so many were missed."""
+    ) -> AsyncGenerator[Exchange | int, None]:
+        """Each exchange once it is whole. A number says that so many were missed."""
         self.require_capture()
         async with aclosing(self._follow(wanted)) as batches:
             async for found, missed in batches:
                 if missed:
                     yield missed
-                for transcript, summary in found:
+                for exchange, summary in found:
                     if summary.verdict != "running":
-                        yield transcript
+                        yield exchange
                 if not follow:
                     return
 
     async def details(self, wanted: TrafficFilter, *, follow: bool) -> AsyncIterator[TrafficDetail]:
         missed = 0
-        async with aclosing(self.ended(wanted, follow=follow)) as transcripts:
-            async for transcript in transcripts:
-                if isinstance(transcript, int):
-                    missed += transcript
+        async with aclosing(self.ended(wanted, follow=follow)) as exchanges:
+            async for exchange in exchanges:
+                if isinstance(exchange, int):
+                    missed += exchange
                 else:
-                    yield replace(await self._detail(transcript), missed=missed)
+                    yield replace(await self._detail(exchange), missed=missed)
                     missed = 0
 
     async def detail(self, number: str) -> TrafficDetail:
         is_number = number.isdecimal() and len(number) < 20
-        if transcript := self._capture.find(int(number) if is_number else 0):
-            return await self._detail(transcript)
+        if exchange := self._capture.find(int(number) if is_number else 0):
+            return await self._detail(exchange)
         raise NotFound("There is no such exchange. Only the latest are kept.")
 
-    async def _detail(self, transcript: Transcript) -> TrafficDetail:
-        if transcript.size <= _SMALL_BYTES:
+    async def _detail(self, exchange: Exchange) -> TrafficDetail:
+        if exchange.size <= _SMALL_BYTES:
             await asyncio.sleep(0)
-            return self._describer.detail(transcript)
-        still = replace(transcript, frames=list(transcript.frames))
+            return self._describer.detail(exchange)
+        still = replace(exchange, frames=list(exchange.frames))
         return await asyncio.to_thread(self._describer.detail, still)
 
     async def _follow(self, wanted: TrafficFilter) -> AsyncGenerator[tuple[Found, int], None]:
@@ -123,10 +123,10 @@ class Reader:
                 break
             if follower:
                 follower.forget(number)  # It is read as it is now, which makes that old news.
-            if transcript := self._capture.find(number):
-                summary = describer.summary(transcript)
-                if wanted.admits(summary, wanted.name and describer.target(transcript)):
-                    found.append((transcript, summary))
+            if exchange := self._capture.find(number):
+                summary = describer.summary(exchange)
+                if wanted.admits(summary, wanted.name and describer.target(exchange)):
+                    found.append((exchange, summary))
             else:
                 gone += 1
             if count % _AT_ONCE == 0:

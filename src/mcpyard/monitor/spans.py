@@ -6,6 +6,7 @@ Names follow the semantic conventions for MCP. No argument or result goes into a
 from time import time_ns
 from typing import Any
 
+from msgspec.structs import replace
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -15,10 +16,9 @@ from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from mcpyard.core.call import Call
-from mcpyard.core.exchange import Exchange
+from mcpyard.core.exchange import FAULTS, Exchange
 from mcpyard.core.masking import Masker
 from mcpyard.monitor.statistics import KNOWN_METHODS, OTHER
-from mcpyard.monitor.traffic import FAULTS
 from mcpyard.version import VERSION
 from mcpyard.wire import methods
 from mcpyard.wire.errors import MCPError
@@ -43,55 +43,62 @@ class Spans:
         self._tracer = self._provider.get_tracer("mcpyard", VERSION)
         self._propagator = TraceContextTextMapPropagator()
         self._masker = masker
-        self._open: dict[int, tuple[Span, Span]] = {}  # By the identity of their exchange.
+        # By the identity of their exchange: calls as the client made them, and their spans.
+        self._asked: dict[int, Call] = {}
+        self._open: dict[int, tuple[Span, Span]] = {}
 
     def close(self) -> None:
         """Blocks while the last spans are sent."""
         self._provider.shutdown()
 
-    async def forwarding(self, exchange: Exchange) -> None:
-        forwarded = exchange.forwarded
-        assert forwarded
+    def forwarding(self, call: Call) -> Call:
+        """The call, with the context of the span that it gets."""
+        exchange = call.exchange
+        assert exchange
         if earlier := self._open.get(id(exchange)):  # A resource is tried at another server.
             outer = earlier[0]
             earlier[1].end()
         else:
-            outer = self._start_outer(exchange)
-        inner = self._start(forwarded, SpanKind.CLIENT, set_span_in_context(outer), time_ns(), True)
+            outer = self._start_outer(self._asked.get(id(exchange), call), exchange)
+        inner = self._start(call, SpanKind.CLIENT, set_span_in_context(outer), time_ns(), True)
         inner.set_attribute("mcpyard.server", exchange.server or "")
         self._open[id(exchange)] = outer, inner
         carrier: dict[str, str] = {}
         self._propagator.inject(carrier, set_span_in_context(inner))
-        if carrier:
-            forwarded.meta = (forwarded.meta or {}) | carrier
+        return replace(call, meta=(call.meta or {}) | carrier) if carrier else call
 
-    def ended(self, exchange: Exchange) -> None:
-        if exchange.call.method == methods.LISTEN:
+    def began(self, call: Call, exchange: Exchange) -> None:
+        self._asked[id(exchange)] = call
+
+    def ended(self, call: Call, exchange: Exchange, outcome: object) -> None:
+        self._asked.pop(id(exchange), None)
+        if call.method == methods.LISTEN:
             return
-        outer, inner = self._open.pop(id(exchange), None) or (self._start_outer(exchange), None)
+        outer, inner = self._open.pop(id(exchange), None) or (
+            self._start_outer(call, exchange),
+            None,
+        )
         if outer.is_recording():
-            transcript = exchange.call.transcript
             attributes = {
                 "mcpyard.server": exchange.server,
                 "mcpyard.outcome": exchange.verdict,
                 "mcpyard.exchange.id": exchange.id,
-                "mcpyard.bundle": exchange.call.caller.identity.bundle,
-                "mcp.protocol.version": transcript.revision if transcript else None,
+                "mcpyard.bundle": exchange.bundle,
+                "mcp.protocol.version": exchange.revision,
             }
             outer.set_attributes(present(**attributes))
             if exchange.verdict in FAULTS:
                 for span in filter(None, (inner, outer)):
-                    self._mark_failed(span, exchange)
+                    self._mark_failed(span, outcome)
         if inner:
             inner.end()
         outer.end()
 
-    def _start_outer(self, exchange: Exchange) -> Span:
-        meta = exchange.call.meta or {}
-        carrier = {key: value for key, value in meta.items() if isinstance(value, str)}
+    def _start_outer(self, call: Call, exchange: Exchange) -> Span:
+        carrier = {key: value for key, value in (call.meta or {}).items() if isinstance(value, str)}
         parent = self._propagator.extract(carrier, Context())
-        began, resolved = int(exchange.began * 1e9), exchange.server is not None
-        return self._start(exchange.call, SpanKind.SERVER, parent, began, resolved)
+        began, resolved = int(exchange.round_began * 1e9), exchange.server is not None
+        return self._start(call, SpanKind.SERVER, parent, began, resolved)
 
     def _start(
         self, call: Call, kind: SpanKind, parent: Context, began: int, resolved: bool
@@ -108,8 +115,7 @@ class Spans:
             attributes["mcp.resource.uri"] = self._param(call, "uri")
         return self._tracer.start_span(title, parent, kind, attributes, start_time=began)
 
-    def _mark_failed(self, span: Span, exchange: Exchange) -> None:
-        error = exchange.outcome
+    def _mark_failed(self, span: Span, error: object) -> None:
         if isinstance(error, MCPError):
             code = str(error.code)
             span.set_attributes({"error.type": code, "rpc.response.status_code": code})

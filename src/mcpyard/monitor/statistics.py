@@ -4,13 +4,13 @@ import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator
-from time import time
+from time import perf_counter, time
 from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from mcpyard.core.exchange import Exchange
-from mcpyard.monitor.traffic import FAULTS, milliseconds
+from mcpyard.core.exchange import FAULTS, Exchange
+from mcpyard.monitor.traffic import milliseconds
 from mcpyard.wire import methods
 
 BOUNDS = (
@@ -119,9 +119,9 @@ class Statistics:
         self._known: set[Series] = set()
         self._slot = self._slot_ends = 0
 
-    def count(self, exchange: Exchange) -> None:
-        method = exchange.stands_for or exchange.call.method
-        seconds, verdict = exchange.seconds, exchange.verdict
+    def count(self, method: str, exchange: Exchange) -> None:
+        method = exchange.stands_for or method
+        seconds, verdict = perf_counter() - exchange.round_tick, exchange.verdict or "ok"
         if not self._slot <= (now := time()) < self._slot_ends:
             self._fold()
             step = self._histories[0].step

@@ -5,11 +5,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from mcpyard.core.exchange import Verdict
-from mcpyard.core.transcript import Way
+from mcpyard.core.exchange import FAULTS, Direction, Verdict
 
 MAX_KEPT = 10_000
-FAULTS = ("error", "failed", "refused")
 NOT_CAPTURING = 'The hub keeps no traffic, since "capture" is false under "monitor".'
 
 
@@ -37,7 +35,7 @@ class TrafficMessage(Struct, rename="camel", omit_defaults=True):
     """One JSON-RPC message. `text` is as it crossed the wire, unless it had a secret to mask."""
 
     ms: float  # Since the exchange began.
-    way: Way
+    way: Direction
     label: str  # Its method, or "result", "error", "unreadable" or "large".
     text: str
     size: int

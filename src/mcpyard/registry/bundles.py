@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from mcpyard.config.model import BundleEntry, Config
 from mcpyard.core.faults import Conflict, Invalid, NotFound
-from mcpyard.hub.patterns import Pattern
+from mcpyard.hub.catalogue.patterns import Pattern
 from mcpyard.registry.document import BUNDLE_KEY, Member, PublishedBundle
 from mcpyard.registry.entries import Entries, Entry
 from mcpyard.registry.history import History

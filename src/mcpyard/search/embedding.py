@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from mcpyard.config.home import Home
 from mcpyard.config.launch import Launch
 from mcpyard.config.model import ServerEntry
 from mcpyard.config.search import DEFAULT_MODEL, SearchSettings
@@ -41,10 +42,12 @@ def normalized(vectors: Vectors) -> Vectors:
     return np.asarray(vectors / np.maximum(lengths, 1e-12), np.float32)
 
 
-async def open_embedder(settings: SearchSettings, report: Callable[[Progress], None]) -> Embedder:
+async def open_embedder(
+    settings: SearchSettings, home: Home, report: Callable[[Progress], None]
+) -> Embedder:
     if fault := settings.contradiction():
         raise ConfigError(f'In "search", {fault}')
-    expand, model = _Variables(), settings.model or DEFAULT_MODEL
+    expand, model = _Variables(home), settings.model or DEFAULT_MODEL
     if settings.base_url:
         from mcpyard.search.endpoint import Endpoint
 
@@ -66,8 +69,8 @@ def _load(folder: Path) -> Embedder:
 class _Variables(Launch):
     """References mean here what they mean in a server's entry."""
 
-    def __init__(self) -> None:
-        super().__init__(None, "search", ServerEntry(), os.getcwd())
+    def __init__(self, home: Home) -> None:
+        super().__init__(None, "search", ServerEntry(), os.getcwd(), home)
         self.where = 'In "search"'
 
     def __call__(self, text: str, key: str) -> str:

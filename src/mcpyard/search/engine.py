@@ -58,6 +58,7 @@ class Engine:
         report: Callable[[Progress], None] | None = None,
     ) -> None:
         self._settings = settings
+        self._home = home
         self._folder = home.cache / "search"
         self._report = report or _ProgressLog()
         self._held: dict[int, _Held] = {}  # The most recently used last.
@@ -150,7 +151,7 @@ class Engine:
         try:
             if self._hybrid is None:
                 module = await asyncio.to_thread(import_module, "mcpyard.search.hybrid")
-                self._hybrid = module.Hybrid(self._settings, self._folder, self._report)
+                self._hybrid = module.Hybrid(self._settings, self._home, self._folder, self._report)
             assert self._hybrid
             while time.monotonic() >= self._retry_at:
                 held = list(self._held.values())

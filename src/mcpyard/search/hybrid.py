@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from mcpyard.config.home import Home
 from mcpyard.config.search import SearchSettings
 from mcpyard.search.documents import Document, digest
 from mcpyard.search.embedding import Embedder, Vectors, normalized, open_embedder
@@ -31,9 +32,10 @@ _LABEL_WEIGHT = 0.5  # In a long description's vector, the name alone would hard
 
 class Hybrid:
     def __init__(
-        self, settings: SearchSettings, folder: Path, report: Callable[[Progress], None]
+        self, settings: SearchSettings, home: Home, folder: Path, report: Callable[[Progress], None]
     ) -> None:
         self._settings = settings
+        self._home = home
         self._folder = folder
         self._report = report
         self._cache = VectorCache(folder / "vectors.db")
@@ -78,7 +80,7 @@ class Hybrid:
 
     async def cover(self, shelves: list[Shelf]) -> None:
         """Afterwards these are covered, and perhaps no others. One call at a time."""
-        embedder = self._embedder or await open_embedder(self._settings, self._report)
+        embedder = self._embedder or await open_embedder(self._settings, self._home, self._report)
         self._embedder = embedder
         wanted = {document.key: document for shelf in shelves for document in shelf.documents}
         if (

@@ -4,13 +4,14 @@ import inspect
 import logging
 from collections.abc import Iterable, Mapping
 
-from mcpyard.auth.bearer import Denied, bearer_token, insufficient, invalid_token
+from mcpyard.auth.admission import ProtectedApp
+from mcpyard.auth.bearer import insufficient
 from mcpyard.auth.named import digest_of
-from mcpyard.auth.resource import WELL_KNOWN, ProtectedResource
-from mcpyard.core.call import Identity
+from mcpyard.auth.resource import ProtectedResource
+from mcpyard.core.caller import Identity
 from mcpyard.server.threads import in_thread
 from mcpyard.server.users import Auth, Check, Issuer, User
-from mcpyard.transport.http.app import Authenticate, McpApp
+from mcpyard.transport.http.app import McpApp
 from mcpyard.transport.http.asgi import Refused, Request
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard
@@ -27,11 +28,9 @@ def guarded_app(
     guard = SiteGuard(allowed_hosts, "If it is yours, add it to the server's allowed hosts.")
     if auth is None:
         return McpApp(endpoint, guard, _from_application)
-    if isinstance(auth, Issuer):
-        return _OAuthApp(endpoint, guard, auth, origin)
-    return McpApp(
-        endpoint, guard, _asking(_looking_up(auth) if isinstance(auth, Mapping) else auth)
-    )
+    tokens = _Tokens(auth, origin)
+    guard.set_public_host(tokens.resource.host if tokens.resource else None)
+    return ProtectedApp(endpoint, guard, tokens)
 
 
 async def _from_application(request: Request) -> Identity:
@@ -56,12 +55,6 @@ def _identity(user: str | User) -> Identity:
     return Identity(user)
 
 
-def _token_of(request: Request) -> str:
-    if token := bearer_token(request):
-        return token
-    raise Denied(401, "This server needs a token, in the header `Authorization: Bearer TOKEN`.")
-
-
 def _looking_up(tokens: Mapping[str, str | User]) -> Check:
     """By hash, so that the time taken says nothing of the tokens."""
     users = {digest_of(token): user for token, user in tokens.items()}
@@ -72,62 +65,50 @@ def _looking_up(tokens: Mapping[str, str | User]) -> Check:
     return check
 
 
-def _asking(check: Check) -> Authenticate:
-    is_async = inspect.iscoroutinefunction(check)
+class _Tokens:
+    """A `TokenCheck` for each form that a server's `auth` may take."""
 
-    async def authenticate(request: Request) -> Identity:
-        token = _token_of(request)
-        try:
-            found = check(token) if is_async else await in_thread(lambda: check(token))
-            if user := (await found if inspect.isawaitable(found) else found):
-                return _identity(user)
-        except Exception as error:
-            # Not its traceback, nor its text as it stands: either may quote the token.
-            log.error("Checking a token failed: %s", repr(error).replace(token, "***"))
-            raise Refused(503, "The token could not be checked. See the server's log.") from None
-        raise invalid_token("That token is not good for this server.")
-
-    return authenticate
-
-
-class _OAuthApp(McpApp):
-    def __init__(
-        self, endpoint: Endpoint, guard: SiteGuard, issuer: Issuer, origin: str | None
-    ) -> None:
-        if not (issuer.resource or origin):
+    def __init__(self, auth: Auth, origin: str | None) -> None:
+        self.resource: ProtectedResource | None = None
+        self._issuer = auth if isinstance(auth, Issuer) else None
+        self._check: Check | None
+        if not isinstance(auth, Issuer):
+            self._check = _looking_up(auth) if isinstance(auth, Mapping) else auth
+            return
+        if not (auth.resource or origin):
             raise ValueError('To mount it, give its URL: Issuer(resource="https://HOST/PATH/mcp").')
-        super().__init__(endpoint, guard, self._admit)
-        url = issuer.resource or f"{origin}/mcp"
-        self._resource = ProtectedResource(url, issuer.url, issuer.scopes, issuer.audience)
-        self._scopes = issuer.scopes
-        self._identify = _asking(issuer.check) if issuer.check else self._verifying(issuer)
-        guard.set_public_host(self._resource.host)
+        url, self._check = auth.resource or f"{origin}/mcp", auth.check
+        self.resource = ProtectedResource(url, auth.url, auth.scopes, auth.audience)
+        if auth.check is None:
+            from mcpyard.auth.jwts import Jwts
 
-    def _verifying(self, issuer: Issuer) -> Authenticate:
-        from mcpyard.auth.jwts import Jwts
+            self._jwts = Jwts(auth.url, auth.jwks_url)
 
-        jwts = Jwts(issuer.url, issuer.jwks_url)
+    def advice(self, *, has_token: bool) -> str:
+        if has_token:
+            return "That token is not good for this server."
+        return "This server needs a token, in the header `Authorization: Bearer TOKEN`."
 
-        async def authenticate(request: Request) -> Identity:
-            jwt = await jwts.check(_token_of(request))
-            self._resource.check_audience(jwt.audiences, request.path)
-            jwt.lease.hold(request)
-            return Identity(jwt.principal, scopes=jwt.scopes)
-
-        return authenticate
-
-    async def _admit(self, request: Request) -> Identity:
-        identity = await self._identify(request)
-        if not identity.scopes.issuperset(self._scopes):
-            needed = " ".join(self._scopes)
+    async def check(self, token: str, request: Request) -> Identity | None:
+        if self._check:
+            identity = await _ask(self._check, token)
+        else:
+            assert self.resource
+            jwt = await self._jwts.admit(token, self.resource, request)
+            identity = Identity(jwt.principal, scopes=jwt.scopes)
+        if identity and self._issuer and not identity.scopes.issuperset(self._issuer.scopes):
+            needed = " ".join(self._issuer.scopes)
             raise insufficient(f"The token needs these scopes: {needed}.", needed)
         return identity
 
-    async def route(self, request: Request, path: str) -> None:
-        if WELL_KNOWN in request.scope["path"]:  # Either below the mount point, or part of it.
-            await self._resource.describe(request)
-        else:
-            await super().route(request, path)
 
-    async def refuse(self, request: Request, refusal: Refused) -> None:
-        await super().refuse(request, self._resource.challenge(refusal, request.path))
+async def _ask(check: Check, token: str) -> Identity | None:
+    try:
+        is_async = inspect.iscoroutinefunction(check)
+        found = check(token) if is_async else await in_thread(lambda: check(token))
+        user = await found if inspect.isawaitable(found) else found
+        return _identity(user) if user else None
+    except Exception as error:
+        # Not its traceback, nor its text as it stands: either may quote the token.
+        log.error("Checking a token failed: %s", repr(error).replace(token, "***"))
+        raise Refused(503, "The token could not be checked. See the server's log.") from None

@@ -1,32 +1,28 @@
-"""A server as an ASGI application, alone or mounted in another."""
+"""A server or a hub as an ASGI application, alone or mounted in another."""
 
 import asyncio
 import signal
 import threading
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from types import FrameType
 from typing import Any
 
-from mcpyard.era.inbound.service import Service
-from mcpyard.server.admission import guarded_app
 from mcpyard.server.lifespan import Lifespan
-from mcpyard.server.users import Auth
-from mcpyard.transport.http.asgi import Receive, Scope, Send
-from mcpyard.transport.http.endpoint import Endpoint
+from mcpyard.transport.http.asgi import App, Receive, Scope, Send
 from mcpyard.transport.pipes import DRAIN_SECONDS
 
 _STOP_ACCEPTING_SECONDS = 0.3  # Streams that ended any sooner would just be opened again.
 
 
-class ServerApp:
+class MountedApp:
     """A mounted application gets no lifespan events, so the first request starts the server."""
 
     def __init__(
-        self, service: Service, lifespan: Lifespan, allowed_hosts: Iterable[str], auth: Auth | None
+        self, app: App, drain: Callable[[float], Awaitable[None]], lifespan: Lifespan
     ) -> None:
-        self._endpoint = Endpoint(service)
-        self._app = guarded_app(self._endpoint, allowed_hosts, auth)
+        self._app = app
+        self._drain = drain
         self._lifespan = lifespan
         self._watcher: asyncio.Task[None] | None = None
 
@@ -51,7 +47,7 @@ class ServerApp:
         finally:
             if self._watcher:
                 self._watcher.cancel()
-            await self._endpoint.drain(0)
+            await self._drain(0)
             await self._lifespan.release()
 
     async def _live(self, receive: Receive, send: Send) -> None:
@@ -76,7 +72,7 @@ class ServerApp:
             while await stopping.wait():
                 stopping.clear()
                 await asyncio.sleep(_STOP_ACCEPTING_SECONDS)
-                await self._endpoint.drain(DRAIN_SECONDS)
+                await self._drain(DRAIN_SECONDS)
 
 
 @contextmanager

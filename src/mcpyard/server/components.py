@@ -7,7 +7,8 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Caller, Handler, Outcome, Result
+from mcpyard.core.call import Call, Handler, Outcome, Result
+from mcpyard.core.caller import Caller
 from mcpyard.core.paging import read_list
 from mcpyard.server.lifespan import Lifespan
 from mcpyard.server.prompts import PromptHandler, complete_from_schema

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, over
 import msgspec
 from msgspec import Raw, Struct
 
-from mcpyard.core.call import LOG_RANKS, Call, Caller, Question
+from mcpyard.core.call import LOG_RANKS, Call, Question
+from mcpyard.core.caller import Caller
 from mcpyard.core.questions import supports
 from mcpyard.server.codecs import dump
 from mcpyard.server.forms import Form

@@ -30,7 +30,7 @@ from mcpyard.wire.methods import PROMPTS, RESOURCES, TEMPLATES, TOOLS, ListKind
 from mcpyard.wire.types import Icon
 
 if TYPE_CHECKING:
-    from mcpyard.server.asgi import ServerApp
+    from mcpyard.server.asgi import MountedApp
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -232,11 +232,15 @@ class Server:
         http = OnHttp(host, port or 0, _listed(allowed_hosts), self._auth, tls_cert, tls_key)
         run(self.name, self._serving, None if port is None else http)
 
-    def asgi(self, *, allowed_hosts: Iterable[str] = ()) -> "ServerApp":
+    def asgi(self, *, allowed_hosts: Iterable[str] = ()) -> "MountedApp":
         """An application with `/mcp` and `/sse`. Name the hosts that it is reached by, or `"*"`."""
-        from mcpyard.server.asgi import ServerApp
+        from mcpyard.server.admission import guarded_app
+        from mcpyard.server.asgi import MountedApp
+        from mcpyard.transport.http.endpoint import Endpoint
 
-        return ServerApp(self._service(), self._lifespan, _listed(allowed_hosts), self._auth)
+        endpoint = Endpoint(self._service())
+        app = guarded_app(endpoint, _listed(allowed_hosts), self._auth)
+        return MountedApp(app, endpoint.drain, self._lifespan)
 
     async def __call__(self, call: Call) -> Outcome:
         try:

@@ -4,7 +4,7 @@ import inspect
 import logging
 from collections.abc import Callable
 
-from mcpyard.core.call import Caller
+from mcpyard.core.caller import Caller
 
 log = logging.getLogger("mcpyard")
 

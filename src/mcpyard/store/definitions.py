@@ -156,9 +156,9 @@ def _prune(connection: sa.Connection, past: list[Any], room: int) -> None:
             room -= 1
 
 
-def trusted(connection: sa.Connection, servers: list[str]) -> set[str]:
-    query = sa.select(_column.id).where(_column.server.in_(servers), _column.status != "withheld")
-    return set(connection.scalars(query))
+def accepted(connection: sa.Connection, server: str) -> frozenset[str]:
+    query = sa.select(_column.id).where(_column.server == server, _column.status != "withheld")
+    return frozenset(connection.scalars(query))
 
 
 def changes(connection: sa.Connection, limit: int, *, only_withheld: bool) -> list[Change]:

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from mcpyard.core.call import OWNER, Identity
+from mcpyard.core.caller import OWNER, Identity
 from mcpyard.core.faults import Conflict, NotFound
 from mcpyard.store.changes import announce
 from mcpyard.store.clock import begin_writing

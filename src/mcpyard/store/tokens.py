@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from mcpyard.auth.named import Grant, digest_of, new_token
 from mcpyard.config.model import BundleName
-from mcpyard.core.call import OWNER, Identity
+from mcpyard.core.caller import OWNER, Identity
 from mcpyard.core.faults import Conflict, Invalid, NotFound
 from mcpyard.store.approvals import withdraw_all
 from mcpyard.store.changes import announce

@@ -43,6 +43,7 @@ class Target(Struct, frozen=True):
     start_timeout: float = START_TIMEOUT
     masker: Masker = field(default_factory=Masker)  # For the server's words, in logs and errors.
     authorizer: Authorizer | None = None  # For an address.
+    on_stderr: Callable[[str], None] | None = None  # For a command. Each line comes masked.
 
 
 async def dial(target: Target, introduction: Introduction, cache: Path | None) -> Connection:
@@ -107,11 +108,8 @@ async def _try_transports(
 def _channels(target: Target) -> dict[str, Callable[[], Channel]]:
     place, name = target.place, target.name
     if isinstance(place, Command):
-        return {
-            "stdio": partial(
-                ProcessChannel, name, place.argv, place.env, place.cwd, target.masker.text
-            )
-        }
+        output = target.masker.text, target.on_stderr
+        return {"stdio": partial(ProcessChannel, name, place.argv, place.env, place.cwd, *output)}
     if not isinstance(place, Address):
         return {"memory": partial(MemoryChannel, place)}
     # aiohttp takes longer to import than all the rest, so only a URL pays for it.

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from mcpyard.core.background import Background, within
-from mcpyard.core.call import OWNER
+from mcpyard.core.caller import OWNER
 from mcpyard.era.inbound.duplex import Duplex
 from mcpyard.era.inbound.service import Service
 from mcpyard.transport.pipes import DRAIN_SECONDS, MAX_UNREAD_BYTES, LineWriter

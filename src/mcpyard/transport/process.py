@@ -17,7 +17,7 @@ from mcpyard.transport.environment import child_environment, locate
 from mcpyard.transport.lineage import Lineage
 from mcpyard.transport.pacing import PacedReader
 from mcpyard.transport.pipes import LineWriter
-from mcpyard.transport.stderr import StderrReader
+from mcpyard.transport.stderr import OnLine, StderrReader
 from mcpyard.wire.errors import ConnectionFailed
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, Malformed, RequestId, decode
 from mcpyard.wire.lines import LineSplitter
@@ -35,6 +35,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         env: Mapping[str, str],
         cwd: str | None,
         redact: Callable[[str], str],
+        on_stderr: OnLine | None = None,
     ) -> None:
         self._name = name
         self._argv = argv
@@ -43,7 +44,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         self.redact = redact
         self._lines = LineSplitter()
         self._warnings = Warnings(name, redact)
-        self._stderr = StderrReader(name, redact)
+        self._stderr = StderrReader(name, redact, on_stderr)
         self._process: asyncio.SubprocessTransport | None = None
         self._exited = asyncio.Event()
         self._drained = asyncio.Event()

@@ -11,6 +11,8 @@ from mcpyard.transport.pacing import TURN_SECONDS
 
 log = logging.getLogger("mcpyard.stderr")
 
+OnLine = Callable[[str], None]
+
 _LAST_LINES = 10
 _BACKLOG_BYTES = 1024 * 1024
 _FINAL_LINES = 1000  # Of a backlog, when the process has ended.
@@ -22,7 +24,8 @@ _GULP_SECONDS = 0.01
 class StderrReader:
     """A process must not have to wait for its log. So in a flood, the oldest lines are left out."""
 
-    def __init__(self, name: str, redact: Callable[[str], str]) -> None:
+    def __init__(self, name: str, redact: Callable[[str], str], on_line: OnLine | None) -> None:
+        self._on_line = on_line
         self.pipe: asyncio.ReadTransport | None = None
         self._paused = False
         self._name = name
@@ -74,9 +77,9 @@ class StderrReader:
 
     def _take_turn(self) -> float:
         """Returns how long it took."""
-        began, is_logged = time.monotonic(), log.isEnabledFor(logging.INFO)
+        began, is_wanted = time.monotonic(), self._on_line or log.isEnabledFor(logging.INFO)
         if self._left_out:
-            log.info("%s: %s", self._name, f"[{self._left_out} lines of a flood are left out]")
+            self._tell(f"[{self._left_out} lines of a flood are left out]")
             self._left_out = 0
         while self._backlog and time.monotonic() - began < TURN_SECONDS:
             end = self._backlog.index(b"\n")
@@ -84,9 +87,14 @@ class StderrReader:
             del self._backlog[: end + 1]
             if line.strip():
                 self._last.append(line)
-                if is_logged:
-                    log.info("%s: %s", self._name, excerpt(line, self._redact))
+                if is_wanted:
+                    self._tell(excerpt(line, self._redact))
         return time.monotonic() - began
+
+    def _tell(self, text: str) -> None:
+        log.info("%s: %s", self._name, text)
+        if self._on_line:
+            self._on_line(text)
 
     async def finish(self) -> None:
         """The process has ended."""

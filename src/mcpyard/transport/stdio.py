@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache
 
 from mcpyard.core.background import within
-from mcpyard.core.call import OWNER, Identity
+from mcpyard.core.caller import OWNER, Identity
 from mcpyard.era.inbound.duplex import Duplex
 from mcpyard.era.inbound.service import Service
 from mcpyard.transport.pipes import DRAIN_SECONDS, MAX_UNREAD_BYTES, LineWriter

@@ -2,26 +2,25 @@
 
 import asyncio
 
+from mcpyard.app.runtime import Runtime
 from mcpyard.config.model import Config
-from mcpyard.core.call import Identity
-from mcpyard.hub.bundles import Selection
-from mcpyard.hub.guards.policy import Policy
-from mcpyard.hub.patterns import Spellings
-from mcpyard.hub.status import statuses
+from mcpyard.core.caller import Identity
+from mcpyard.hub.catalogue.bundles import Selection
+from mcpyard.hub.catalogue.patterns import Spellings
+from mcpyard.hub.rules import Policy
 from mcpyard.monitor.statistics import OTHER, Tallies
 from mcpyard.transport.http.asgi import Refused, Request
-from mcpyard.web.station import Station
 
 
-async def serve_metrics(station: Station, request: Request, identity: Identity) -> None:
+async def serve_metrics(hub: Runtime, request: Request, identity: Identity) -> None:
     from mcpyard.monitor.metrics import Metrics
 
     if request.scope["method"] not in ("GET", "HEAD"):
         raise Refused(405, "Metrics are read with GET.", headers=[(b"allow", b"GET, HEAD")])
-    tallies = station.monitor.statistics.totals()
+    tallies = hub.monitor.statistics.totals()
     if not identity.admin:
-        tallies = _seen_by(identity, station.hub.config, tallies)
-    metrics = Metrics(tallies, statuses(station.hub) if identity.granted is None else None)
+        tallies = _seen_by(identity, hub.config, tallies)
+    metrics = Metrics(tallies, hub.dispatcher.statuses() if identity.granted is None else None)
     body, kind = await asyncio.to_thread(metrics.render, request.headers.get("accept", ""))
     headers = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
     await request.send({"type": "http.response.start", "status": 200, "headers": headers})

@@ -4,8 +4,7 @@ import asyncio
 from functools import cache
 from pathlib import Path
 
-from mcpyard.core.call import OWNER, Identity
-from mcpyard.hub.stderr import StderrTails
+from mcpyard.core.caller import OWNER, Identity
 from mcpyard.transport.http.asgi import Refused, Request
 from mcpyard.web.signing_in import CODE_SECONDS, SESSION_PREFIX, SESSION_SECONDS, Passes
 from mcpyard.wire.fields import encode
@@ -37,7 +36,6 @@ _FOR_A_LINK = "`mcpyard inspect` gives a new link."
 
 class Page:
     def __init__(self) -> None:
-        self.stderr = StderrTails()
         self.target: str | None = None  # What `mcpyard inspect` started this hub for.
         self._codes = Passes(CODE_SECONDS)
         self._sessions = Passes(SESSION_SECONDS, SESSION_PREFIX)

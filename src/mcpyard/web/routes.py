@@ -17,11 +17,11 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route as StarletteRoute
 
+from mcpyard.app.runtime import Runtime
 from mcpyard.audit.admin import Change
 from mcpyard.core.faults import Conflict, Invalid, NotFound, SourceFailed, converted, parsed
 from mcpyard.store.database import StoreError
 from mcpyard.version import VERSION
-from mcpyard.web.station import Station
 from mcpyard.wire.errors import MCPError
 
 MAX_BODY_BYTES = 1024 * 1024
@@ -74,27 +74,27 @@ class Route:
         if self.streams:
             self.hints["return"] = typing.get_args(self.hints["return"])[0]
 
-    async def respond(self, station: Station, request: Request) -> Response:
+    async def respond(self, hub: Runtime, request: Request) -> Response:
         arguments, unfit = dict(request.path_params), None
         try:
             await self._read(request, arguments)
         except MCPError as error:
             unfit = error
         try:
-            async with self._audited(station, request, arguments):
+            async with self._audited(hub, request, arguments):
                 if unfit:
                     raise unfit
                 if inspect.isawaitable(answer := self.function(**arguments)):
                     answer = await answer
                 if self.streams:
-                    lines = _lines(answer, station.stopping)
+                    lines = _lines(answer, hub.stopping)
                     return StreamingResponse(lines, 200, _HEADERS, _JSON_LINES)
                 return _json(answer)
         except MCPError as error:
             status = next(
                 (code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400
             )
-            return _json(_problem(station.hub.masker.clean(error)), status)
+            return _json(_problem(hub.masker.clean(error)), status)
 
     async def _read(self, request: Request, arguments: dict[str, Any]) -> None:
         if "\0" in request.scope["path"]:  # PostgreSQL could not even look for it.
@@ -110,7 +110,7 @@ class Route:
             arguments["body"] = converted(parsed(await _body(request)), self.hints["body"])
 
     def _audited(
-        self, station: Station, request: Request, arguments: dict[str, Any]
+        self, hub: Runtime, request: Request, arguments: dict[str, Any]
     ) -> AbstractAsyncContextManager[None]:
         """A body that does not fit its type is left out: nothing tells where its secrets are."""
         if not self.is_change:
@@ -124,7 +124,7 @@ class Route:
             {"address": request.scope["address"]},
         )
         change = Change(request.scope["identity"].principal, "api", name, given, details)
-        return station.audit.changing(change)
+        return hub.audit.changing(change)
 
 
 def _problem(error: MCPError) -> Problem:
@@ -164,7 +164,7 @@ def _json(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, _HEADERS, "application/json")
 
 
-def application(routes: list[Route], station: Station) -> Starlette:
+def application(routes: list[Route], hub: Runtime) -> Starlette:
     description = describe(routes)
 
     async def openapi(request: Request) -> Response:
@@ -177,7 +177,7 @@ def application(routes: list[Route], station: Station) -> Starlette:
         response.headers.update(error.headers or {})
         return response
 
-    served = [StarletteRoute(r.path, partial(r.respond, station), methods=[r.verb]) for r in routes]
+    served = [StarletteRoute(r.path, partial(r.respond, hub), methods=[r.verb]) for r in routes]
     app = Starlette(
         routes=[*served, StarletteRoute("/api/openapi.json", openapi)],
         exception_handlers={HTTPException: refuse},

@@ -2,44 +2,70 @@
 
 import asyncio
 import os
+import socket
 from collections.abc import Callable
-from contextlib import aclosing, nullcontext, suppress
-from functools import partial
+from contextlib import nullcontext, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec import Struct
 from msgspec.structs import replace
 
+from mcpyard.app.runtime import Runtime
 from mcpyard.config.running import RunningHub, announced
-from mcpyard.core.call import OWNER
-from mcpyard.hub.hub import Hub
-from mcpyard.hub.status import statuses
+from mcpyard.core.caller import OWNER
+from mcpyard.era.inbound.service import Service
+from mcpyard.server.asgi import MountedApp
+from mcpyard.server.lifespan import Lifespan
 from mcpyard.store.database import StoreError
 from mcpyard.transport.http.endpoint import Endpoint
+from mcpyard.transport.http.guard import SiteGuard
 from mcpyard.transport.local import LocalDoor
 from mcpyard.transport.stdio import serve_stdio
 from mcpyard.version import VERSION
-from mcpyard.web.access import admit_newcomer
-from mcpyard.web.app import HubApp, Site
-from mcpyard.web.station import Station
+from mcpyard.web.app import HubApp
+from mcpyard.web.page import Page
 
 if TYPE_CHECKING:
+    from mcpyard.transport.http.tls import Certificate
     from mcpyard.web.replicas.peers import Peers
 
+Greet = Callable[[str, Page, bool], None]
+"""Gets the origin, the inspector, and whether the user's commands will find this hub."""
 
-async def run_on_stdio(station: Station, bundle: str | None) -> None:
-    station.agents.takes_queue = False
-    async with station.running(open_own=True):
+
+class Site(Struct):
+    listening: socket.socket
+    guard: SiteGuard
+    is_open: bool = False  # MCP needs no token.
+    log_file: Path | None = None  # Set for the background hub, which has no project of its own.
+    certificate: "Certificate | None" = None
+    advertised: str | None = None  # Where other replicas reach it, if not where it listens.
+    inspected: str | None = None  # What `inspect` made it for. The user's commands do not find it.
+
+
+def mounted(hub: Runtime, lifespan: Lifespan, allowed_hosts: list[str]) -> MountedApp:
+    async def drain(seconds: float) -> None:
+        hub.stopping.set()
+        await endpoint.drain(seconds)
+
+    guard = SiteGuard(allowed_hosts, "If it is yours, add it to the hub's allowed hosts.")
+    endpoint = Endpoint(*_endpoint_settings(hub))
+    return MountedApp(HubApp(hub, endpoint, guard, None), drain, lifespan)
+
+
+async def run_on_stdio(hub: Runtime, bundle: str | None) -> None:
+    async with hub.running():
         if bundle is not None:
-            station.hub.bundle(bundle)
-        await serve_stdio(station.hub.service, replace(OWNER, bundle=bundle))
+            hub.dispatcher.bundle(bundle)
+        hub.begin_serving(lists_own=True, takes_queue=False)
+        await serve_stdio(hub.service, replace(OWNER, bundle=bundle))
 
 
-async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool], None]) -> None:
-    """`greet` gets the origin, and whether this is the hub that the user's commands will find."""
+async def run_on_http(hub: Runtime, site: Site, greet: Greet) -> None:
     from mcpyard.transport.http.listener import HttpServer, bind, origin_of
 
-    hub, source = station.hub, station.source
-    station.agents.takes_queue = not site.is_private
+    source, is_private = hub.source, site.inspected is not None
     origin = origin_of(site.listening, site.certificate)
     # This machine's commands may neither reach the certificate's name nor trust its signer.
     plain = bind("127.0.0.1", 0) if site.certificate else None
@@ -54,11 +80,11 @@ async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool],
             "config": hub.config.path and str(hub.config.path),
             "configError": source.fault and source.fault.message,
             "database": hub.database.name,
-            "databaseError": app.probe.fault and await app.probe.check(),
-            "auditError": station.audit.fault,
+            "databaseError": hub.probe.fault and await hub.probe.check(),
+            "auditError": hub.audit.fault,
             "log": site.log_file and str(site.log_file),
             "joined": door.joined,
-            "servers": statuses(hub),
+            "servers": hub.dispatcher.statuses(),
         }
 
     async def refresh() -> None:
@@ -69,42 +95,45 @@ async def run_on_http(station: Station, site: Site, greet: Callable[[str, bool],
         server.stop()
 
     async def link() -> str:
-        return station.page.link(local_origin)
+        return app.page.link(local_origin)
 
     async def drain(seconds: float) -> None:
-        station.stopping.set()
+        hub.stopping.set()
         await asyncio.gather(endpoint.drain(seconds), door.drain(seconds))
 
-    app = HubApp(endpoint, site, station, origin, peers)
+    app = HubApp(hub, endpoint, site.guard, origin, is_open=site.is_open, peers=peers)
+    app.page.target = site.inspected
     server: HttpServer = HttpServer(app, drain, site.certificate)
     door: LocalDoor = LocalDoor(
         hub.service, {"status": status, "refresh": refresh, "stop": stop, "link": link}
     )
     record = RunningHub(local_origin, os.getpid(), await door.open(), door.secret)
-    announcing = nullcontext(False) if site.is_private else announced(station.home, record)
+    announcing = nullcontext(False) if is_private else announced(hub.home, record)
     async with announcing as is_the_one:
         if site.log_file and not is_the_one:
             return
         async with (
-            station.running(open_own=site.log_file is None),
-            aclosing(app),
+            hub.running(),
             peers.joined(site.advertised or _own_url(site)) if peers else nullcontext(),
         ):
-            await server.serve_on(site.listening, lambda: greet(origin, is_the_one), plain)
+            hub.begin_serving(lists_own=site.log_file is None, takes_queue=not is_private)
+            await server.serve_on(
+                site.listening, lambda: greet(origin, app.page, is_the_one), plain
+            )
 
 
-def _endpoint(hub: Hub) -> tuple[Endpoint, "Peers | None"]:
-    def timeout() -> float:
-        return hub.config.settings.session_timeout
+def _endpoint_settings(hub: Runtime) -> tuple[Service, Callable[[], float], Callable[[], None]]:
+    return hub.service, lambda: hub.config.settings.session_timeout, hub.access.admit_newcomer
 
-    admit = partial(admit_newcomer, hub)
+
+def _endpoint(hub: Runtime) -> tuple[Endpoint, "Peers | None"]:
     if not hub.database.is_shared:
-        return Endpoint(hub.service, timeout, admit), None
+        return Endpoint(*_endpoint_settings(hub)), None
     from mcpyard.web.replicas.peers import Peers
     from mcpyard.web.replicas.relay import RelayingEndpoint
 
-    peers = Peers(hub)
-    return RelayingEndpoint(hub.service, timeout, admit, peers), peers
+    peers = Peers(hub.dispatcher)
+    return RelayingEndpoint(*_endpoint_settings(hub), peers), peers
 
 
 def _own_url(site: Site) -> str:

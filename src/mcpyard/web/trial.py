@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Outcome, Question
+from mcpyard.core.call import Call, Handler, Outcome, Question
 from mcpyard.core.exchange import Exchange
 from mcpyard.core.questions import refusal
 from mcpyard.core.tasks import carry_through
 from mcpyard.era.inbound.service import as_error
 from mcpyard.era.questions import asking_for_urls
-from mcpyard.hub.hub import Hub
 from mcpyard.wire.fields import Fields
 
 _MAX_UNREAD = 1000
@@ -59,7 +59,7 @@ Happening = Notified | Asked | Withdrawn | Succeeded | Failed
 
 
 class Trial:
-    def __init__(self, hub: Hub, call: Call, questions: OpenQuestions) -> None:
+    def __init__(self, hub: Handler, call: Call, questions: OpenQuestions) -> None:
         self._hub = hub
         self._call = call
         self._questions = questions
@@ -97,15 +97,10 @@ class Trial:
         return self._exchange.id if self._exchange else None
 
     async def _send(self, call: Call) -> Outcome:
-        def recognize(exchange: Exchange) -> None:
-            if exchange.call is call and call.method == self._call.method:
-                self._exchange = exchange
-
-        self._hub.recorder.on_begin.append(recognize)
-        try:
-            return await self._hub(call)
-        finally:
-            self._hub.recorder.on_begin.remove(recognize)
+        exchange = Exchange.of(call.caller.identity)
+        if call.method == self._call.method:
+            self._exchange = exchange
+        return await self._hub(replace(call, exchange=exchange))
 
     def _tell(self, happening: Happening) -> None:
         self._unread.append(happening)

@@ -17,10 +17,11 @@ from a2a.utils import errors
 from starlette.requests import Request as StarletteRequest
 
 from mcpyard.agent.a2a.parts import DEPTH, all_text, text_of
-from mcpyard.agent.hosting.dispatcher import Dispatcher
+from mcpyard.agent.hosting.dispatcher import Runner
 from mcpyard.agent.hosting.offering import Submission
 from mcpyard.client.results import tool_result
-from mcpyard.core.call import Caller, Identity, result_of
+from mcpyard.core.call import Call, result_of
+from mcpyard.core.caller import Caller, Identity
 from mcpyard.store.runs import MAX_KEPT, MAX_UNFINISHED, RunQuery
 from mcpyard.store.transcripts import UNFINISHED, Run
 from mcpyard.transport.http.asgi import Refused, Request
@@ -45,7 +46,7 @@ _STATES = {
 }
 
 
-async def serve(dispatcher: Dispatcher, request: Request, identity: Identity) -> None:
+async def serve(dispatcher: Runner, request: Request, identity: Identity) -> None:
     name, _, rest = request.path.removeprefix("/a2a/").partition("/")
     tool = await _tool_for(dispatcher, identity, name)
     if tool is None or rest not in ("", _CARD):  # Another's agent looks like none at all.
@@ -67,12 +68,12 @@ async def serve(dispatcher: Dispatcher, request: Request, identity: Identity) ->
     await response(request.scope, receive, request.send)
 
 
-async def _tool_for(dispatcher: Dispatcher, identity: Identity, name: str) -> str | None:
+async def _tool_for(dispatcher: Runner, identity: Identity, name: str) -> str | None:
     """A caller may use an agent if the hub would show them its tool."""
-    window = await dispatcher.window(identity)
-    await window.settle(TOOLS)
+    endpoint = await dispatcher.hub.endpoint(Caller(identity))
+    await endpoint.settle(TOOLS)
     config = dispatcher.hub.config
-    for public, offer in window.view.offers[TOOLS].items():
+    for public, offer in endpoint.view.offers[TOOLS].items():
         entry = config.servers.get(offer.key)
         if offer.name == name and entry and entry.builtin == "agents":
             return public if name in config.settings.agents else None
@@ -130,8 +131,9 @@ def _history_length(params: Any) -> int | None:
 class _Tasks(RequestHandler):
     """One caller's tasks with one agent."""
 
-    def __init__(self, dispatcher: Dispatcher, identity: Identity, name: str, tool: str) -> None:
+    def __init__(self, dispatcher: Runner, identity: Identity, name: str, tool: str) -> None:
         self._hub = dispatcher.hub
+        self._service = dispatcher.service
         self._runs = dispatcher.runs
         self._identity = identity
         self._tool = tool
@@ -158,19 +160,19 @@ class _Tasks(RequestHandler):
             raise errors.InvalidParamsError(f"A contextId has up to {_LONGEST_CONTEXT} characters.")
         depth = params.metadata.fields[DEPTH].number_value
         fields = {"name": self._tool, "arguments": {"prompt": all_text(message.parts)}}
-        call = Submission(CALL_TOOL, fields, Caller(self._identity, info=_INFO), context=context)
-        call.depth = int(min(depth, 100)) if depth > 0 else 0
+        submission = Submission(context, int(min(depth, 100)) if depth > 0 else 0)
+        call = Call(CALL_TOOL, fields, Caller(self._identity, info=_INFO), origin=submission)
         try:
-            reason = tool_result(await result_of(self._hub, call)).text
+            reason = tool_result(await result_of(self._service.handler, call)).text
         except MCPError as error:
             reason = error.message
-        if call.run is None:
+        if submission.run is None:
             raise errors.InvalidRequestError(reason)
         await self._hub.changes.catch_up()
-        return _task(call.run, context)
+        return _task(submission.run, context)
 
     def _follow(self, task: Task) -> AsyncGenerator[Run, None]:
-        return self._runs.follow(task.id, lambda: self._hub.service.draining)
+        return self._runs.follow(task.id, lambda: self._service.draining)
 
     async def _events(self, task: Task) -> AsyncGenerator[Event, None]:
         yield task

@@ -2,19 +2,21 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mcpyard.agent.extra import load
-from mcpyard.agent.hosting.dispatcher import Dispatcher
+from mcpyard.agent.hosting.dispatcher import Runner
 from mcpyard.agent.hosting.offering import Offering
 from mcpyard.agent.models.endpoint import Endpoint
 from mcpyard.config.agents import AgentEntry
-from mcpyard.config.home import Home
+from mcpyard.config.model import usable_agent
 from mcpyard.core.background import Background, backoff, within
-from mcpyard.core.call import Identity
-from mcpyard.hub.hub import Hub
-from mcpyard.hub.joining import usable_agent
+from mcpyard.core.caller import Identity
+from mcpyard.era.inbound.service import Service
+from mcpyard.hub.dispatcher import Dispatcher
+from mcpyard.hub.finding import ToolSearch
 from mcpyard.store.runs import RUNS
 from mcpyard.transport.http.asgi import Refused, Request
 from mcpyard.wire.errors import MCPError
@@ -30,12 +32,13 @@ _FIRST_CHECK_SECONDS = 3.0  # For which the list of tools waits, to have the car
 
 
 class Crew:
-    def __init__(self, hub: Hub, home: Home) -> None:
-        self.dispatcher = Dispatcher(hub)
+    def __init__(
+        self, hub: Dispatcher, service: Service, search_engine: Callable[[], ToolSearch]
+    ) -> None:
+        self.dispatcher = Runner(hub, service, search_engine)
         self.offering = Offering(self.dispatcher, self._descriptions)
         self._faults: dict[str, str | None] = {}  # From each outside agent's latest check.
         self._hub = hub
-        self._home = home
         self._cards: dict[str, str] = {}  # Their own descriptions.
         self._queue: Queue | None = None
         self._news = asyncio.Event()
@@ -97,7 +100,7 @@ class Crew:
         if waiting and self._queue is None:
             module = await load("mcpyard.agent.hosting.queue")
             self._queue = module.Queue(
-                self.dispatcher, self._home.state / "runners", self._news.set
+                self.dispatcher, self._hub.home.state / "runners", self._news.set
             )
         if self._queue:
             await self._queue.tend(waiting)

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -23,13 +23,13 @@ from mcpyard.agent.toolbox import Toolbox
 from mcpyard.agent.tree import Node, Tree
 from mcpyard.config.agents import AgentEntry
 from mcpyard.config.launch import Launch
-from mcpyard.config.model import ServerEntry
+from mcpyard.config.model import ServerEntry, usable_agent
 from mcpyard.core.background import Background, backoff
-from mcpyard.core.call import Call, Caller, Identity, Question
-from mcpyard.hub.hub import Hub
-from mcpyard.hub.joining import usable_agent
-from mcpyard.hub.recipe import Scope
-from mcpyard.hub.workspace import Window
+from mcpyard.core.call import Question
+from mcpyard.core.caller import Caller, Identity
+from mcpyard.era.inbound.service import Service
+from mcpyard.hub.dispatcher import Dispatcher
+from mcpyard.hub.finding import ToolSearch
 from mcpyard.store.database import StoreError
 from mcpyard.store.runs import LEASE_SECONDS, RUNS, Job, RunQuery, Runs, queue_of
 from mcpyard.store.transcripts import UNFINISHED, Run, Step, close_below
@@ -55,9 +55,13 @@ class Conversation(Struct):
     history: list[SamplingMessage] = []
 
 
-class Dispatcher:
-    def __init__(self, hub: Hub) -> None:
+class Runner:
+    def __init__(
+        self, hub: Dispatcher, service: Service, search_engine: Callable[[], ToolSearch]
+    ) -> None:
         self.hub = hub
+        self.service = service  # Its handler is the hub's pipeline.
+        self._search_engine = search_engine
         self.runs = Runs(hub.database)
         self.queue = queue_of(hub.config.path)
         self.runner = os.urandom(8).hex()
@@ -70,29 +74,24 @@ class Dispatcher:
         hub.changes.on(RUNS, self._abandon_lost)
 
     def expand(self, text: str, where: str, key: str) -> str:
-        path = self.hub.config.path
-        launch = Launch(path, where, ServerEntry(), self.hub.own_scope.project, self.hub.masker)
+        hub = self.hub
+        path = hub.config.path
+        launch = Launch(path, where, ServerEntry(), hub.own_key.project, hub.home, hub.masker)
         launch.where = f"{path}: {where}"
         return launch.expand(text, key)
-
-    async def window(self, identity: Identity) -> Window:
-        """What the hub shows that caller."""
-        project = (identity.local and identity.project) or self.hub.own_scope.project
-        workspace = await self.hub.open(Scope(identity.principal, project), identity.granted)
-        return workspace.window(identity.granted)
 
     async def converse(self, entry: AgentEntry, identity: Identity, tree: Tree) -> Conversation:
         """The agent acts as its caller, but within its own bundle and never as an administrator."""
         if entry.bundle:
             granted = frozenset([entry.bundle])
             identity = replace(identity, bundle=entry.bundle, granted=granted, admin=False)
-            window = await self.window(identity)
+            endpoint = await self.hub.endpoint(Caller(identity))
             # A client is told of late servers' tools. A model would have answered without them.
-            upstreams = [window.workspace.upstreams.get(key) for key in window.view.servers]
+            upstreams = [endpoint.workspace.upstreams.get(key) for key in endpoint.view.servers]
             await asyncio.gather(*(u.settled() for u in upstreams if u and u.unsettled))
         caller = Caller(identity, capabilities(entry, tree), INFO)
-        hub = self.hub if entry.bundle else None
-        return Conversation(Toolbox(hub, caller, entry, self.hub.search_engine, is_hub=bool(hub)))
+        hub = self.service.handler if entry.bundle else None
+        return Conversation(Toolbox(hub, caller, entry, self._search_engine, is_hub=bool(hub)))
 
     async def outside(self, name: str, entry: AgentEntry) -> "Outside":
         module = await load("mcpyard.agent.a2a.outside")
@@ -218,7 +217,7 @@ class Dispatcher:
                 history.append(SamplingMessage("assistant", Text(earlier.answer or "")))
         return history
 
-    async def sample(self, name: str, call: Call, question: Question) -> Fields:
+    async def sample(self, name: str, question: Question) -> Fields:
         """For a client that cannot. The administrator has named the model, so hints do not."""
         entry = self.hub.config.settings.models.get(name)
         if entry is None or not entry.model:

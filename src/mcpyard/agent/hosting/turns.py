@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from mcpyard.hub.gate import Gate
+from mcpyard.hub.upstream.gate import Gate
 from mcpyard.wire.errors import MCPError
 
 

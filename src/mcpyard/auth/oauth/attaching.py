@@ -11,7 +11,7 @@ from yarl import URL
 from mcpyard.auth.oauth.keeper import Advice, Keeper
 from mcpyard.auth.oauth.options import OAuth
 from mcpyard.config.oauth import OAuthSettings
-from mcpyard.core.call import OWNER
+from mcpyard.core.caller import OWNER
 from mcpyard.transport.dialing import Address, Target
 from mcpyard.transport.http.fence import shown
 

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 
-from mcpyard.core.call import Identity
+from mcpyard.core.caller import Identity
 from mcpyard.era.inbound import stateless
 from mcpyard.era.inbound.service import CUT_SHORT, DRAIN_POLL_SECONDS, Outlet, Service
 from mcpyard.era.inbound.session import Session

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from msgspec import Raw, Struct
 
-from mcpyard.core.call import LOG_RANKS, Handler, Identity
-from mcpyard.core.transcript import Tap, Transcript
+from mcpyard.core.call import LOG_RANKS, Handler
+from mcpyard.core.caller import Identity
+from mcpyard.core.exchange import Exchange, Tap
 from mcpyard.core.wire_log import wire_log
 from mcpyard.era.inbound.unanswered import UnansweredCalls
 from mcpyard.era.vocabulary import PROGRESS_TOKEN
@@ -31,7 +33,12 @@ _MAX_UNREAD_CHANGES = 1024
 
 class Service:
     def __init__(
-        self, handler: Handler, info: dict[str, Any], *, wants_roots: bool = False
+        self,
+        handler: Handler,
+        info: dict[str, Any],
+        *,
+        wants_roots: bool = False,
+        on_leave: Callable[[Identity], None] = lambda identity: None,
     ) -> None:
         """With `wants_roots`, a local client with a session is asked for `Caller.roots`."""
         self.draining = False
@@ -40,6 +47,7 @@ class Service:
         self.handler = handler
         self.info = info
         self.wants_roots = wants_roots
+        self.on_leave = on_leave  # A session or a stream has ended.
         self.result_meta = Raw(encode({SERVER_INFO: info}))
         echo = wire_log()
         self.tap = Tap(echo) if echo else None
@@ -73,19 +81,19 @@ class Outlet(Protocol):
 
 class TappedOutlet(Struct):
     outlet: Outlet
-    transcript: Transcript
+    exchange: Exchange
 
     @property
     def congested(self) -> bool:
         return self.outlet.congested
 
     def send(self, data: bytes) -> None:
-        self.transcript.add("toClient", data)
+        self.exchange.add("toClient", data)
         self.outlet.send(data)
 
 
-def transcript_of(outlet: Outlet) -> Transcript | None:
-    return outlet.transcript if type(outlet) is TappedOutlet else None
+def exchange_of(outlet: Outlet) -> Exchange | None:
+    return outlet.exchange if type(outlet) is TappedOutlet else None
 
 
 class Notifier(Struct):

@@ -10,11 +10,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Caller, Identity, Question, Result, result_of
+from mcpyard.core.call import Call, Question, Result, result_of
+from mcpyard.core.caller import Caller, Identity
+from mcpyard.core.exchange import Direction, Exchange, client_label
 from mcpyard.core.questions import refusal, supports
 from mcpyard.core.subscriptions import ALL_CHANGES, MAX_WATCHED, Interests, Subscription
 from mcpyard.core.tasks import carry_through
-from mcpyard.core.transcript import Transcript, Way, client_label
 from mcpyard.era import vocabulary as words
 from mcpyard.era.downgrade import downgrade_result
 from mcpyard.era.inbound.service import (
@@ -24,8 +25,8 @@ from mcpyard.era.inbound.service import (
     TappedOutlet,
     as_error,
     checked_level,
+    exchange_of,
     is_given_up,
-    transcript_of,
 )
 from mcpyard.era.questions import pushed_params, upgrade_answer, usable_capabilities
 from mcpyard.era.revisions import NEWEST, NEWEST_WITH_SESSIONS, WITH_SESSIONS, Revision
@@ -84,8 +85,8 @@ class Session:
     async def respond(self, request_id: RequestId, request: Message, outlet: Outlet) -> bytes:
         method = request.method or ""
         params: Fields = request.params or {}
-        if transcript := self._transcribe(request.data):
-            outlet = TappedOutlet(outlet, transcript)
+        if exchange := self._transcribe(request.data):
+            outlet = TappedOutlet(outlet, exchange)
         try:
             if method in words.SESSION_ONLY_METHODS or self.revision is None:
                 result = await self._manage(method, params, outlet)
@@ -95,20 +96,20 @@ class Session:
             response, failed = jsonrpc.encode_result(request_id, result), False
         except (Exception, asyncio.CancelledError) as failure:
             if is_given_up(failure):
-                if transcript:
-                    transcript.cancel()
+                if exchange:
+                    exchange.cancel()
                 raise
             error = as_error(failure, method)
             if isinstance(error, ResourceNotFound):
                 error = MCPError(error.message, words.OLD_RESOURCE_NOT_FOUND, error.data)
             response, failed = jsonrpc.encode_error(request_id, error), True
-        if transcript:
-            transcript.end(response, failed=failed)
+        if exchange:
+            exchange.end(response, failed=failed)
         return response
 
-    def _transcribe(self, data: bytes, way: Way = "fromClient") -> Transcript | None:
+    def _transcribe(self, data: bytes, way: Direction = "fromClient") -> Exchange | None:
         tap = self.service.tap
-        if tap is None or tap.is_resting:
+        if tap is None or tap.is_paused:
             return None
         revision = self.revision.name if self.revision else None
         return tap.begin(self.caller.identity, self._client, revision, data, way)
@@ -118,8 +119,8 @@ class Session:
     ) -> bytes:
         """The response to a message that is not served."""
         response = jsonrpc.encode_error(request_id, error)
-        if transcript := self._transcribe(message.data):
-            transcript.end(response, failed=True)
+        if exchange := self._transcribe(message.data):
+            exchange.end(response, failed=True)
         return response
 
     def accept(self, message: Message | Malformed) -> None:
@@ -130,8 +131,8 @@ class Session:
         if message.method is None:
             self._answered(message, jsonrpc.outcome_of(message))
             return
-        if transcript := self._transcribe(message.data):
-            transcript.end()
+        if exchange := self._transcribe(message.data):
+            exchange.end()
         if message.method == methods.CANCELLED:
             if task := self.running.pop(jsonrpc.id_in(message.params, "requestId"), None):
                 task.cancel()
@@ -149,12 +150,13 @@ class Session:
         self.stop_listening()
         while self.running:
             self.running.popitem()[1].cancel()
+        self.service.on_leave(self.caller.identity)
 
     async def _manage(self, method: str, params: Fields, outlet: Outlet) -> Result:
         if method == words.PING:
             return {}
         if method == words.INITIALIZE:
-            return await self._initialize(params, transcript_of(outlet))
+            return await self._initialize(params, exchange_of(outlet))
         if self.revision is None:
             raise MCPError(
                 f"Send `initialize` first, or put `{words.PROTOCOL_VERSION}` ({NEWEST.name}) and "
@@ -174,7 +176,7 @@ class Session:
             raise errors.unknown_method(method)
         return {}
 
-    async def _initialize(self, params: Fields, transcript: Transcript | None) -> Result:
+    async def _initialize(self, params: Fields, exchange: Exchange | None) -> Result:
         revision = WITH_SESSIONS.get(required(params, "protocolVersion", str), NEWEST_WITH_SESSIONS)
         capabilities = usable_capabilities(revision, field(params, "capabilities", dict, {}))
         # Tasks are followed on this client's behalf, whatever it declares.
@@ -184,9 +186,9 @@ class Session:
             extensions.pop(methods.TASKS_EXTENSION, None)
         self.caller = Caller(self.caller.identity, capabilities, field(params, "clientInfo", dict))
         self._client = client_label(self.caller.info)
-        if transcript:
-            transcript.client, transcript.revision = self._client, revision.name
-        discover = Call(methods.DISCOVER, {}, self.caller, transcript=transcript)
+        if exchange:
+            exchange.client, exchange.revision = self._client, revision.name
+        discover = Call(methods.DISCOVER, {}, self.caller, exchange=exchange)
         found = await result_of(self.service.handler, discover)
         offered = field(found, "capabilities", dict, {}).copy()
         extensions = field(offered, "extensions", dict, {})
@@ -222,7 +224,7 @@ class Session:
             params = {key: value for key, value in params.items() if key not in words.CONTINUATIONS}
         emit = Notifier(outlet, token, self._log_level).emit
         call = Call(method, params, self.caller, meta or None, emit, self._log_level)
-        call.transcript = transcript_of(outlet)
+        call.exchange = exchange_of(outlet)
         return await carry_through(self.service.handler, call, partial(self._ask, outlet))
 
     async def _ask(self, outlet: Outlet, question: Question) -> Fields:
@@ -248,19 +250,19 @@ class Session:
 
     def _answered(self, message: Message | Malformed, answer: Fields | MCPError) -> None:
         if message.request_id not in self._asked:
-            if transcript := self._transcribe(message.data):
-                transcript.end()
+            if exchange := self._transcribe(message.data):
+                exchange.end()
             return
         reply, outlet = self._asked[message.request_id]
-        if transcript := transcript_of(outlet):
-            transcript.add("fromClient", message.data)
+        if exchange := exchange_of(outlet):
+            exchange.add("fromClient", message.data)
         if not reply.done():
             reply.set_result(answer)
 
     def _announce(self, data: bytes) -> None:
         """Send what belongs to no request."""
-        if transcript := self._transcribe(data, "toClient"):
-            transcript.end()
+        if exchange := self._transcribe(data, "toClient"):
+            exchange.end()
         self._standing.send(data)
 
     async def _subscribe(self, uri: str) -> None:

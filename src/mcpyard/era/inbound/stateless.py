@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
-from mcpyard.core.call import Call, Caller, Emit, Identity, InputRequired, Outcome, Result
+from mcpyard.core.call import Call, Emit, InputRequired, Outcome, Result
+from mcpyard.core.caller import Caller, Identity
+from mcpyard.core.exchange import client_label
 from mcpyard.core.questions import refusal
-from mcpyard.core.transcript import client_label
 from mcpyard.era import vocabulary as words
 from mcpyard.era.inbound.service import (
     Notifier,
@@ -15,8 +16,8 @@ from mcpyard.era.inbound.service import (
     TappedOutlet,
     as_error,
     checked_level,
+    exchange_of,
     is_given_up,
-    transcript_of,
 )
 from mcpyard.era.questions import asking_for_urls
 from mcpyard.era.revisions import REVISIONS, STATELESS, WITH_SESSIONS
@@ -68,10 +69,10 @@ async def respond(
     headers: Mapping[str, str] | None = None,
 ) -> tuple[bytes, int]:
     """The response, and the status that it takes on HTTP."""
-    transcript = call = None
-    if service.tap and not service.tap.is_resting:
-        transcript = service.tap.begin(identity, None, None, request.data)
-        outlet = TappedOutlet(outlet, transcript)
+    exchange = call = None
+    if service.tap and not service.tap.is_paused:
+        exchange = service.tap.begin(identity, None, None, request.data)
+        outlet = TappedOutlet(outlet, exchange)
     try:
         call = _read_call(request_id, request, identity, outlet, headers)
         if call.state is not None:
@@ -85,18 +86,18 @@ async def respond(
                 service.unanswered.add(outcome)
     except (Exception, asyncio.CancelledError) as failure:
         if is_given_up(failure):
-            if transcript:
-                transcript.cancel()
+            if exchange:
+                exchange.cancel()
             raise
         error = as_error(failure, request.method)
         if error.code in _FORBIDDEN_CODES:
             error = MCPError(f"{error.message} (code {error.code})", data=error.data)
         response = encode_error(request_id, error)
-        if transcript:
-            transcript.end(response, failed=True)
+        if exchange:
+            exchange.end(response, failed=True)
         return response, _STATUSES.get(error.code, 200 if call else 400)
-    if transcript:
-        transcript.end(response)
+    if exchange:
+        exchange.end(response)
     return response, 200
 
 
@@ -120,8 +121,8 @@ def _read_call(
     info = meta.pop(words.CLIENT_INFO, None)
     if not isinstance(version, str):
         raise _lacks(words.PROTOCOL_VERSION, "a string")
-    if transcript := transcript_of(outlet):
-        transcript.client, transcript.revision = client_label(info), version[:_LONGEST_VERSION]
+    if exchange := exchange_of(outlet):
+        exchange.client, exchange.revision = client_label(info), version[:_LONGEST_VERSION]
     if headers is not None and headers.get(words.VERSION_HEADER) != version:
         raise mismatch(f"MCP-Protocol-Version must be {version!r}, as in `_meta`")
     if version not in STATELESS:
@@ -144,7 +145,7 @@ def _read_call(
         emit = _without_session_notices(Notifier(outlet, token, level))
     caller = Caller(identity, capabilities, info if isinstance(info, dict) else None)
     call = Call(method, params, caller, meta or None, emit, level, param_headers=param_headers)
-    call.transcript = transcript
+    call.exchange = exchange
     if "inputResponses" in params or "requestState" in params:
         answers: dict[str, Any] | None = field(params, "inputResponses", dict[str, RawFields])
         call.answers, call.state = answers, field(params, "requestState", str)

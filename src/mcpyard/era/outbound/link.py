@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from mcpyard.core.call import Call, Result
+from mcpyard.core.exchange import Direction
 from mcpyard.core.parking import LiveCall
-from mcpyard.core.transcript import Way
 from mcpyard.core.warnings import Warnings
 from mcpyard.core.wire_log import wire_log
 from mcpyard.era.outbound.abandoned import AbandonedCalls
@@ -39,9 +39,9 @@ class OpenRequest(LiveCall):
         timeout = self.timeout
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
 
-    def transcribe(self, way: Way, data: bytes) -> None:
-        if transcript := self.call.transcript:
-            transcript.add(way, data)
+    def transcribe(self, way: Direction, data: bytes) -> None:
+        if exchange := self.call.exchange:
+            exchange.add(way, data)
 
 
 class Link:
@@ -108,9 +108,9 @@ class Link:
         if request.deadline < self._alarm_time:
             self._set_alarm(request.deadline)
         self.sending(data)
-        if transcript := call.transcript:
-            transcript.server_revision = self.revision
-            transcript.add("toServer", data)
+        if exchange := call.exchange:
+            exchange.server_revision = self.revision
+            exchange.add("toServer", data)
         self.channel.send(data, request_id, headers)
         return request
 

@@ -9,7 +9,8 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-from mcpyard.core.call import Call, Caller, Result
+from mcpyard.core.call import Call, Result
+from mcpyard.core.caller import Caller
 from mcpyard.era.outbound.channel import Channel, HttpRefusal
 from mcpyard.era.outbound.connection import Connection, Introduction
 from mcpyard.era.outbound.link import Link

@@ -8,7 +8,8 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from mcpyard.core.background import Background
-from mcpyard.core.call import LOG_RANKS, Call, Caller, Outcome, Question, Result
+from mcpyard.core.call import LOG_RANKS, Call, Outcome, Question, Result
+from mcpyard.core.caller import Caller
 from mcpyard.core.paging import read_list
 from mcpyard.core.subscriptions import ALL_CHANGES, Broadcast, Interests
 from mcpyard.era import vocabulary as words

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mcpyard.core.call import OWNER
+from mcpyard.core.caller import OWNER
+from mcpyard.core.exchange import Exchange, Frame
 from mcpyard.core.faults import NotFound
 from mcpyard.core.masking import Masker
-from mcpyard.core.transcript import Frame, Transcript
 from mcpyard.era.transcripts import (
     Conversation,
     TracedStep,
@@ -18,8 +18,8 @@ from mcpyard.era.transcripts import (
     is_replayable,
     own_params,
 )
-from mcpyard.hub.hub import Hub
-from mcpyard.hub.searching import CALL, FIND, search_list
+from mcpyard.hub.dispatcher import Dispatcher
+from mcpyard.hub.middleware.search import CALL, FIND, search_list
 from mcpyard.monitor.describing import is_cut, message_in
 from mcpyard.monitor.reading import Reader
 from mcpyard.monitor.replay.trace_file import (
@@ -39,49 +39,49 @@ _MAX_UNFINISHED = 256
 
 
 async def trace_lines(
-    hub: Hub, reader: Reader, wanted: TrafficFilter, *, follow: bool
+    hub: Dispatcher, reader: Reader, wanted: TrafficFilter, *, follow: bool
 ) -> AsyncIterator[TraceLine]:
     """With a `server` in the filter they tell of its leg, and otherwise of the clients'."""
     reader.require_capture()
     offered = await _offered(hub, wanted.server, wanted.bundle)
     yield await asyncio.to_thread(_without_secrets, offered, hub.masker)
     joiner = _Joiner(wanted)
-    async with aclosing(reader.ended(wanted, follow=follow)) as transcripts:
-        async for transcript in transcripts:
-            if isinstance(transcript, int):
-                yield Untraced(f"{transcript} exchanges came too fast to be saved.")
-            elif line := await asyncio.to_thread(joiner.take, transcript, hub.masker):
+    async with aclosing(reader.ended(wanted, follow=follow)) as exchanges:
+        async for exchange in exchanges:
+            if isinstance(exchange, int):
+                yield Untraced(f"{exchange} exchanges came too fast to be saved.")
+            elif line := await asyncio.to_thread(joiner.take, exchange, hub.masker):
                 yield line
 
 
-async def _offered(hub: Hub, key: str | None, bundle: str | None) -> TracedServer:
+async def _offered(hub: Dispatcher, key: str | None, bundle: str | None) -> TracedServer:
     """As the owner's latest project has it, since the shared hub has no project of its own."""
     if key is not None and key not in hub.config.enabled:
         known = ", ".join(hub.config.enabled)
         raise NotFound(f"The hub has no server {key!r}. Its servers are: {known}.")
     if bundle is not None:
         hub.bundle(bundle)
-    scopes = [scope for scope in hub.workspaces if scope.principal == OWNER.principal]
-    workspace = await hub.open(scopes[-1] if scopes else hub.own_scope)
+    owned = [each for each in hub.workspaces if each.principal == OWNER.principal]
+    workspace = await hub.open(owned[-1] if owned else hub.own_key)
     if key is None:
-        window = workspace.window(None if bundle is None else frozenset([bundle]))
-        await window.settle()
-        lists = {kind.key: plain(page) for kind, page in window.view.pages.items()}
-        if window.view.selection and window.view.selection.searches:
+        endpoint = workspace.endpoint(None if bundle is None else frozenset([bundle]))
+        await endpoint.settle()
+        lists = {kind.key: plain(offers.page) for kind, offers in endpoint.view.offers.items()}
+        if endpoint.view.selection and endpoint.view.selection.searches:
             tools = {tool["name"]: tool for tool in lists[TOOLS.key]}
-            lists[TOOLS.key] = search_list(window.view, tools)
-        discovery = plain(window.view.discovery)
+            lists[TOOLS.key] = search_list(endpoint.view, tools)
+        discovery = plain(endpoint.view.discovery)
         return TracedServer(FORMAT_VERSION, None, bundle, lists=lists, **discovery)
     upstream = workspace.upstreams[key]
     if upstream.listing is None:
         await upstream.ready()
     if (listing := upstream.listing) is None:
         raise MCPError(f"{key} has not said what it offers. See `mcpyard status`.")
-    lists = {kind.key: plain(listing.items(kind)) for kind in LISTS.values()}
+    lists = {kind.key: plain(listing.items(kind).decoded()) for kind in LISTS.values()}
     return TracedServer(
         FORMAT_VERSION,
         key,
-        revision=upstream.revision,
+        revision=upstream.latest.revision.name if upstream.latest else None,
         capabilities=listing.capabilities,
         instructions=listing.instructions,
         lists={
@@ -114,18 +114,18 @@ class _Joiner:
         self._ways = ("toServer", "fromServer") if of_server else ("fromClient", "toClient")
         self._unfinished: dict[bytes, Conversation] = {}
 
-    def take(self, transcript: Transcript, masker: Masker) -> TracedCall | Untraced | None:
-        frames, label = list(transcript.frames), f"Exchange {transcript.number}"
+    def take(self, exchange: Exchange, masker: Masker) -> TracedCall | Untraced | None:
+        frames, label = list(exchange.frames), f"Exchange {exchange.number}"
         if any(is_cut(frame) for frame in frames if frame is frames[0] or frame[1] in self._ways):
             return Untraced(f'{label} was too large to keep. Raise "captureMegabytes".')
         request = message_in(frames[0])
         if not (request and request.method and request.request_id is not None):
             return None
-        if not is_replayable(request.method) or transcript.ending == "cancelled":
+        if not is_replayable(request.method) or exchange.ending == "cancelled":
             return None
         try:
             params = plain(own_params(request)) | {"_meta": None}
-            call = transcript.principal, request.method, params
+            call = exchange.principal, request.method, params
             conversation = Conversation()
             if is_later_round(request):
                 key = encode_sorted([call, field(request.params or {}, "requestState", str)])
@@ -133,7 +133,7 @@ class _Joiner:
                     return Untraced(f"{label} continues a call whose start is not in the trace.")
                 conversation = self._unfinished.pop(key)
             self._read(conversation, frames)
-            if transcript.verdict == "asked" and transcript.ending == "answered":
+            if exchange.verdict == "asked" and exchange.ending == "answered":
                 if len(self._unfinished) >= _MAX_UNFINISHED:
                     del self._unfinished[next(iter(self._unfinished))]
                 self._unfinished[encode_sorted([call, _state_given(frames)])] = conversation
@@ -144,11 +144,11 @@ class _Joiner:
             return None  # It never reached the server.
         if conversation.result is None and conversation.error is None:
             return Untraced(f"{label} has no result: it failed on its way, or became a task.")
-        if self._of_whole_hub and _is_bundles_own(transcript, conversation):
+        if self._of_whole_hub and _is_bundles_own(exchange, conversation):
             return Untraced(
-                f"{label} holds only in its bundle. Save it with --bundle {transcript.bundle}."
+                f"{label} holds only in its bundle. Save it with --bundle {exchange.bundle}."
             )
-        revision = transcript.server_revision if self._of_server else transcript.revision
+        revision = exchange.server_revision if self._of_server else exchange.revision
         return _traced(conversation, revision, masker)
 
     def _read(self, conversation: Conversation, frames: list[Frame]) -> None:
@@ -160,11 +160,11 @@ class _Joiner:
                     conversation.from_callee(message)
 
 
-def _is_bundles_own(transcript: Transcript, conversation: Conversation) -> bool:
+def _is_bundles_own(exchange: Exchange, conversation: Conversation) -> bool:
     """The whole hub has no search tools, and may have what a bundle refused."""
     is_search = conversation.method == CALL_TOOL and conversation.params.get("name") in (FIND, CALL)
-    is_unresolved = transcript.verdict == "refused" and transcript.server is None
-    return transcript.bundle is not None and (is_search or is_unresolved)
+    is_unresolved = exchange.verdict == "refused" and exchange.server is None
+    return exchange.bundle is not None and (is_search or is_unresolved)
 
 
 def _state_given(frames: list[Frame]) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from msgspec.structs import replace
 
-from mcpyard.core.call import Identity
+from mcpyard.core.caller import Identity
 from mcpyard.transport.http.asgi import Disconnected, Receive, Refused, Request, Scope, Send
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard

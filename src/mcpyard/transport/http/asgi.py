@@ -7,7 +7,7 @@ from mcpyard.wire.errors import INVALID_REQUEST, MCPError
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, TOO_LARGE, RequestId, encode_error
 
 if TYPE_CHECKING:
-    from mcpyard.core.call import Identity
+    from mcpyard.core.caller import Identity
     from mcpyard.transport.http.leases import Hold
 
 Scope = MutableMapping[str, Any]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import parse_qs, quote
 
-from mcpyard.core.call import Identity
+from mcpyard.core.caller import Identity
 from mcpyard.era.inbound import stateless
 from mcpyard.era.inbound.duplex import Duplex, batch_refusal, respond_to_batch
 from mcpyard.era.inbound.service import CUT_SHORT, DRAIN_POLL_SECONDS, Service

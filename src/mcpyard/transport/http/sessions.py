@@ -8,7 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from mcpyard.core.call import Identity
+from mcpyard.core.caller import Identity
 from mcpyard.era.inbound.service import Service
 from mcpyard.era.inbound.session import Session
 from mcpyard.transport.http.asgi import Refused

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from mcpyard.core.call import Identity
+from mcpyard.app.agents import AgentInfo
+from mcpyard.app.runtime import Runtime
+from mcpyard.core.caller import Identity
 from mcpyard.store.runs import RunQuery, Runs
 from mcpyard.store.transcripts import Run
-from mcpyard.web.agent_host import AgentInfo
 from mcpyard.web.routes import Route
-from mcpyard.web.station import Station
 
 
 class Submission(Struct, forbid_unknown_fields=True):
@@ -20,16 +20,16 @@ class Submission(Struct, forbid_unknown_fields=True):
     prompt: Annotated[str, Meta(min_length=1)]
 
 
-def agent_routes(station: Station) -> list[Route]:
-    runs = Runs(station.hub.database)
+def agent_routes(hub: Runtime) -> list[Route]:
+    runs = Runs(hub.database)
 
     async def list_agents() -> list[AgentInfo]:
         """List the configured agents, each with what keeps it from working, if anything does."""
-        return await station.agents.described()
+        return await hub.agents.described()
 
     async def submit_run(body: Submission, caller: Identity) -> Run:
         """Queue a job. It runs with the caller's rights, and survives a restart of the hub."""
-        return await station.agents.submit(body.agent, body.prompt, caller)
+        return await hub.agents.submit(body.agent, body.prompt, caller)
 
     async def list_runs(query: RunQuery) -> list[Run]:
         """List runs, the newest first, without their steps."""
@@ -47,7 +47,7 @@ def agent_routes(station: Station) -> list[Route]:
     async def cancel_run(id: str) -> Run:
         """Cancel a run, with its calls in flight and its delegates."""
         run = await runs.cancel(id)
-        await station.hub.changes.catch_up()
+        await hub.changes.catch_up()
         return run
 
     return [

@@ -2,6 +2,7 @@
 
 from starlette.applications import Starlette
 
+from mcpyard.app.runtime import Runtime
 from mcpyard.registry.entries import Entries
 from mcpyard.web.api.agents import agent_routes
 from mcpyard.web.api.approvals import approval_routes
@@ -13,11 +14,10 @@ from mcpyard.web.api.servers import server_routes
 from mcpyard.web.api.tokens import token_routes
 from mcpyard.web.api.traffic import traffic_routes
 from mcpyard.web.api.trying import trying_routes
+from mcpyard.web.page import Page
 from mcpyard.web.routes import application
-from mcpyard.web.station import Station
 
 _PARTS = (
-    server_routes,
     trying_routes,
     token_routes,
     approval_routes,
@@ -29,6 +29,13 @@ _PARTS = (
 )
 
 
-def api_application(station: Station) -> Starlette:
-    registry = registry_routes(Entries(station.hub.database), station.hub.changes.catch_up)
-    return application([*registry, *(route for part in _PARTS for route in part(station))], station)
+def api_application(hub: Runtime, page: Page) -> Starlette:
+    registry = registry_routes(Entries(hub.database), hub.changes.catch_up)
+    return application(
+        [
+            *registry,
+            *server_routes(hub, page.target),
+            *(route for part in _PARTS for route in part(hub)),
+        ],
+        hub,
+    )

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from mcpyard.core.call import Identity
+from mcpyard.app.runtime import Runtime
+from mcpyard.core.caller import Identity
 from mcpyard.store import approvals, definitions
 from mcpyard.store.approvals import Approval
 from mcpyard.store.definitions import Change
 from mcpyard.web.routes import Route
-from mcpyard.web.station import Station
 
 
 class Decision(Struct, forbid_unknown_fields=True):
@@ -27,8 +27,7 @@ class ChangeQuery(Struct, forbid_unknown_fields=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
 
 
-def approval_routes(station: Station) -> list[Route]:
-    hub = station.hub
+def approval_routes(hub: Runtime) -> list[Route]:
 
     async def list_approvals() -> list[Approval]:
         """The calls that wait, and those whose decision has yet to be collected."""

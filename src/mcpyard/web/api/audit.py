@@ -5,21 +5,21 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from mcpyard.app.runtime import Runtime
 from mcpyard.audit.records import MAX_PAGE, AuditFilter, AuditPage, AuditQuery, Record, Records, Seq
 from mcpyard.web.routes import Route
-from mcpyard.web.station import Station
 
 
 class AuditFollowing(AuditFilter, kw_only=True):
     after: Annotated[Seq | None, Meta(description="The seq last seen. Default: from now.")] = None
 
 
-def audit_routes(station: Station) -> list[Route]:
-    database = station.hub.database
+def audit_routes(hub: Runtime) -> list[Route]:
+    database = hub.database
 
     async def list_audit(query: AuditQuery) -> AuditPage:
         """List the audit log's records, the newest first, a page at a time."""
-        await station.audit.flush()
+        await hub.audit.flush()
         return await Records(database, query).page(min(query.limit, MAX_PAGE), query.cursor)
 
     async def follow_audit(query: AuditFollowing) -> AsyncIterator[Record]:

@@ -1,15 +1,15 @@
 """Stored bundles."""
 
+from mcpyard.app.runtime import Runtime
 from mcpyard.config.model import BundleEntry
 from mcpyard.registry.bundles import Bundle, Bundles, Publication
 from mcpyard.registry.entries import Entry
 from mcpyard.web.api.enabling import Removed
 from mcpyard.web.routes import Route
-from mcpyard.web.station import Station
 
 
-def bundle_routes(station: Station) -> list[Route]:
-    hub, source = station.hub, station.source
+def bundle_routes(hub: Runtime) -> list[Route]:
+    source = hub.source
 
     def bundles() -> Bundles:
         return Bundles(hub.database, source.file)
@@ -25,7 +25,7 @@ def bundle_routes(station: Station) -> list[Route]:
     async def get_bundle_contents(name: str) -> dict[str, list[str]]:
         """The tools, prompts, resources and templates that a bundle has now."""
         await bundles().get(name)
-        return await hub.bundle_contents(name)
+        return await hub.dispatcher.bundle_contents(name)
 
     async def put_bundle(name: str, body: BundleEntry) -> Bundle:
         """Create or replace a stored bundle. Its clients are told."""

@@ -2,11 +2,10 @@
 
 from msgspec import Struct
 
-from mcpyard.hub.status import statuses
+from mcpyard.app.runtime import Runtime
 from mcpyard.registry.enabling import Choice, Enabled, Enabling, Plan
 from mcpyard.registry.sync import SyncReport, SyncRequest, sync
 from mcpyard.web.routes import Route
-from mcpyard.web.station import Station
 
 
 class Removed(Struct):
@@ -15,8 +14,8 @@ class Removed(Struct):
     removed: list[str]
 
 
-def enabling_routes(station: Station) -> list[Route]:
-    hub, source = station.hub, station.source
+def enabling_routes(hub: Runtime) -> list[Route]:
+    source = hub.source
 
     def enabling() -> Enabling:
         return Enabling(hub.database, source.file)
@@ -33,7 +32,7 @@ def enabling_routes(station: Station) -> list[Route]:
 
     async def list_enabled() -> list[Enabled]:
         """The servers that are enabled from the registry, with their health."""
-        return await enabling().enabled(statuses(hub))
+        return await enabling().enabled(hub.dispatcher.statuses())
 
     async def disable(key: str) -> Removed:
         """Take a server out of the hub by its key, or all that an entry added by its name."""

@@ -6,19 +6,16 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+from mcpyard.app.doctor import Finding, finding_of
+from mcpyard.app.runtime import Runtime
 from mcpyard.config.model import ServerEntry
-from mcpyard.core.call import Identity
+from mcpyard.core.caller import Identity
 from mcpyard.core.faults import Conflict, NotFound
-from mcpyard.hub.doctor import Finding, finding_of
-from mcpyard.hub.hub import Hub
-from mcpyard.hub.status import ServerStatus, statuses
-from mcpyard.hub.stderr import StderrLine
-from mcpyard.hub.upstream import Upstream
+from mcpyard.hub.status import ServerStatus
+from mcpyard.hub.upstream.stderr import StderrLine
 from mcpyard.version import VERSION
 from mcpyard.web.routes import Route
-from mcpyard.web.station import Station
 from mcpyard.wire.fields import field
 from mcpyard.wire.methods import SERVER_INFO
 
@@ -44,8 +41,8 @@ class ServerReport(Struct):
     instructions: str | None = None
 
 
-def server_routes(station: Station) -> list[Route]:
-    hub, source = station.hub, station.source
+def server_routes(hub: Runtime, inspected: str | None) -> list[Route]:
+    source = hub.source
 
     def entry_of(key: str) -> ServerEntry:
         if key not in hub.config.servers:
@@ -61,38 +58,35 @@ def server_routes(station: Station) -> list[Route]:
             source.fault.message if source.fault else None,
             hub.config.warnings,
             list(hub.config.settings.bundles),
-            station.page.target,
+            inspected,
         )
 
     async def list_servers() -> list[ServerStatus]:
         """Each server's state, latency, last error and recent checks."""
-        return statuses(hub)
+        return hub.dispatcher.statuses()
 
     async def examine_server(key: str) -> ServerReport:
         """What is wrong with a server, and what the hub changes. Nothing is started."""
         entry_of(key)
         return _report(hub, key)
 
-    def masked(lines: list[StderrLine]) -> list[StderrLine]:
-        return [replace(line, text=hub.masker.text(line.text)) for line in lines]
-
     async def follow_stderr(key: str) -> AsyncIterator[list[StderrLine]]:
         """A server's last lines on stderr, and then new ones as they come."""
         entry_of(key)
-        return (masked(lines) async for lines in station.page.stderr.follow(key))
+        return hub.dispatcher.pool.stderr.follow(key)
 
     async def restart_server(key: str) -> list[ServerStatus]:
         """Restart each running instance, or start one. Its calls in flight fail."""
         if entry_of(key).disabled:
             raise Conflict(f'{key} is disabled. Remove its "disabled" from the configuration.')
-        running = [u for u in _instances(hub, key) if u.state != "idle"]
+        running = [u for u in hub.dispatcher.pool.instances(key).values() if u.state != "idle"]
         if not running:
-            own = (await hub.open(hub.own_scope)).upstreams
+            own = (await hub.dispatcher.open(hub.dispatcher.own_key)).upstreams
             running = [own[key]] if key in own else []
         for upstream in running:
             upstream.restart()
         await asyncio.gather(*(upstream.settled() for upstream in running))
-        return [status for status in statuses(hub) if status.server == key]
+        return [status for status in hub.dispatcher.statuses() if status.server == key]
 
     return [
         Route("GET", "/api/hub", get_hub),
@@ -103,21 +97,21 @@ def server_routes(station: Station) -> list[Route]:
     ]
 
 
-def _instances(hub: Hub, key: str) -> list[Upstream]:
-    return [upstream for (_, name), upstream in hub.pool.upstreams.items() if name == key]
-
-
-def _report(hub: Hub, key: str) -> ServerReport:
+def _report(hub: Runtime, key: str) -> ServerReport:
     """Of several instances, the one in trouble is the one to report on."""
-    homes = [workspace for workspace in hub.workspaces.values() if key in workspace.upstreams]
+    homes = [
+        workspace for workspace in hub.dispatcher.workspaces.values() if key in workspace.upstreams
+    ]
     if not homes:
-        return ServerReport(Finding(next(s for s in statuses(hub) if s.server == key)))
+        return ServerReport(Finding(next(s for s in hub.dispatcher.statuses() if s.server == key)))
     workspace = min(
         homes, key=lambda w: (not w.upstreams[key].failure, w.upstreams[key].state == "idle")
     )
     upstream = workspace.upstreams[key]
     finding = finding_of(upstream, workspace.catalogue)
-    info = field(upstream.discovery, "_meta", dict, {}).get(SERVER_INFO)
+    info = field(upstream.latest.discovery if upstream.latest else {}, "_meta", dict, {}).get(
+        SERVER_INFO
+    )
     report = ServerReport(finding, info if isinstance(info, dict) else {})
     if listing := upstream.listing:
         report.capabilities, report.instructions = listing.capabilities, listing.instructions

@@ -1,13 +1,12 @@
 """Named tokens."""
 
-from mcpyard.core.call import Identity
+from mcpyard.app.runtime import Runtime
+from mcpyard.core.caller import Identity
 from mcpyard.store.tokens import NewToken, Token, TokenRequest, Tokens
 from mcpyard.web.routes import Route
-from mcpyard.web.station import Station
 
 
-def token_routes(station: Station) -> list[Route]:
-    hub = station.hub
+def token_routes(hub: Runtime) -> list[Route]:
     tokens = Tokens(hub.database)
 
     async def list_tokens() -> list[Token]:

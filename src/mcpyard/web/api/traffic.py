@@ -5,13 +5,13 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from mcpyard.app.runtime import Runtime
 from mcpyard.monitor.reading import Reader
 from mcpyard.monitor.replay.saving import trace_lines
 from mcpyard.monitor.replay.trace_file import TraceLine
 from mcpyard.monitor.statistics import DAY, TrafficStatistics
 from mcpyard.monitor.traffic import TrafficDetail, TrafficFilter, TrafficPage
 from mcpyard.web.routes import Route
-from mcpyard.web.station import Station
 
 
 class TrafficExport(TrafficFilter):
@@ -24,9 +24,9 @@ class StatisticsQuery(Struct, forbid_unknown_fields=True):
     name: str | None = None  # The server's own name for a tool or prompt.
 
 
-def traffic_routes(station: Station) -> list[Route]:
-    monitor = station.monitor
-    reader = Reader(monitor.capture, station.hub.masker)
+def traffic_routes(hub: Runtime) -> list[Route]:
+    monitor = hub.monitor
+    reader = Reader(monitor.capture, hub.masker)
 
     async def list_traffic(query: TrafficFilter) -> TrafficPage:
         """A summary of each exchange that is kept, running ones included."""
@@ -44,7 +44,7 @@ def traffic_routes(station: Station) -> list[Route]:
 
     async def record_traffic(query: TrafficExport) -> AsyncIterator[TraceLine]:
         """The lines of a trace for `mcpyard replay`."""
-        lines = trace_lines(station.hub, reader, query, follow=query.follow)
+        lines = trace_lines(hub.dispatcher, reader, query, follow=query.follow)
         async for line in lines:
             yield line
 

@@ -9,13 +9,13 @@ from typing import Annotated, Any
 from msgspec import Meta, Raw, Struct
 from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Caller, Identity, result_of
+from mcpyard.app.runtime import Runtime
+from mcpyard.core.call import Call, result_of
+from mcpyard.core.caller import Caller, Identity
 from mcpyard.core.faults import Invalid, NotFound
 from mcpyard.era.vocabulary import SESSION_ONLY_METHODS
-from mcpyard.hub.recipe import Scope
 from mcpyard.version import VERSION
 from mcpyard.web.routes import Route
-from mcpyard.web.station import Station
 from mcpyard.web.trial import Happening, OpenQuestions, Trial
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import RawFields, as_raw, field
@@ -60,17 +60,15 @@ class TrialAnswer(Struct, forbid_unknown_fields=True):
     result: dict[str, Any] | None
 
 
-def trying_routes(station: Station) -> list[Route]:
-    hub = station.hub
+def trying_routes(hub: Runtime) -> list[Route]:
     questions: OpenQuestions = {}
 
     def as_client(identity: Identity, bundle: str | None) -> Caller:
         return Caller(replace(identity, bundle=bundle), _CAPABILITIES, _CLIENT)
 
     async def offered(kind: ListKind, caller: Caller) -> list[Offered]:
-        listed = await result_of(hub, Call(kind.method, {}, caller))
-        workspace = hub.workspaces.get(Scope(caller.principal, hub.own_scope.project))
-        offers = workspace.catalogue.offers[kind] if workspace else {}
+        listed = await result_of(hub.pipeline, Call(kind.method, {}, caller))
+        offers = (await hub.dispatcher.endpoint(caller)).view.offers[kind]
         found = []
         for definition in field(listed, kind.key, list[RawFields], []):
             offer = offers.get(field(definition, kind.identifier, str, ""))
@@ -89,7 +87,7 @@ def trying_routes(station: Station) -> list[Route]:
         meta = field(body.params, "_meta", dict)
         params: dict[str, Raw] = {k: as_raw(v) for k, v in body.params.items() if k != "_meta"}
         call = Call(body.method, params, as_client(caller, body.bundle), meta, log_level="debug")
-        return Trial(hub, call, questions).happenings()
+        return Trial(hub.pipeline, call, questions).happenings()
 
     async def answer_question(caller: Identity, question: str, body: TrialAnswer) -> None:
         """Answer a question that a request of yours is waiting on."""

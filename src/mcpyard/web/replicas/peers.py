@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from mcpyard.core.background import Background
-from mcpyard.hub.hub import Hub
+from mcpyard.hub.dispatcher import Dispatcher
 from mcpyard.store import replicas
 from mcpyard.store.database import StoreError
 from mcpyard.store.replicas import RENEWAL_SECONDS, REPLICAS
@@ -35,7 +35,7 @@ class Peer:
 
 
 class Peers:
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Dispatcher) -> None:
         self._hub = hub
         self._peers: dict[str, Peer] = {}
         self._background = Background()

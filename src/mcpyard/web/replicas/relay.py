@@ -13,7 +13,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from mcpyard.core.call import Identity
+from mcpyard.core.caller import Identity
 from mcpyard.core.stamps import stamp_in
 from mcpyard.era.inbound.service import Service
 from mcpyard.era.vocabulary import SESSION_HEADER

@@ -1,0 +1,1 @@
+"""A whole hub: assembling its parts, reloading it, and reporting on it."""

@@ -1,0 +1,108 @@
+"""The agents of a running hub. Their code is imported only if there are any."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from mcpyard.config.model import usable_agent
+from mcpyard.core.call import Question
+from mcpyard.core.caller import Identity
+from mcpyard.era.inbound.service import Service
+from mcpyard.hub.dispatcher import Dispatcher
+from mcpyard.hub.finding import ToolSearch
+from mcpyard.store.runs import Job, Runs, queue_of
+from mcpyard.store.transcripts import Run
+from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.wire.fields import Fields
+
+if TYPE_CHECKING:
+    from mcpyard.agent.hosting.crew import Crew
+
+
+class AgentInfo(Struct, rename="camel"):
+    """A configured agent."""
+
+    name: str
+    description: str | None
+    model: str | None
+    bundle: str | None
+    is_outside: bool  # It is reached over A2A.
+    error: str | None  # A mistake in its entry, a missing key, or a failed health check.
+
+
+class AgentHost:
+    def __init__(
+        self, hub: Dispatcher, service: Service, search_engine: Callable[[], ToolSearch]
+    ) -> None:
+        self._hub = hub
+        self._service = service
+        self._search_engine = search_engine
+        self._crew: Crew | None = None
+        self._takes_queue = False
+
+    @property
+    def crew(self) -> "Crew":
+        if self._crew is None:
+            from mcpyard.agent.hosting.crew import Crew
+
+            self._crew = Crew(self._hub, self._service, self._search_engine)
+            self._crew.reconfigured()
+            if self._takes_queue:
+                self._crew.take_queue()
+        return self._crew
+
+    def take_queue(self) -> None:
+        """Not for a hub that lives only as long as an editor or a command."""
+        self._takes_queue = True
+        if self._crew:
+            self._crew.take_queue()
+
+    def reconfigured(self) -> None:
+        if self._crew or self._hub.config.settings.agents:
+            self.crew.reconfigured()
+
+    def serving(self) -> AbstractAsyncContextManager[Service]:
+        return self.crew.offering.serving()
+
+    async def sample(self, model: str, question: Question) -> Fields:
+        return await self.crew.dispatcher.sample(model, question)
+
+    async def close(self) -> None:
+        if self._crew:
+            await self._crew.close()
+
+    async def described(self) -> list[AgentInfo]:
+        if self._crew is None:
+            return []
+        crew = self._crew
+        await crew.checked()
+        config = self._hub.config
+        return [
+            AgentInfo(
+                name,
+                crew.description(name),
+                entry.model,
+                entry.bundle,
+                bool(entry.url),
+                crew.fault(name),
+            )
+            for name, entry in config.settings.agents.items()
+        ]
+
+    async def submit(self, name: str, prompt: str, identity: Identity) -> Run:
+        hub = self._hub
+        usable_agent(hub.config, name)
+        from mcpyard.agent.extra import require
+
+        require("dbos")
+        job = Job(prompt, identity, is_typed=True)
+        run = await Runs(hub.database).submit(name, job, queue_of(hub.config.path))
+        await hub.changes.catch_up()
+        return run
+
+    async def a2a(self, request: Request, identity: Identity) -> None:
+        if not self._hub.config.settings.agents:
+            raise Refused(404, "This hub has no agents.")
+        await self.crew.a2a(request, identity)

@@ -1,0 +1,104 @@
+"""Starting every server, and saying what is wrong and what the hub does about it."""
+
+import asyncio
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from mcpyard.era.outbound.channel import HttpRefusal, ProcessEnded, StartTimeout
+from mcpyard.hub.catalogue.merge import Catalogue
+from mcpyard.hub.catalogue.section import Note
+from mcpyard.hub.dispatcher import Dispatcher
+from mcpyard.hub.status import ServerStatus, status_of
+from mcpyard.hub.upstream.supervisor import Upstream
+from mcpyard.transport.authorizing import LoginRequired
+from mcpyard.wire.errors import ConnectionFailed, MCPError
+from mcpyard.wire.methods import TOOLS
+
+BYTES_PER_TOKEN = 4  # The usual rule of thumb; each model counts a little differently.
+
+
+class Finding(Struct):
+    status: ServerStatus
+    remedy: str | None = None
+    tokens: int = 0
+    notes: list[Note] = []
+
+
+async def examine(hub: Dispatcher, on_done: Callable[[str], None]) -> list[Finding]:
+    workspace = await hub.open(hub.own_key)
+
+    async def try_out(upstream: Upstream) -> Finding:
+        try:
+            await upstream.ready()
+        except MCPError as error:
+            failure = upstream.failure or error
+            status = ServerStatus(upstream.key, "failed", error=failure.message)
+            finding = Finding(status, _remedy(failure, upstream))
+        else:
+            finding = _present_state(upstream)
+        await upstream.stop()
+        on_done(upstream.key)
+        return finding
+
+    tried = await asyncio.gather(*map(try_out, workspace.upstreams.values()))
+    findings = {finding.status.server: finding for finding in tried}
+    for finding in tried:
+        if finding.status.error is None:
+            _add_catalogue(finding, workspace.catalogue)
+    keys = hub.config.servers
+    return [findings.get(key) or Finding(ServerStatus(key, "disabled")) for key in keys]
+
+
+def finding_of(upstream: Upstream, catalogue: Catalogue) -> Finding:
+    """For a hub that is running. It starts and stops nothing."""
+    finding = _present_state(upstream)
+    _add_catalogue(finding, catalogue)
+    return finding
+
+
+def _present_state(upstream: Upstream) -> Finding:
+    notes = [
+        Note(upstream.key, f"its list of {kind.key}", "missing", reason.rstrip("."))
+        for kind, reason in upstream.list_errors.items()
+        if kind is not TOOLS
+    ]
+    remedy = _remedy(upstream.failure, upstream) if upstream.failure else None
+    return Finding(status_of(upstream), remedy, notes=notes)
+
+
+def _add_catalogue(finding: Finding, catalogue: Catalogue) -> None:
+    key = finding.status.server
+    offers = section.offers.values() if (section := catalogue.sections[TOOLS].get(key)) else []
+    finding.tokens = sum(len(offer.definition) for offer in offers) // BYTES_PER_TOKEN
+    finding.notes += catalogue.notes(key)
+    for offer in offers:
+        if offer.check and (fault := offer.check.compile()):
+            reason = f"its `inputSchema` is invalid ({fault})"
+            finding.notes.append(
+                Note(key, repr(offer.name), "called without a check of its arguments", reason)
+            )
+
+
+def _remedy(failure: MCPError, upstream: Upstream) -> str | None:
+    """None where the failure's own message has it."""
+    if isinstance(failure, LoginRequired):
+        return None
+    if isinstance(failure, ProcessEnded):
+        return (
+            "Run the command by hand to see more. It gets only a minimal environment from the hub, "
+            'so put each variable that it needs in its "env".'
+        )
+    if isinstance(failure, StartTimeout):
+        cause = (
+            "the URL is an MCP endpoint"
+            if upstream.entry.url
+            else "it serves MCP on stdio, and waits for no input"
+        )
+        return f'Check that {cause}. If it is only slow, raise its "startTimeout".'
+    if isinstance(failure, HttpRefusal) and failure.status in (401, 403):
+        key = "oauth" if upstream.entry.oauth else "headers" if upstream.entry.headers else None
+        return key and f'Check the credentials in its "{key}", and what they allow.'
+    if upstream.entry.url and isinstance(failure, ConnectionFailed):
+        return 'Check that the server is running, and that its "url" is right, path included.'
+    return None

@@ -1,0 +1,1 @@
+"""What servers list, as clients get to see it."""

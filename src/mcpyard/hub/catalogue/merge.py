@@ -1,0 +1,216 @@
+"""The sections of a workspace's servers, put together so that no name or URI leads two ways.
+
+A URI stays as its server gave it, unless that would lead to another server. It is then qualified,
+keeping its scheme: `config://app` of the server `b` becomes `config://b__app`.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+
+from mcpyard.config.model import Config
+from mcpyard.hub.catalogue.names import markers_for, qualified, scheme_of
+from mcpyard.hub.catalogue.pins import Pins
+from mcpyard.hub.catalogue.section import Note, Offer, Section, SectionKey, withholding_note
+from mcpyard.hub.upstream.listing import Listing
+from mcpyard.store.definitions import Definition
+from mcpyard.wire.fields import encode
+from mcpyard.wire.methods import LISTS, PROMPTS, RESOURCES, SEPARATOR, TEMPLATES, TOOLS, ListKind
+
+T = TypeVar("T")
+
+MAX_LINKS = 4096
+_MAX_LINK_LENGTH = 2048
+
+
+class Shared:
+    """Whatever is built from equal parts exists once in a hub, for as long as anyone holds it."""
+
+    def __init__(self) -> None:
+        self._built: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+
+    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+        found: T | None = self._built.get(key)
+        if found is None:
+            found = self._built[key] = build()
+        return found
+
+
+class Links(OrderedDict[str, str]):
+    """URIs that no list shows but a result has linked to, with the server that did."""
+
+    def note(self, uri: str, key: str) -> None:
+        if len(uri) <= _MAX_LINK_LENGTH:
+            self[uri] = key
+            self.move_to_end(uri)
+            if len(self) > MAX_LINKS:
+                self.popitem(last=False)
+
+
+class Catalogue:
+    """Building one takes time in proportion to the servers, and to the lists that are new."""
+
+    def __init__(
+        self,
+        config: Config,
+        listings: Mapping[str, Listing | None],
+        links: Links,
+        pins: Pins,
+        shared: Shared,
+    ) -> None:
+        self.shared = shared
+        self.prefixes = {key: config.prefix_of(key) for key in listings}
+        self.markers = markers_for(list(listings))
+        self.listings = {key: listing for key, listing in listings.items() if listing}
+        self.readers = [k for k, v in self.listings.items() if "resources" in v.capabilities]
+        self.sections: dict[ListKind, dict[str, Section]] = {kind: {} for kind in LISTS.values()}
+        self.instructions: dict[str, str] = {}
+        self.own_notes: list[Note] = []
+        self._config = config
+        self._links = links
+        self._pins = pins
+        for kind in (RESOURCES, TEMPLATES, TOOLS, PROMPTS):  # A tool may point at a resource.
+            for server in self.listings:
+                self.sections[kind][server] = self._section(kind, server)
+        for server, listing in self.listings.items():
+            if listing.instructions:
+                self._add_instructions(server, listing.instructions)
+
+    def notes(self, server: str) -> list[Note]:
+        sections = (of_kind[server] for of_kind in self.sections.values() if server in of_kind)
+        own = (note for note in self.own_notes if note.server == server)
+        return [*(note for section in sections for note in section.notes), *own]
+
+    def unreported(self) -> Iterable[Note]:
+        """What is withheld during a review may be accepted by it, so that is no news yet."""
+        for sections in self.sections.values():
+            for server, section in sections.items():
+                if not (section.is_reported or self._is_in_review(server)):
+                    section.is_reported = True
+                    yield from section.notes
+        yield from (note for note in self.own_notes if not self._is_in_review(note.server))
+
+    def _is_in_review(self, server: str) -> bool:
+        return self._config.servers[server].pin and self._pins.is_reviewing
+
+    def find(self, kind: ListKind, name: str) -> Offer | None:
+        """Whether or not it is withheld, or shown to anyone."""
+        sections = self.sections[kind].values()
+        return next(
+            filter(None, (s.offers.get(name) or s.withheld.get(name) for s in sections)), None
+        )
+
+    def prefix_owner(self, name: str) -> str | None:
+        """The server with the longest prefix that this name begins with."""
+        owners = (k for k, p in self.prefixes.items() if p and name.startswith(p + SEPARATOR))
+        return max(owners, key=lambda key: len(self.prefixes[key]), default=None)
+
+    def _accepted(self, server: str) -> frozenset[str] | None:
+        return self._pins.accepted(server) if self._config.servers[server].pin else None
+
+    def _add_instructions(self, server: str, text: str) -> None:
+        accepted, change = self._accepted(server), Definition.of_instructions(text).id_at(server)
+        if accepted is None or change in accepted:
+            self.instructions[server] = text
+        else:
+            self.own_notes.append(withholding_note(server, "the text of its instructions", change))
+
+    def _section(self, kind: ListKind, server: str) -> Section:
+        entry, prefix = self._config.servers[server], self.prefixes[server]
+        head = prefix + SEPARATOR if prefix else ""
+        others = (item for item in self.prefixes.items() if item[1] and item[0] != server)
+        reserved = [(p + SEPARATOR, key) for key, p in others if (p + SEPARATOR).startswith(head)]
+        key = SectionKey(
+            kind,
+            server,
+            self.listings[server].items(kind),
+            prefix,
+            self.markers[server],
+            self._config.settings.max_name_length,
+            encode((entry.tools, entry.include_tools, entry.validate)) if kind is TOOLS else b"",
+            self._accepted(server),
+            tuple(sorted(reserved, key=lambda item: -len(item[0]))),
+        )
+        base = self.shared.get(key, lambda: Section(key, entry))
+        if taken := frozenset(self._taken(base)):
+            key = replace(key, taken=taken)
+            return self.shared.get(key, lambda: Section(key, entry, base))
+        return base
+
+    def _taken(self, section: Section) -> Iterable[tuple[str, str]]:
+        """The first server in the file to list a name or URI keeps it."""
+        kind, server = section.key.kind, section.key.server
+        for other, earlier in (
+            self.sections[kind].items() if section.offers or section.claims else ()
+        ):
+            names = section.claims & earlier.claims
+            if kind in (TOOLS, PROMPTS):
+                names |= section.offers.keys() & earlier.claims if earlier.claims else set()
+                names |= earlier.offers.keys() & section.claims if section.claims else set()
+            yield from ((name, other) for name in names)
+        for uri in section.app_uris:
+            if (owner := self._lister(uri)) not in (None, server):
+                yield uri, owner or ""
+        if kind is not PROMPTS:
+            yield from (
+                (uri, found[0]) for uri in section.marked if (found := self._qualifier(uri))
+            )
+
+    def qualified(self, uri: str, key: str) -> str:
+        return qualified(uri, self.markers[key])
+
+    def _qualifier(self, uri: str) -> tuple[str, str] | None:
+        if SEPARATOR in uri:
+            rest = uri.removeprefix(scheme := scheme_of(uri))
+            for key, marker in self.markers.items():
+                if rest.startswith(marker):
+                    return key, scheme + rest.removeprefix(marker)
+        return None
+
+    def _lister(self, uri: str) -> str | None:
+        listers = (
+            key for key, section in self.sections[RESOURCES].items() if uri in section.claims
+        )
+        users = (key for key, section in self.sections[TOOLS].items() if uri in section.app_uris)
+        return next(listers, None) or next(users, None)
+
+    def owners(self, uri: str) -> list[tuple[str, str]]:
+        """The servers known to have this URI, likeliest first, each with its own spelling of it."""
+        if qualifier := self._qualifier(uri):
+            return [qualifier]
+        templates = self.sections[TEMPLATES].items()
+        key = self._lister(uri) or next((k for k, s in templates if uri in s.claims), None)
+        if (key := key or self._links.get(uri)) in self.markers:
+            return [(key or "", uri)]
+        return [
+            (key, uri)
+            for key, section in templates
+            for own in [section.offers.keys() | section.withheld.keys()]
+            if any(t.text in own and t.match(uri) is not None for t in section.templates)
+        ]
+
+    def guesses(self, uri: str) -> list[tuple[str, str]]:
+        """Servers need not list all that they have, so an unknown URI is still worth asking for."""
+        schemes = {
+            key: {
+                s
+                for kind in (RESOURCES, TEMPLATES, TOOLS)
+                for s in self.sections[kind][key].schemes
+            }
+            for key in self.listings
+        }
+        likely = [key for key, known in schemes.items() if scheme_of(uri) in known]
+        likely += [key for key in self.readers if not schemes[key]]
+        return [(key, uri) for key in likely or self.readers]
+
+    def link(self, uri: str, key: str) -> str:
+        """The spelling that leads a client back to this server."""
+        owners = self.owners(uri)
+        if not owners:
+            self._links.note(uri, key)
+        elif owners[0] != (key, uri):
+            return self.qualified(uri, key)
+        return uri

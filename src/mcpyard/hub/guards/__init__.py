@@ -1,1 +1,0 @@
-"""What stands between a resolved call and its server."""

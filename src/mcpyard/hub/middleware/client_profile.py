@@ -1,0 +1,99 @@
+"""Stage: apply the profile that the configuration has for the calling client, if any."""
+
+from collections.abc import Awaitable
+from fnmatch import fnmatchcase
+from functools import partial
+
+from msgspec import Raw
+
+from mcpyard.config.model import ClientProfile
+from mcpyard.core.call import Call, Handler, Outcome, result_of, tool_error
+from mcpyard.core.tasks import is_task
+from mcpyard.hub.catalogue.view import PageCache
+from mcpyard.hub.compat import helpers
+from mcpyard.hub.compat.handles import WAIT_FOR_RESULT
+from mcpyard.hub.compat.previews import READ_RESULT, SCHEME
+from mcpyard.hub.compat.schemas import rewrite
+from mcpyard.hub.dispatcher import Dispatcher
+from mcpyard.hub.workspace import BundleEndpoint
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import Fields, RawFields, encode, field, plain, required
+from mcpyard.wire.methods import CALL_TOOL, READ_RESOURCE, TOOLS
+
+
+class ClientProfiles:
+    def __init__(self, inner: Handler, dispatcher: Dispatcher) -> None:
+        self._inner = inner
+        self._dispatcher = dispatcher
+        self._lists = PageCache[Raw]()
+
+    def __call__(self, call: Call) -> Awaitable[Outcome]:
+        profiles = self._dispatcher.config.settings.clients
+        if profiles and call.method in (TOOLS.method, CALL_TOOL, READ_RESOURCE):
+            name = str((call.caller.info or {}).get("name", ""))[:200].lower()
+            for pattern, profile in profiles.items():
+                if fnmatchcase(name, pattern.lower()):
+                    return self._apply(profile, call)
+        return self._inner(call)
+
+    async def _apply(self, profile: ClientProfile, call: Call) -> Outcome:
+        if call.method == TOOLS.method:
+            page = (await result_of(self._inner, call))[TOOLS.key]
+            build = partial(_fitted_list, profile, page)
+            return {TOOLS.key: self._lists.get(page, encode(profile), build)}
+        endpoint = await self._dispatcher.endpoint(call.caller)
+        if call.method == CALL_TOOL:
+            return await self._call_tool(profile, endpoint, call)
+        return await self._forward(endpoint, call)
+
+    async def _forward(self, endpoint: BundleEndpoint, call: Call) -> Outcome:
+        if call.method == READ_RESOURCE:
+            uri = required(call.params, "uri", str)
+            if uri.startswith(SCHEME):
+                return endpoint.previews.read(uri)
+        return await self._inner(call)
+
+    async def _call_tool(
+        self, profile: ClientProfile, endpoint: BundleEndpoint, call: Call
+    ) -> Outcome:
+        name, previews, handles = (
+            required(call.params, "name", str),
+            endpoint.previews,
+            endpoint.handles,
+        )
+        if name in helpers.CHECKS and name in helpers.helpers_for(profile):
+            try:
+                arguments = plain(helpers.CHECKS[name].apply(call.params.get("arguments")))
+                if name == READ_RESULT:
+                    limit, offset = profile.preview_bytes or 0, int(arguments.get("offset", 0))
+                    return {"content": previews.part(arguments["id"], offset, limit)}
+                if name == WAIT_FOR_RESULT:
+                    outcome = await handles.wait(
+                        call, arguments["handle"], profile.handle_after or 0
+                    )
+                else:
+                    forward = partial(self._forward, endpoint)
+                    outcome = await helpers.browse(forward, call, name, arguments)
+            except MCPError as error:
+                return tool_error(error.message)
+        elif profile.handle_after:
+            outcome = await handles.call(self._inner, call, profile.handle_after)
+        else:
+            outcome = await self._inner(call)
+        if profile.preview_bytes and isinstance(outcome, dict) and not is_task(outcome):
+            return previews.shorten(outcome, profile.preview_bytes)
+        return outcome
+
+
+def _fitted_list(profile: ClientProfile, original: Raw) -> Raw:
+    own = helpers.helpers_for(profile)
+    listed: list[Fields] = field({"tools": original}, "tools", list[RawFields], [])
+    tools = [tool for tool in listed if field(tool, "name", str) not in own]
+    tools += map(dict, own.values())
+    for tool in tools:
+        if profile.schemas != "original":
+            tool["inputSchema"] = rewrite(plain(tool["inputSchema"]), profile.schemas)
+        if profile.preview_bytes or profile.handle_after:
+            # A client rejects a result that lacks the structured content that was promised.
+            tool.pop("outputSchema", None)
+    return Raw(encode(tools))

@@ -1,0 +1,18 @@
+"""Stage: refuse what a rule denies."""
+
+from collections.abc import Awaitable
+
+from mcpyard.core.call import Call, Handler, Outcome
+from mcpyard.hub.router import route_of
+from mcpyard.hub.rules import decision_of, denial
+from mcpyard.wire.methods import SEPARATOR
+
+
+def policy(inner: Handler) -> Handler:
+    def handle(call: Call) -> Awaitable[Outcome]:
+        if (decision := decision_of(call)) and decision[1].action == "deny":
+            route = route_of(call)
+            raise denial(f"{route.server}{SEPARATOR}{route.name}", *decision)
+        return inner(call)
+
+    return handle

@@ -1,0 +1,219 @@
+"""Stage: put a call's target on it, in the server's own terms, and translate the outcome back.
+
+Requests for no single server, such as lists, are answered here and go no further.
+"""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mcpyard.core.call import Call, Handler, InputRequired, Outcome, Result
+from mcpyard.core.exchange import LONGEST_NAME
+from mcpyard.core.roots import other_than_roots
+from mcpyard.core.sealing import invalid_state
+from mcpyard.core.stamps import unstamped
+from mcpyard.core.tasks import is_task
+from mcpyard.era.vocabulary import SESSION_ONLY_METHODS
+from mcpyard.hub.dispatcher import Dispatcher
+from mcpyard.hub.links import relink_contents
+from mcpyard.hub.middleware.approval import ApprovalNeeded
+from mcpyard.hub.middleware.record import exchange_of
+from mcpyard.hub.router import Route, Router
+from mcpyard.hub.rules import Refusal
+from mcpyard.hub.watching import listen
+from mcpyard.hub.workspace import BundleEndpoint
+from mcpyard.wire import errors, methods
+from mcpyard.wire.errors import MCPError, ResourceNotFound
+from mcpyard.wire.fields import Fields, RawFields, encode, field, required
+from mcpyard.wire.methods import PROMPTS, TOOLS, ListKind
+
+_JUDGED_KEYS = frozenset({"name", "arguments", "uri", "ref", "type"})
+
+
+class _Continuation(Struct, omit_defaults=True):
+    """What the next round needs. A server sees our callers as one, so we seal it to this one."""
+
+    exchange: str
+    round: int
+    server: str
+    state: str | None = None  # The server's own.
+    kept: Fields = {}
+
+
+class Resolve:
+    def __init__(self, inner: Handler, dispatcher: Dispatcher) -> None:
+        self._inner = inner
+        self._dispatcher = dispatcher
+        self._methods: dict[str, Callable[[BundleEndpoint, Call], Awaitable[Outcome]]] = {
+            methods.DISCOVER: _discover,
+            methods.LISTEN: listen,
+            methods.CALL_TOOL: partial(self._named, TOOLS),
+            methods.GET_PROMPT: partial(self._named, PROMPTS),
+            methods.READ_RESOURCE: self._read,
+            methods.COMPLETE: self._complete,
+            **dict.fromkeys(methods.LISTS, _list),
+            **dict.fromkeys(methods.TASK_METHODS, self._task),
+        }
+
+    async def __call__(self, call: Call) -> Outcome:
+        if not call.caller.identity.local:
+            call = _without_roots(call)
+        endpoint = await self._dispatcher.endpoint(call.caller)
+        endpoint.workspace.calls += 1
+        try:
+            return await self._methods.get(call.method, self._other)(endpoint, call)
+        finally:
+            endpoint.workspace.calls -= 1
+
+    async def _forward(self, route: Route, call: Call, before: _Continuation | None) -> Outcome:
+        exchange, state = exchange_of(call), None
+        exchange.server = route.server
+        if route.name:
+            exchange.target = route.name[:LONGEST_NAME]
+        if before:
+            if before.server != route.server:
+                raise invalid_state()
+            route, state = replace(route, kept=before.kept), before.state
+        params = call.params | route.naming
+        outcome = await self._inner(
+            replace(call, method=route.method, params=params, target=route, state=state)
+        )
+        if not isinstance(outcome, InputRequired):
+            return outcome
+        after = _Continuation(
+            exchange.id, exchange.round, route.server, outcome.state, outcome.kept
+        )
+        stamp, seconds = self._dispatcher.stamp, route.upstream.entry.question_timeout
+        if isinstance(outcome, ApprovalNeeded):  # No server has seen it, so any replica may go on.
+            stamp, seconds = "", self._dispatcher.config.settings.approvals.expiry
+        sealed = stamp + self._dispatcher.sealer.seal(encode(after), call, seconds)
+        return InputRequired(outcome.questions, sealed, outcome.extra, outcome.waiting)
+
+    def _continuation(self, call: Call) -> _Continuation | None:
+        if call.state is None:
+            return None
+        content = self._dispatcher.sealer.open(replace(call, state=unstamped(call.state)))
+        before, exchange = msgspec.json.decode(content, type=_Continuation), exchange_of(call)
+        exchange.id, exchange.round = before.exchange, before.round + 1
+        return before
+
+    async def _named(self, kind: ListKind, endpoint: BundleEndpoint, call: Call) -> Outcome:
+        name, router = required(call.params, "name", str), Router(endpoint, self._dispatcher.sealer)
+        if len(call.params) > 2 or "arguments" not in call.params:
+            _check_spelling(call.params)
+        try:
+            route = await router.named(kind, name, call)
+        except Refusal:
+            note_meant(endpoint, kind, call)
+            raise
+        outcome = await self._forward(route, call, self._continuation(call))
+        if isinstance(outcome, dict):
+            if is_task(outcome):
+                router.publish_task(route.upstream, outcome)
+            else:
+                endpoint.view.relink(route.server, outcome)
+        return outcome
+
+    async def _read(self, endpoint: BundleEndpoint, call: Call) -> Outcome:
+        uri = required(call.params, "uri", str)
+        _check_spelling(call.params)
+        routes = await Router(endpoint, self._dispatcher.sealer).resource(uri, call.method)
+        # Of several candidates, only the one that asked may get the answer.
+        if before := self._continuation(call):
+            routes = [route for route in routes if route.server == before.server]
+        failures: list[MCPError] = []
+        catalogue = endpoint.view.catalogue
+        for route in routes:
+            try:
+                outcome = await self._forward(route, call, before)
+            except MCPError as error:
+                failures.append(error)
+                continue
+            if route.name != uri and isinstance(outcome, dict):
+                relink_contents(outcome, partial(catalogue.qualified, key=route.server))
+            if isinstance(outcome, dict) and "cacheScope" in outcome:
+                outcome["cacheScope"] = "private"  # Not every caller of the hub may see it.
+            return outcome
+        for failure in failures:
+            if not (
+                isinstance(failure, ResourceNotFound) or failure.code == errors.METHOD_NOT_FOUND
+            ):
+                raise failure
+        is_its_own = len(failures) == 1 and routes[0].name == uri
+        if is_its_own and isinstance(failures[0], ResourceNotFound):
+            raise failures[0]
+        raise ResourceNotFound(uri)
+
+    async def _complete(self, endpoint: BundleEndpoint, call: Call) -> Outcome:
+        reference = required(call.params, "ref", dict)
+        _check_spelling(call.params)
+        _check_spelling(reference)
+        route = await Router(endpoint, self._dispatcher.sealer).completion(reference, call)
+        try:
+            return await self._forward(route, call, self._continuation(call))
+        except MCPError as error:
+            if error.code != errors.METHOD_NOT_FOUND:
+                raise
+        return {"completion": {"values": []}}  # The hub declares completion for all its servers.
+
+    async def _task(self, endpoint: BundleEndpoint, call: Call) -> Outcome:
+        if not call.caller.has_extension(methods.TASKS_EXTENSION):
+            raise errors.needs_tasks()
+        router = Router(endpoint, self._dispatcher.sealer)
+        route = router.task(required(call.params, "taskId", str), call.method)
+        params = {k: v for k, v in call.params.items() if k == "taskId" or k.casefold() != "taskid"}
+        call = replace(call, params=params)
+        outcome = await self._forward(route, call, self._continuation(call))
+        if isinstance(outcome, dict) and "taskId" in outcome:
+            router.publish_task(route.upstream, outcome)
+            if result := field(outcome, "result", RawFields):
+                endpoint.view.relink(route.server, result)
+                outcome["result"] = result
+        return outcome
+
+    async def _other(self, endpoint: BundleEndpoint, call: Call) -> Outcome:
+        route = Router(endpoint, self._dispatcher.sealer).other(call.method)
+        # A prefix must not be a way round the checks on the methods that we do know.
+        if route is None or route.method in self._methods or route.method in SESSION_ONLY_METHODS:
+            raise errors.unknown_method(call.method)
+        return await self._forward(route, call, self._continuation(call))
+
+
+async def _discover(endpoint: BundleEndpoint, call: Call) -> Result:
+    await endpoint.settle()
+    return endpoint.view.discovery
+
+
+async def _list(endpoint: BundleEndpoint, call: Call) -> Result:
+    """One page, because many clients read no further."""
+    kind = methods.LISTS[call.method]
+    if field(call.params, "cursor", str):
+        raise errors.unknown_cursor()
+    await endpoint.settle(kind)
+    return {kind.key: endpoint.view.offers[kind].page}
+
+
+def note_meant(endpoint: BundleEndpoint, kind: ListKind, call: Call) -> None:
+    """The record of a refusal names the tool or prompt, even if it is not offered here."""
+    if offer := endpoint.view.catalogue.find(kind, field(call.params, "name", str, "")):
+        exchange = exchange_of(call)
+        exchange.server, exchange.target = offer.key, offer.name
+
+
+def _check_spelling(params: Fields) -> None:
+    """Some servers read a key in any case, and would take one that no guard has looked at."""
+    for key in params:
+        if key not in _JUDGED_KEYS and key.casefold() in _JUDGED_KEYS:
+            raise MCPError(f"`{key}` must be spelled `{key.casefold()}`.", errors.INVALID_PARAMS)
+
+
+def _without_roots(call: Call) -> Call:
+    """Roots widen what a server will read, so only the owner's local clients may supply them."""
+    if "roots" not in call.caller.capabilities and not call.answers:
+        return call
+    capabilities = {k: v for k, v in call.caller.capabilities.items() if k != "roots"}
+    caller = replace(call.caller, capabilities=capabilities)
+    return replace(call, caller=caller, answers=call.answers and other_than_roots(call.answers))

@@ -1,0 +1,54 @@
+"""The order of the stages that every request to a hub passes."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from mcpyard.core.call import Call, Handler, Middleware
+from mcpyard.core.exchange import Event, Tap
+from mcpyard.hub.dispatcher import Dispatcher
+from mcpyard.hub.finding import ToolSearch
+from mcpyard.hub.middleware.approval import Approvals
+from mcpyard.hub.middleware.client_profile import ClientProfiles
+from mcpyard.hub.middleware.policy import policy
+from mcpyard.hub.middleware.questions import Sampler, questions
+from mcpyard.hub.middleware.rate_limit import RateLimits
+from mcpyard.hub.middleware.record import Observer, Record
+from mcpyard.hub.middleware.resolve import Resolve
+from mcpyard.hub.middleware.search import Search
+from mcpyard.hub.middleware.strict_audit import strict_audit
+from mcpyard.hub.middleware.upstream import upstream
+from mcpyard.hub.middleware.validate import validate
+
+
+def build_pipeline(
+    dispatcher: Dispatcher,
+    *,
+    tap: Callable[[], Tap | None],
+    observers: Sequence[Observer],
+    search_engine: Callable[[], ToolSearch],
+    plugins: Middleware,
+    announce: Callable[[Event], None],
+    commit: Callable[[Call], Awaitable[None] | None],
+    tracing: Middleware,
+    sampler: Sampler,
+) -> Handler:
+    """A request goes down this list, and its outcome comes back up."""
+    stages: list[Middleware] = [
+        partial(Record, tap=tap, observers=observers, masker=dispatcher.masker),
+        partial(Search, dispatcher=dispatcher, engine=search_engine),
+        partial(ClientProfiles, dispatcher=dispatcher),
+        partial(RateLimits, dispatcher=dispatcher),
+        partial(Resolve, dispatcher=dispatcher),  # From here on, a call has its `target`.
+        validate,
+        plugins,
+        validate,  # Again only if a plug-in has changed the arguments.
+        policy,
+        partial(Approvals, dispatcher=dispatcher, announce=announce),
+        partial(strict_audit, commit=commit),
+        tracing,
+        partial(questions, sampler=sampler),
+    ]
+    handler: Handler = partial(upstream, dispatcher.masker)
+    for stage in reversed(stages):
+        handler = stage(handler)
+    return handler

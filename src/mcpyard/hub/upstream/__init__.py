@@ -1,0 +1,1 @@
+"""The servers behind a hub: started, listed, watched and stopped."""

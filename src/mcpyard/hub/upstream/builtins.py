@@ -1,0 +1,129 @@
+"""Servers inside the hub, and `system`: something to try before any other is configured."""
+
+import heapq
+import os
+from contextlib import AsyncExitStack
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from mcpyard.core.call import Call, Handler, Outcome, result_of
+from mcpyard.era.outbound.channel import Channel, Receiver
+from mcpyard.era.outbound.connection import Connection, Introduction
+from mcpyard.era.outbound.link import Link
+from mcpyard.era.revisions import NEWEST
+from mcpyard.server.server import Server
+from mcpyard.transport.memory import Serving
+from mcpyard.version import VERSION
+from mcpyard.wire.errors import ToolError
+from mcpyard.wire.fields import plain
+from mcpyard.wire.methods import DISCOVER, LISTEN, SERVER_INFO
+from mcpyard.wire.types import ToolAnnotations
+
+MAX_ENTRIES = 10_000
+
+
+class _NoChannel(Channel):
+    async def open(self, receiver: Receiver) -> None:
+        pass
+
+    def send(self, data: bytes, *details: Any, **more: Any) -> None:
+        raise AssertionError("A direct connection sends no bytes.")
+
+    async def close(self) -> None:
+        pass
+
+
+class DirectConnection(Connection):
+    """To a built-in server: a plain `Handler`, which gets the call itself, caller and all."""
+
+    revision = NEWEST
+
+    def __init__(self, name: str, handler: Handler, resources: AsyncExitStack) -> None:
+        super().__init__(Link(_NoChannel(), name), Introduction({}))
+        self._handler = handler
+        self._resources = resources
+        self._calls = 0
+
+    @classmethod
+    async def open(cls, name: str, serving: Serving) -> "DirectConnection":
+        resources = AsyncExitStack()
+        service = await resources.enter_async_context(serving())
+        connection = cls(name, service.handler, resources)
+        found = await result_of(service.handler, Call(DISCOVER, {}))
+        connection.discovery = plain(found | {"_meta": {SERVER_INFO: service.info}})
+        return connection
+
+    async def __call__(self, call: Call) -> Outcome:
+        counts = call.method != LISTEN
+        self._calls += counts
+        try:
+            return await self._handler(call)
+        finally:
+            self._calls -= counts
+
+    @property
+    def busy(self) -> bool:
+        return self._calls > 0
+
+    async def _cheapest_request(self, timeout: float) -> object:
+        return None
+
+    async def close(self) -> None:
+        await super().close()
+        await self._resources.aclose()
+
+
+class Entry(Struct):
+    name: str
+    type: Literal["file", "folder", "link"]
+
+
+class Folder(Struct):
+    entries: list[Entry]
+    truncated: bool
+
+
+def system_server(project: str) -> Server:
+    server = Server("system", version=VERSION)
+    top = Path(project).resolve()
+
+    @server.resource("system://info/timestamp")
+    async def timestamp() -> str:
+        """The current time in ISO 8601, with this machine's offset from UTC."""
+        return datetime.now().astimezone().isoformat(timespec="seconds")
+
+    @server.tool(annotations=ToolAnnotations(read_only_hint=True, open_world_hint=False))
+    def list_files(directory_path: str = ".") -> Folder:
+        """List a folder, marking each entry as a file or a folder.
+
+        Args:
+            directory_path: A folder inside the working directory.
+        """
+        try:
+            # Lenient first, so that no error says what exists outside; then strict, because the
+            # lenient form stops resolving at a loop of links.
+            for strict in (False, True):
+                folder = Path(os.path.realpath(top / directory_path, strict=strict))
+                if not folder.is_relative_to(top):
+                    raise ToolError(f"{directory_path!r} is outside the working directory.")
+            with os.scandir(folder) as found:
+                first = heapq.nsmallest(MAX_ENTRIES + 1, found, key=lambda entry: entry.name)
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise ToolError(f"{directory_path[:200]!r} cannot be listed: {reason}.") from None
+        entries = [_described(entry, top) for entry in first[:MAX_ENTRIES]]
+        return Folder(entries, truncated=len(first) > MAX_ENTRIES)
+
+    return server
+
+
+def _described(entry: os.DirEntry[str], top: Path) -> Entry:
+    name = os.fsencode(entry.name).decode(errors="replace")
+    if entry.is_symlink():
+        target = Path(os.path.realpath(entry.path))
+        if not (target.is_relative_to(top) and os.path.exists(target)):
+            return Entry(name, "link")
+    return Entry(name, "folder" if entry.is_dir() else "file")

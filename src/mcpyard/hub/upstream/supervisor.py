@@ -1,0 +1,299 @@
+"""One instance of a configured server: started, watched, restarted and stopped.
+
+Its states and their transitions are the table in `transport/supervisor.py`. This adds the hub's
+policy: when to retry, when a server is idle or hung, and how long its calls may drain.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Protocol
+
+from msgspec import Struct
+
+from mcpyard.config.model import ServerEntry
+from mcpyard.core.background import Background, backoff, within
+from mcpyard.core.call import Call, Outcome, Result
+from mcpyard.core.caller import Caller
+from mcpyard.core.parking import Parking
+from mcpyard.core.subscriptions import ALL_CHANGES, Subscription, keep_listening
+from mcpyard.era.outbound.channel import message_for
+from mcpyard.era.outbound.connection import Connection
+from mcpyard.hub.upstream.gate import Gate
+from mcpyard.hub.upstream.health import Health
+from mcpyard.hub.upstream.listing import Lister, Listing
+from mcpyard.transport.authorizing import LoginRequired
+from mcpyard.transport.supervisor import Supervisor
+from mcpyard.wire import methods
+from mcpyard.wire.errors import ConfigError, ConnectionFailed, MCPError
+from mcpyard.wire.fields import Fields
+
+_STEADY_SECONDS = 10.0  # A server that ran this long has its earlier failures forgotten.
+_LONGEST_BACKOFF = 60.0
+_CALLS_WAIT_SECONDS = 2.0  # A call waits for a restart that is this close.
+_ACKNOWLEDGE_SECONDS = 1.0
+_SLOW_LIST_SECONDS = 2.0
+_IDLE_GLANCE_SECONDS = 10.0  # An edit may have shortened the wait.
+_DRAIN_POLL_SECONDS = 0.05
+
+
+class UpstreamListener(Protocol):
+    def listing_read(self, upstream: "Upstream", *, changed: bool) -> None: ...
+
+    def state_changed(self, upstream: "Upstream") -> None: ...
+
+    def said(self, upstream: "Upstream", served: set[str], method: str, params: Fields) -> None:
+        """A notification that belongs to no call may be about any principal that was served."""
+
+
+class _Attempt(Struct):
+    """One start of the server, until its connection is closed."""
+
+    began: float
+    failures: int  # In a row, before it.
+    lister: Lister | None = None  # Set only while it is ready.
+    retry_at: float = 0.0
+    hurry: asyncio.Event | None = None  # Ends the wait for a retry.
+    drain_seconds: float = 0.0
+    stop_cause: str = "the hub stopped"
+
+
+class Upstream(Supervisor):
+    def __init__(
+        self, key: str, entry: ServerEntry, caller: Caller, listener: UpstreamListener
+    ) -> None:
+        """`caller` is who the hub's own requests, such as lists, are made for."""
+        super().__init__(key)
+        self.key = key
+        self.entry = entry
+        self.listing: Listing | None = None
+        self.latest: Connection | None = None  # It still says what the server was like.
+        self.used = False  # Otherwise it was started only to be listed.
+        self.parking = Parking()
+        self.health = Health()
+        self._caller = caller
+        self._listener = listener
+        self._limit = Gate(key, entry.max_calls)
+        self._attempt = _Attempt(0.0, 0)
+        self._unconfirmed = True  # Whether lists should wait for it.
+        self._needed_until = 0.0
+        self._watchers = 0
+
+    def configure(self, entry: ServerEntry, connect: Callable[[], Awaitable[Connection]]) -> None:
+        """Take settings that need no restart, and the way to make the next connection."""
+        self.entry = entry
+        self._connect = connect
+        self._limit.resize(entry.max_calls)
+        self.parking.timeout = entry.question_timeout
+        self._needed_until = min(self._needed_until, time.monotonic() + entry.idle_timeout)
+
+    def relaunch(self, listing: Listing | None, is_stale: bool, drain_seconds: float) -> None:
+        """Leave the present process, if any, to finish its calls. Start another only if needed."""
+        was_needed = self._watchers or (self.state == "ready" and self.entry.keep_alive)
+        self.failure, self.used = None, False
+        # The old tools stay listed until the new ones are known, so that clients see no gap.
+        self.listing, self._unconfirmed = listing or self.listing, is_stale
+        self.drain(drain_seconds, "its configuration changed")
+        if is_stale or was_needed:
+            self.start()
+        else:
+            self._fire("stop")
+
+    def restart(self) -> None:
+        """At once, and whatever the backoff: one reason to ask for this is that it hangs."""
+        self.failure, self._unconfirmed = None, True
+        self.drain(0, "an administrator restarted it")
+        self.start()
+
+    def drain(self, seconds: float, cause: str) -> None:
+        """Take no more calls on this connection, and close it when its own have had that long."""
+        self._attempt.drain_seconds, self._attempt.stop_cause = seconds, cause
+        self._attempt = _Attempt(0.0, 0)
+        self._cancel()
+
+    async def close(self) -> None:
+        await self.stop("close")
+        self.parking.close()
+
+    @property
+    def _lister(self) -> Lister | None:
+        return self._attempt.lister if self.connection else None
+
+    @property
+    def list_errors(self) -> dict[methods.ListKind, str]:
+        return self._lister.errors if self._lister else {}
+
+    @property
+    def listed_in_full(self) -> bool:
+        return self._lister is not None and self._lister.complete
+
+    @property
+    def calls(self) -> int:
+        return self._limit.inside
+
+    @property
+    def unsettled(self) -> bool:
+        """Whether its listing is about to arrive or to change."""
+        if self.state == "starting":
+            return self._unconfirmed and self.failure is None
+        return bool(self._lister and self._lister.reading)
+
+    async def settled(self) -> None:
+        while self.state == "starting":
+            await self._changed.wait()
+        if self._lister and (reading := self._lister.reading):
+            await asyncio.wait(reading)
+
+    async def ready(self, caller: Caller | None = None) -> None:
+        """Start it if need be, and wait for its lists. Raises what `caller` may know of a fault."""
+        await self.connected(caller or (None if self.entry.shared else self._caller))
+        await self.settled()
+
+    def refresh_if_stale(self, kind: methods.ListKind) -> None:
+        if self._lister:
+            self._lister.refresh_if_stale(kind)
+
+    def keep_for(self, seconds: float) -> None:
+        self._needed_until = max(self._needed_until, time.monotonic() + seconds)
+
+    async def __call__(self, call: Call) -> Outcome:
+        self.used = True
+        if call.state is not None:
+            self._limit.inside += 1  # The calls that hold the slots may be waiting for this answer.
+        elif not self._limit.try_enter():
+            await self._limit.wait_to_enter(call.caller.principal)
+        try:
+            if call.state in self.parking:  # Its process may be one that is being replaced.
+                return await self.parking.resume(call)
+            return await self.send(call)
+        finally:
+            self._limit.leave()
+            self.keep_for(self.entry.idle_timeout)
+
+    async def watch(self, call: Call) -> Result:
+        """A listen call that keeps the server running, and outlives its restarts."""
+
+        async def listen_once(attempt: Call) -> Outcome:
+            connection = await self.connected(attempt.caller)
+            connection.link.note_caller(attempt.caller.principal)  # Its output may name the URIs.
+            return await connection(attempt)
+
+        self.used = True
+        self._watchers += 1
+        try:
+            return await keep_listening(listen_once, call, lambda: self.state != "closed")
+        finally:
+            self._watchers -= 1
+
+    def _on_state(self) -> None:
+        if self.state != "closed":
+            self._listener.state_changed(self)
+
+    def _refusal(self, caller: Caller | None, has_tried: bool) -> MCPError | None:
+        wait = self._attempt.retry_at - time.monotonic()
+        if not has_tried and (wait <= _CALLS_WAIT_SECONDS or self.entry.url):
+            if self._attempt.hurry:  # Trying a URL again costs nothing, and it may well be back.
+                self._attempt.hurry.set()
+            return None
+        retry = f" The next attempt is in {wait:.0f} s." if 1 <= wait <= _LONGEST_BACKOFF else ""
+        cause = self.failure and message_for(caller.principal if caller else None, self.failure)
+        return ConnectionFailed(f"{self.key} is not running.{retry} {cause}", sent=False)
+
+    def start(self) -> None:
+        if self._task is None:
+            self._attempt = _Attempt(time.monotonic(), 0)
+            self.keep_for(self.entry.idle_timeout)
+        super().start()
+
+    async def _pause(self) -> bool:
+        assert self.failure
+        self.health.failed(self.failure)
+        attempt, now = self._attempt, time.monotonic()
+        was_steady = self.state == "ready" and now - attempt.began > _STEADY_SECONDS
+        failures = 1 if was_steady else attempt.failures + 1
+        is_unneeded = self.listing and not self._watchers and now > self._needed_until
+        if is_unneeded or isinstance(self.failure, ConfigError | LoginRequired):
+            return await super()._pause()
+        seconds = backoff(failures, longest=_LONGEST_BACKOFF)
+        attempt.retry_at, attempt.hurry = now + seconds, asyncio.Event()
+        self._fire("fail")
+        least = min(seconds, _CALLS_WAIT_SECONDS) if self.entry.url else seconds
+        await asyncio.sleep(least)
+        with suppress(TimeoutError):
+            await within(seconds - least, attempt.hurry.wait())
+        self._attempt = _Attempt(time.monotonic(), failures)
+        return True
+
+    async def _run(self) -> None:
+        attempt = self._attempt
+        if self._leaving and self.entry.command:
+            await asyncio.wait(self._leaving)  # An earlier process may hold a port or a lock.
+        connection = await self._connect()
+        ended = connection.link.ended
+        lister = Lister(connection, self._caller, self.listing, self._listing_changed)
+        # Listening comes before listing, so that no change falls between the two.
+        emit, checking = partial(self._hear, connection, lister), Background()
+        standing = Subscription(
+            partial(keep_listening, connection, is_open=lambda: not ended.done()),
+            Call(methods.LISTEN, ALL_CHANGES.as_params(), self._caller, None, emit, "debug"),
+        )
+        try:
+            with suppress(MCPError, TimeoutError):
+                await within(_ACKNOWLEDGE_SECONDS, standing.accepted())
+            lister.refresh()
+            await asyncio.wait(lister.reading, timeout=_SLOW_LIST_SECONDS)
+            if not ended.done():
+                self.connection = self.latest = connection
+                attempt.lister, self._unconfirmed, self.health.failures_in_a_row = lister, False, 0
+                self._take_listing(lister.listing)
+                self._become_ready(connection)
+            checking.spawn(self.health.watch(connection, lambda: self.entry.health_interval))
+            await self._until_idle(connection)
+            self._release()
+            self._fire("stop")
+        finally:
+            attempt.lister = None
+            closing = checking.close(), standing.close(), lister.close()
+            await asyncio.gather(*closing, self._retire(connection, attempt))
+
+    async def _until_idle(self, connection: Connection) -> None:
+        ended = connection.link.ended
+        while not ended.done():
+            in_use = self._watchers or self._limit.inside or connection.busy
+            # Without its tools nobody would ever start it again, so it stays until it lists them.
+            if in_use or self.entry.keep_alive or methods.TOOLS in self.list_errors:
+                self.keep_for(self.entry.idle_timeout)
+            remaining = self._needed_until - time.monotonic()
+            if remaining <= 0:
+                return
+            await asyncio.wait([ended], timeout=min(remaining, _IDLE_GLANCE_SECONDS))
+        raise ended.result()
+
+    async def _retire(self, connection: Connection, attempt: _Attempt) -> None:
+        deadline = time.monotonic() + attempt.drain_seconds
+        try:
+            while connection.busy and time.monotonic() < deadline:
+                await asyncio.wait([connection.link.ended], timeout=_DRAIN_POLL_SECONDS)
+        finally:
+            if connection.busy:
+                reason = f"{self.key} was stopped because {attempt.stop_cause}."
+                connection.link.closed(
+                    ConnectionFailed(f"{reason} The call may have had its effect.")
+                )
+            await connection.close()
+
+    def _listing_changed(self, lister: Lister) -> None:
+        if lister is self._lister:  # A first listing is taken whole, once the server is ready.
+            self._take_listing(lister.listing)
+
+    def _take_listing(self, listing: Listing) -> None:
+        changed, self.listing = listing != self.listing, listing
+        self._listener.listing_read(self, changed=changed)
+
+    def _hear(self, connection: Connection, lister: Lister, method: str, params: Fields) -> None:
+        if method in methods.CHANGE_FILTERS:
+            lister.refresh(method)
+        else:
+            self._listener.said(self, connection.link.served, method, params)
