@@ -2,7 +2,9 @@
 
 import ast
 import inspect
+import os
 import re
+import sysconfig
 from importlib import import_module
 
 import pytest
@@ -15,10 +17,11 @@ def page(name):
     return (ROOT / "docs" / name).read_text("utf-8")
 
 
-@pytest.mark.parametrize("name", ["server.md", "client.md", "migrating.md"])
+@pytest.mark.parametrize("name", ["server.md", "client.md", "migrating.md", "extending.md"])
 async def test_the_samples_run_in_order(name, tmp_path, monkeypatch):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     samples = re.findall(r"^```python\n(.*?)^```", page(name), re.MULTILINE | re.DOTALL)
     assert samples
     variables = {"__name__": __name__}

@@ -12,10 +12,11 @@ from mcpyard.auth.owner import owner_token
 from mcpyard.config.home import Home
 from mcpyard.core.call import Call, Middleware, Outcome
 from mcpyard.era.inbound.service import Service
+from mcpyard.server.asgi import MountedApp
 from mcpyard.server.lifespan import Lifespan
 
 if TYPE_CHECKING:
-    from mcpyard.server.asgi import MountedApp
+    from mcpyard.web.serving import Mount
 
 
 class Hub(Runtime):
@@ -46,24 +47,27 @@ class Hub(Runtime):
             given = Path(config).expanduser() if isinstance(config, str | os.PathLike) else config
             config = Source(given, place, hosts_registry=True)
         super().__init__(config, middleware)
-        self._lifespan = Lifespan(self._run_once)
+        self._middleware = list(middleware)
+        self._lifespan = Lifespan(self._open)
         self._has_run = False
-        self._app: MountedApp | None = None
+        self._mount: Mount | None = None
 
     @property
     def token(self) -> str:
         """The owner's bearer token for `asgi()`: MCPYARD_TOKEN, or the one kept in the home."""
         return owner_token(self.home)
 
-    def asgi(self, *, allowed_hosts: Iterable[str] = ()) -> "MountedApp":
+    def asgi(self, *, allowed_hosts: Iterable[str] = ()) -> MountedApp:
         """An application with all of the hub's paths. Name the hosts that it is reached by."""
-        from mcpyard.web.serving import mounted
+        from mcpyard.web.serving import Mount
 
-        if self._app:
+        if self._mount:
             raise RuntimeError("A hub has one application. Mount the one that you have again.")
         hosts = [allowed_hosts] if isinstance(allowed_hosts, str) else list(allowed_hosts)
-        self._app = mounted(self, self._lifespan, hosts)
-        return self._app
+        self._mount = Mount(self, hosts)
+        if self._lifespan.ready:
+            self._mount.open()
+        return MountedApp(self._mount, self._mount.drain, self._lifespan)
 
     async def __aenter__(self) -> Self:
         await self._lifespan.acquire()
@@ -84,11 +88,11 @@ class Hub(Runtime):
             yield self.service
 
     @asynccontextmanager
-    async def _run_once(self) -> AsyncIterator[None]:
-        if self._has_run:
-            raise RuntimeError("This hub has been closed. Keep it open with `async with hub`.")
+    async def _open(self) -> AsyncIterator[None]:
+        if self._has_run:  # Parts that were closed are not used again.
+            Runtime.__init__(self, self.source, self._middleware)
         self._has_run = True
         async with self.running():
-            if self._app:
-                self.begin_serving(lists_own=True, takes_queue=True)
+            if self._mount:
+                self._mount.open()
             yield

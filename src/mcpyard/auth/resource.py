@@ -64,7 +64,7 @@ class ProtectedResource:
         hints = refusal.hints | {"resource_metadata": self._metadata_url(path)}
         if refusal.status == 401:
             hints["scope"] = " ".join(self._scopes)
-        return Denied(refusal.status, refusal.reason, refusal.request_id, **hints)
+        return Denied(refusal.status, refusal.message, refusal.request_id, **hints)
 
     def _metadata_url(self, path: str) -> str:
         """Below the mount point, if there is one, since nothing above it is routed here."""

@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from mcpyard.search.documents import Document
 from mcpyard.search.embedding import Vectors
+from mcpyard.wire.errors import MCPError
 
 _BATCH = 200
 
@@ -46,8 +47,9 @@ class Slot:
         self._lock.release()
 
 
-class IndexClosed(Exception):
-    """A newer index has taken its place."""
+class IndexClosed(MCPError):
+    def __init__(self) -> None:
+        super().__init__("A newer index has taken this one's place.")
 
 
 class Index:

@@ -23,7 +23,7 @@ _EMPTY = inspect.Parameter.empty
 _ACCIDENTS = (SystemExit, ConnectionFailed, CallTimeout, ConfigError)
 
 
-class InvalidArguments(ValueError):
+class InvalidArguments(MCPError):
     pass
 
 
@@ -168,7 +168,7 @@ def _load_exactly(parameter: Parameter, raw: Raw) -> Any:
     try:
         return parameter.codec.load(raw)
     except ValueError:
-        raise InvalidArguments from None
+        raise InvalidArguments(f"`{parameter.name}` does not fit.") from None
 
 
 def _load_leniently(parameter: Parameter, raw: Raw) -> Any:

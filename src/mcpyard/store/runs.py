@@ -21,6 +21,7 @@ from mcpyard.store.tables.agents import agent_runs as runs
 from mcpyard.store.tables.agents import agent_steps as steps
 from mcpyard.store.tables.tokens import tokens
 from mcpyard.store.transcripts import UNFINISHED, Run, RunStatus, Step, close_below
+from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import encode
 
 RUNS = "runs"  # The topic: a run was submitted or cancelled.
@@ -62,10 +63,9 @@ class Stored(Struct):
     memos: Memos = {}
 
 
-class Superseded(Exception):
-    """The run has been cancelled, or another process has taken it over."""
-
+class Superseded(MCPError):
     def __init__(self, is_cancelled: bool) -> None:
+        super().__init__("The run has been cancelled, or another process has taken it over.")
         self.is_cancelled = is_cancelled
 
 

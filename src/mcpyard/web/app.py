@@ -96,9 +96,9 @@ class HubApp(ProtectedApp):
     async def _send_refusal(self, request: Request, refusal: Refused) -> None:
         if refusal.status in (401, 403):
             principal = request.identity.principal if request.identity else None
-            self._hub.audit.refused(principal, _address(request), request.path, refusal.reason)
+            self._hub.audit.refused(principal, _address(request), request.path, refusal.message)
         if request.path.startswith(_API):
-            await request.reply(refusal.status, encode({"error": refusal.reason}), refusal.headers)
+            await request.reply(refusal.status, encode({"error": refusal.message}), refusal.headers)
         else:
             await super()._send_refusal(request, refusal)
 

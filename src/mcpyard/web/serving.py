@@ -3,7 +3,7 @@
 import asyncio
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,9 +15,8 @@ from mcpyard.app.runtime import Runtime
 from mcpyard.config.running import RunningHub, announced
 from mcpyard.core.caller import OWNER
 from mcpyard.era.inbound.service import Service
-from mcpyard.server.asgi import MountedApp
-from mcpyard.server.lifespan import Lifespan
 from mcpyard.store.database import StoreError
+from mcpyard.transport.http.asgi import Receive, Scope, Send
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard
 from mcpyard.transport.local import LocalDoor
@@ -44,14 +43,25 @@ class Site(Struct):
     inspected: str | None = None  # What `inspect` made it for. The user's commands do not find it.
 
 
-def mounted(hub: Runtime, lifespan: Lifespan, allowed_hosts: list[str]) -> MountedApp:
-    async def drain(seconds: float) -> None:
-        hub.stopping.set()
-        await endpoint.drain(seconds)
+class Mount:
+    """The hub's paths as an ASGI application, for a program that has its own HTTP server."""
 
-    guard = SiteGuard(allowed_hosts, "If it is yours, add it to the hub's allowed hosts.")
-    endpoint = Endpoint(*_endpoint_settings(hub))
-    return MountedApp(HubApp(hub, endpoint, guard, None), drain, lifespan)
+    def __init__(self, hub: Runtime, allowed_hosts: list[str]) -> None:
+        self._hub = hub
+        self._guard = SiteGuard(allowed_hosts, "If it is yours, add it to the hub's allowed hosts.")
+
+    def open(self) -> None:
+        """Each time that the hub is opened."""
+        self._endpoint = Endpoint(*_endpoint_settings(self._hub))
+        self._app = HubApp(self._hub, self._endpoint, self._guard, None)
+        self._hub.begin_serving(lists_own=True, takes_queue=True)
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return self._app(scope, receive, send)
+
+    async def drain(self, seconds: float) -> None:
+        self._hub.stopping.set()
+        await self._endpoint.drain(seconds)
 
 
 async def run_on_stdio(hub: Runtime, bundle: str | None) -> None:

@@ -28,8 +28,9 @@ _WEDGED_SECONDS = 10.0
 _NO_VERDICT_STATUSES = (401, 403, 407, 429, 502, 503, 504)
 
 
-class _Spoiled(Exception):
-    """The probe left the server unusable, so the handshake needs a fresh one."""
+class _Spoiled(MCPError):
+    def __init__(self) -> None:
+        super().__init__("The probe left the server unusable, so the handshake needs a fresh one.")
 
 
 class Negotiation:

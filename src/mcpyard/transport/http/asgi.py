@@ -19,7 +19,7 @@ Headers = Sequence[tuple[bytes, bytes]]
 _JSON_TYPE = (b"content-type", b"application/json")
 
 
-class Refused(Exception):
+class Refused(MCPError):
     """Ends a request with an HTTP status, and the reason as a JSON-RPC error."""
 
     def __init__(
@@ -30,15 +30,14 @@ class Refused(Exception):
         headers: Headers = (),
     ) -> None:
         error = MCPError(reason, INVALID_REQUEST) if isinstance(reason, str) else reason
+        super().__init__(error.message, error.code, error.data)
         self.status = status
-        self.reason = error.message
         self.request_id = request_id
         self.headers = headers
-        self._error = error
 
     @property
     def body(self) -> bytes:
-        return encode_error(self.request_id, self._error)
+        return encode_error(self.request_id, self)
 
     def answering(self, request_id: RequestId | None) -> "Refused":
         """A copy, for one of the many requests that it may end."""
@@ -47,8 +46,9 @@ class Refused(Exception):
         return twin
 
 
-class Disconnected(Exception):
-    """The client left before its request was complete."""
+class Disconnected(MCPError):
+    def __init__(self) -> None:
+        super().__init__("The client left before its request was complete.")
 
 
 class Request:
