@@ -17,7 +17,7 @@ from tests.setup.files import put
 def target(tmp_path):
     def target(**keys):
         path = put(tmp_path / "a.json", {"mcpServers": {"a": {"command": "b", **keys}}})
-        return Launch(path, "a", read_config(path).servers["a"], os.getcwd()).target()
+        return Launch(path, "a", read_config(path).servers["a"], os.getcwd(), Home.find()).target()
 
     return target
 

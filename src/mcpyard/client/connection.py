@@ -86,6 +86,9 @@ class ClientConnection(Supervisor):
             raise ConnectionFailed(reason, sent=False)
         return await super().connected(caller)
 
+    def _why_closed(self) -> str:
+        return "The client was closed while it was connecting."
+
     def _may_resend(self, call: Call, error: ConnectionFailed, connection: Connection) -> bool:
         is_harmless = not error.sent or (call.method in WITHOUT_EFFECTS and call.state is None)
         is_denied = isinstance(error, HttpRefusal) and error.status in (401, 403)

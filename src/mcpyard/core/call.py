@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from mcpyard.core.caller import Caller
 from mcpyard.core.exchange import Exchange
 from mcpyard.wire.errors import MCPError
-from mcpyard.wire.fields import Fields, plain
+from mcpyard.wire.fields import Fields, plain, present
+from mcpyard.wire.jsonrpc import encode_error, encode_request, encode_result
 from mcpyard.wire.types import LogLevel
 
 LOG_RANKS: dict[str, int] = {level: rank for rank, level in enumerate(get_args(LogLevel))}
@@ -104,6 +105,22 @@ async def result_of(handler: Handler, call: Call) -> Result:
     if isinstance(outcome, InputRequired):
         raise MCPError(f"The server asked a question during {call.method}, where none is allowed.")
     return outcome
+
+
+def as_request(request_id: str, call: Call) -> bytes:
+    """For the record of a call that crosses no wire."""
+    answers = {key: a for key, a in (call.answers or {}).items() if isinstance(a, dict)}
+    extra = present(_meta=call.meta, inputResponses=answers or None, requestState=call.state)
+    return encode_request(request_id, call.method, call.params | extra)
+
+
+def as_response(request_id: str, outcome: Outcome | MCPError) -> bytes:
+    if isinstance(outcome, MCPError):
+        return encode_error(request_id, outcome)
+    if isinstance(outcome, InputRequired):
+        asked = present(inputRequests=outcome.questions, requestState=outcome.state)
+        outcome = {"resultType": "input_required", **asked}
+    return encode_result(request_id, outcome)
 
 
 def tool_error(message: object) -> Result:

@@ -1,16 +1,13 @@
 """A connection that comes back by itself, and never repeats a call that may have had effects."""
 
 import asyncio
-import logging
 from abc import ABC, abstractmethod
 from typing import Literal
 
 from mcpyard.core.call import Call, Outcome
 from mcpyard.core.caller import Caller
 from mcpyard.era.outbound.connection import Connection
-from mcpyard.wire.errors import ConnectionFailed, MCPError
-
-log = logging.getLogger("mcpyard")
+from mcpyard.wire.errors import ConnectionFailed
 
 State = Literal["idle", "starting", "ready", "failed", "closed"]
 Trigger = Literal["start", "connect", "fail", "stop", "close", "reopen"]
@@ -41,7 +38,7 @@ class Supervisor(ABC):
         self.name = name
         self.state: State = "idle"
         self.connection: Connection | None = None  # Set only while it is ready.
-        self.failure: MCPError | None = None  # The latest, until it is ready again.
+        self.failure: Exception | None = None  # The latest, until it is ready again.
         self._task: asyncio.Task[None] | None = None
         self._leaving: set[asyncio.Task[None]] = set()  # Earlier tasks that are still cleaning up.
         self._changed = asyncio.Event()  # Set, and replaced, at each change of state.
@@ -56,9 +53,12 @@ class Supervisor(ABC):
         self._fire("fail")
         return False
 
-    def _refusal(self, caller: Caller | None, has_tried: bool) -> MCPError | None:
+    def _refusal(self, caller: Caller | None, has_tried: bool) -> Exception | None:
         """What to tell a caller who finds it failed. None if they are to wait for an attempt."""
         return self.failure if has_tried else None
+
+    def _why_closed(self) -> str:
+        return f"{self.name} has been stopped."
 
     def _may_resend(self, call: Call, error: ConnectionFailed, connection: Connection) -> bool:
         return not error.sent and connection.link.ended.done()
@@ -93,7 +93,7 @@ class Supervisor(ABC):
         has_tried = False
         while self.connection is None or self.connection.link.ended.done():
             if self.state == "closed":
-                raise ConnectionFailed(f"{self.name} has been stopped.", sent=False)
+                raise ConnectionFailed(self._why_closed(), sent=False)
             if self.state == "failed" and (refusal := self._refusal(caller, has_tried)):
                 raise refusal
             self.start()
@@ -131,11 +131,8 @@ class Supervisor(ABC):
             try:
                 await self._run()
                 return
-            except MCPError as error:
-                failure = error
             except Exception as error:
-                log.exception("Unexpected error while running %s.", self.name)
-                failure = MCPError(f"Unexpected {type(error).__name__}; see the log.")
+                failure = error
             if task is not self._task:
                 return
             self.failure = failure

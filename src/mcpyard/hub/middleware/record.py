@@ -11,12 +11,19 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Handler, InputRequired, Outcome, tool_error
+from mcpyard.core.call import (
+    Call,
+    Handler,
+    InputRequired,
+    Outcome,
+    as_request,
+    as_response,
+    tool_error,
+)
 from mcpyard.core.exchange import FAULTS, LONGEST_NAME, Exchange, Tap, Verdict, client_label
 from mcpyard.core.masking import Masker
 from mcpyard.wire.errors import MCPError, ToolError
-from mcpyard.wire.fields import plain, present
-from mcpyard.wire.jsonrpc import encode_error, encode_request, encode_result
+from mcpyard.wire.fields import plain
 from mcpyard.wire.methods import CALL_TOOL, LISTEN
 
 log = logging.getLogger("mcpyard")
@@ -97,8 +104,10 @@ class Record:
         # Even a tap that is paused takes what goes wrong.
         if not exchange.frames and exchange.verdict in FAULTS and (tap := self._tap()):
             _rebuild_request(tap, exchange, call)
-        if exchange.rebuilt:
-            _rebuild_response(exchange, outcome)
+        if exchange.rebuilt and outcome is None:
+            exchange.cancel()
+        elif exchange.rebuilt and outcome is not None:
+            exchange.end(as_response(exchange.id, outcome), failed=isinstance(outcome, MCPError))
         elif exchange.seconds is not None and exchange.tap:
             exchange.tap.changed(exchange)
 
@@ -119,19 +128,5 @@ def _rebuild_request(tap: Tap, exchange: Exchange, call: Call) -> None:
     """For a caller in this process, and for a request whose own bytes were not taken down."""
     if call.method == LISTEN or not tap.room:
         return
-    answers = {key: a for key, a in (call.answers or {}).items() if isinstance(a, dict)}
-    extra = present(_meta=call.meta, inputResponses=answers or None, requestState=call.state)
     exchange.client, exchange.rebuilt = client_label(call.caller.info), True
-    tap.keep(exchange, "fromClient", encode_request(exchange.id, call.method, call.params | extra))
-
-
-def _rebuild_response(exchange: Exchange, outcome: Ending) -> None:
-    if outcome is None:
-        exchange.cancel()
-    elif isinstance(outcome, MCPError):
-        exchange.end(encode_error(exchange.id, outcome), failed=True)
-    elif isinstance(outcome, InputRequired):
-        asked = present(inputRequests=outcome.questions, requestState=outcome.state)
-        exchange.end(encode_result(exchange.id, {"resultType": "input_required", **asked}))
-    else:
-        exchange.end(encode_result(exchange.id, outcome))
+    tap.keep(exchange, "fromClient", as_request(exchange.id, call))

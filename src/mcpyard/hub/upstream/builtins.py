@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from mcpyard.core.call import Call, Handler, Outcome, result_of
+from mcpyard.core.call import Call, Handler, Outcome, as_request, as_response, result_of
 from mcpyard.era.outbound.channel import Channel, Receiver
 from mcpyard.era.outbound.connection import Connection, Introduction
 from mcpyard.era.outbound.link import Link
@@ -17,7 +17,7 @@ from mcpyard.era.revisions import NEWEST
 from mcpyard.server.server import Server
 from mcpyard.transport.memory import Serving
 from mcpyard.version import VERSION
-from mcpyard.wire.errors import ToolError
+from mcpyard.wire.errors import MCPError, ToolError
 from mcpyard.wire.fields import plain
 from mcpyard.wire.methods import DISCOVER, LISTEN, SERVER_INFO
 from mcpyard.wire.types import ToolAnnotations
@@ -58,11 +58,22 @@ class DirectConnection(Connection):
 
     async def __call__(self, call: Call) -> Outcome:
         counts = call.method != LISTEN
+        exchange = call.exchange if call.exchange and call.exchange.tap else None
+        if exchange:
+            exchange.server_revision = NEWEST.name
+            exchange.add("toServer", as_request(exchange.id, call))
+        outcome: Outcome | MCPError | None = None
         self._calls += counts
         try:
-            return await self._handler(call)
+            outcome = await self._handler(call)
+            return outcome
+        except MCPError as error:
+            outcome = error
+            raise
         finally:
             self._calls -= counts
+            if exchange and outcome is not None:
+                exchange.add("fromServer", as_response(exchange.id, outcome))
 
     @property
     def busy(self) -> bool:

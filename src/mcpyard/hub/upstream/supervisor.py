@@ -5,6 +5,7 @@ policy: when to retry, when a server is idle or hung, and how long its calls may
 """
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -29,6 +30,8 @@ from mcpyard.transport.supervisor import Supervisor
 from mcpyard.wire import methods
 from mcpyard.wire.errors import ConfigError, ConnectionFailed, MCPError
 from mcpyard.wire.fields import Fields
+
+log = logging.getLogger("mcpyard")
 
 _STEADY_SECONDS = 10.0  # A server that ran this long has its earlier failures forgotten.
 _LONGEST_BACKOFF = 60.0
@@ -61,6 +64,8 @@ class _Attempt(Struct):
 
 
 class Upstream(Supervisor):
+    failure: MCPError | None
+
     def __init__(
         self, key: str, entry: ServerEntry, caller: Caller, listener: UpstreamListener
     ) -> None:
@@ -208,7 +213,9 @@ class Upstream(Supervisor):
         super().start()
 
     async def _pause(self) -> bool:
-        assert self.failure
+        if not isinstance(self.failure, MCPError):
+            log.error("Unexpected error while running %s.", self.key, exc_info=self.failure)
+            self.failure = MCPError(f"Unexpected {type(self.failure).__name__}; see the log.")
         self.health.failed(self.failure)
         attempt, now = self._attempt, time.monotonic()
         was_steady = self.state == "ready" and now - attempt.began > _STEADY_SECONDS
