@@ -12,7 +12,17 @@ from functools import partial
 from guarded import guarded_hub
 from jobs import repeat
 from load import LIMIT, Client, HttpClient, LoadError, StdioClient
-from programs import ENVIRONMENT, HERE, PEERS, RAW_ECHO, SERVERS, entry, free_port, listening
+from programs import (
+    ENVIRONMENT,
+    HERE,
+    PEERS,
+    RAW_ECHO,
+    SERVERS,
+    SOURCE,
+    entry,
+    free_port,
+    listening,
+)
 
 OURS = [sys.executable, SERVERS / "echo_ours.py"]
 SDK_PYTHON = PEERS / "sdk2/bin/python"
@@ -105,13 +115,13 @@ def raw_echo(tools=0):
     return [*RAW_ECHO, "--tools", tools]
 
 
-def our_hub(upstream, name="mcpyard"):
+def our_hub(upstream, name="mcpyard", source=SOURCE):
     @asynccontextmanager
     async def start(era):
         with _upstream(upstream) as words:
             server = {"url": words[0]} if PORT in upstream else entry(words)
             async with (
-                guarded_hub(server) as hub,
+                guarded_hub(server, source) as hub,
                 _greeted(hub.client(era), hub.pid, hub.launched) as running,
             ):
                 yield running

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from jobs import echo
 from load import HttpClient, LoadError
-from programs import ENVIRONMENT, free_port, listening
+from programs import ENVIRONMENT, SOURCE, free_port, listening
 
 _MCPYARD = [sys.executable, "-m", "mcpyard"]
 _PRINCIPAL = "load"
@@ -21,22 +21,28 @@ _BARRED = "forbidden"
 _POLICY = [{"match": "echo__*", "when": {"text": {"matches": _BARRED}}, "action": "deny"}]
 
 
-def _command(home, *words):
-    env = ENVIRONMENT | {"MCPYARD_HOME": str(home)}
+def variables(home, source):
+    """`source` is the folder of the package to run."""
+    return {"MCPYARD_HOME": str(home), "PYTHONPATH": str(source)}
+
+
+def _command(home, source, *words):
+    env = ENVIRONMENT | variables(home, source)
     return subprocess.check_output([*_MCPYARD, *words], env=env, text=True)
 
 
 @cache
-def _prepared_home():
+def _prepared_home(source):
     """Each hub gets a copy, since making a database takes longer than starting a hub."""
     folder = tempfile.TemporaryDirectory()
-    made = json.loads(_command(folder.name, "token", "create", _PRINCIPAL, "--json"))
+    made = json.loads(_command(folder.name, source, "token", "create", _PRINCIPAL, "--json"))
     return folder, made["token"]
 
 
 class GuardedHub:
-    def __init__(self, home, server):
-        prepared, self._token = _prepared_home()
+    def __init__(self, home, server, source):
+        prepared, self._token = _prepared_home(source)
+        self._source = source
         self._home = shutil.copytree(prepared.name, home, dirs_exist_ok=True)
         self._server = server | {"prefix": ""}
         self._write()
@@ -66,18 +72,19 @@ class GuardedHub:
 
     def check_audit(self):
         """The figures would flatter a hub whose guards were off."""
-        lines = _command(self._home, "audit", "--principal", _PRINCIPAL, "--limit", "3", "--json")
+        words = "audit", "--principal", _PRINCIPAL, "--limit", "3", "--json"
+        lines = _command(self._home, self._source, *words)
         records = [json.loads(line) for line in lines.splitlines()]
         if [record["outcome"] for record in records] != ["ok", "refused", "refused"]:
             raise LoadError(f"the hub's guards were not all on: {records}")
 
 
 @asynccontextmanager
-async def guarded_hub(server):
+async def guarded_hub(server, source=SOURCE):
     with tempfile.TemporaryDirectory() as home:
-        hub = GuardedHub(home, server)
+        hub = GuardedHub(home, server, source)
         argv = [*_MCPYARD, "serve", "--port", hub.port]
-        with listening(argv, hub.port, {"MCPYARD_HOME": home}) as process:
+        with listening(argv, hub.port, variables(home, source)) as process:
             hub.pid = process.pid
             yield hub
             await hub.try_guards()

@@ -12,6 +12,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PEERS = HERE.parent / ".peers"
+SOURCE = HERE.parent / "src"
 SERVERS = HERE / "servers"
 RAW_ECHO = [sys.executable, "-S", str(SERVERS / "echo_raw.py")]
 TOKEN = "benchmark"

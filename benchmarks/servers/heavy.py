@@ -12,10 +12,14 @@ ANY_VALUE = [
     {"type": "object", "additionalProperties": ANY},
 ]
 SCHEMA = {"type": "object", "properties": {"data": ANY}, "$defs": {"any": {"anyOf": ANY_VALUE}}}
-TOOLS = [{"name": name, "inputSchema": SCHEMA} for name in ("take", "stream", "flood", "pid")]
+NAMES = ("take", "stream", "flood", "grow", "pid")
+CAPABILITIES = {"tools": {}, "resources": {"listChanged": True}}
+resources = []
 RESULTS = {
-    "initialize": {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}},
-    "tools/list": {"tools": TOOLS},
+    "initialize": {"protocolVersion": "2025-11-25", "capabilities": CAPABILITIES},
+    "tools/list": {"tools": [{"name": name, "inputSchema": SCHEMA} for name in NAMES]},
+    "resources/list": {"resources": resources},
+    "resources/templates/list": {"resourceTemplates": []},
 }
 
 
@@ -23,7 +27,7 @@ def send(**fields):
     print(json.dumps({"jsonrpc": "2.0", **fields}), flush=True)
 
 
-def call(name, arguments, _meta):
+def call(name, arguments, _meta=None):
     if name == "take":
         return len(arguments["data"])
     if name == "stream":  # Progress makes the hub answer on a stream.
@@ -33,6 +37,9 @@ def call(name, arguments, _meta):
         end = time.monotonic() + arguments["seconds"]
         while time.monotonic() < end:
             sys.stderr.write("A line of the kind that a debug log has, with token=abc\n" * 1000)
+    if name == "grow":
+        resources.append({"uri": f"note:{len(resources)}", "name": "A note"})
+        send(method="notifications/resources/list_changed")
     return os.getpid()
 
 
