@@ -18,6 +18,7 @@ from mcpyard.config.policy import Condition, searcher
 from mcpyard.hub.defaults import Declared
 
 _NUMBERS = (int, float, Decimal)
+_SCALARS = (str, bool, *_NUMBERS)
 # A server may expand or decode these, and so reach a place that the text does not show.
 _EXPANDABLE = re.compile(r"\A[~\s]|\s\Z|://|\Afile:|[\0$]|%[0-9A-Fa-f]{2}")
 _DRIVE = re.compile(r"[A-Za-z]:/")
@@ -33,15 +34,16 @@ class _Default(Struct):
     value: Any
 
 
-class Verdict(Struct):
-    holds: bool
-    by_omission: bool  # It goes against the caller only for want of a value.
-
-
 def evaluate(
     arguments: Any, name: str, condition: Condition, declared: Declared | None, *, restricts: bool
-) -> Verdict:
-    """A list meets a condition that restricts by any item, and one that allows by all of them."""
+) -> tuple[bool, bool]:
+    """Whether it holds, and whether it goes against the caller only for want of a value.
+
+    A list meets a condition that restricts by any item, and one that allows by all of them.
+    """
+    if _is_plainly_given(arguments, name):
+        verdict = _judge(arguments[name], condition)
+        return restricts if verdict is None else verdict, False
     given, assumed = set(), set()
     for value in _values(arguments, name, declared):
         if isinstance(value, _Default):
@@ -50,7 +52,16 @@ def evaluate(
             given.add(_judge(value, condition))
     harmless = {not restricts}
     is_against = bool((given | assumed) - harmless)
-    return Verdict(is_against == restricts, is_against and given <= harmless)
+    return is_against == restricts, is_against and given <= harmless
+
+
+def _is_plainly_given(arguments: Any, name: str) -> bool:
+    """The usual case, for which `_values` would find just that one value, but slowly."""
+    if type(arguments) is not dict or "." in name:
+        return False
+    value = arguments.get(name)
+    is_scalar = type(value) in _SCALARS and value != ""
+    return is_scalar and list(map(str.casefold, arguments)).count(name.casefold()) == 1
 
 
 def _values(holder: Any, path: str | None, declared: Declared | None) -> list[Any]:

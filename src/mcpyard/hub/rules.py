@@ -10,7 +10,12 @@ from mcpyard.config.model import Config
 from mcpyard.config.policy import Rule
 from mcpyard.core.call import Call
 from mcpyard.hub.catalogue.patterns import Pattern, Spellings, glob
-from mcpyard.hub.compat.arguments import ArgumentCheck, decode_arguments, encode_arguments
+from mcpyard.hub.compat.arguments import (
+    ArgumentCheck,
+    UnfitArguments,
+    decode_arguments,
+    encode_arguments,
+)
 from mcpyard.hub.conditions import evaluate
 from mcpyard.hub.defaults import declared_along
 from mcpyard.wire.errors import INVALID_REQUEST, ToolError
@@ -54,14 +59,17 @@ class Ruling:
         omitted: list[str] = []
         for number, rule in self._rules:
             restricts = rule.action != "allow"
-            verdicts = {
-                name: evaluate(arguments, name, test, self._declared[name], restricts=restricts)
-                for name, test in rule.when.items()
-            }
-            lacking = [name for name, verdict in verdicts.items() if verdict.by_omission]
-            if all(verdict.holds for verdict in verdicts.values()):
+            lacking, fails, fails_anyway = [], False, False
+            for name, test in rule.when.items():
+                declared = self._declared[name]
+                holds, is_omitted = evaluate(arguments, name, test, declared, restricts=restricts)
+                if is_omitted:
+                    lacking.append(name)
+                fails |= not holds
+                fails_anyway |= not (holds or is_omitted)
+            if not fails:
                 return (number, _explained(rule, omitted + lacking)) if restricts else None
-            if not restricts and all(v.holds or v.by_omission for v in verdicts.values()):
+            if not (restricts or fails_anyway):
                 omitted += lacking
         return None
 
@@ -72,15 +80,18 @@ class Examined(Struct):
     arguments: Any  # Exactly those that were judged, so with no key twice.
     is_repaired: bool = False
     decision: Decision | None = None
+    faults: str = ""  # Why they do not fit the schema.
 
 
 def examine(given: Any, check: ArgumentCheck | None, rules: Ruling | None) -> Examined:
     """For large arguments this runs in another process."""
     if check is None and rules is None:
         return Examined(given)
-    arguments, is_repaired = decode_arguments(given), False
-    if check:
-        arguments, is_repaired = check.checked(arguments)
+    try:
+        arguments = decode_arguments(given)
+        arguments, is_repaired = check.checked(arguments) if check else (arguments, False)
+    except UnfitArguments as faults:
+        return Examined(None, faults=faults.message)
     judged = encode_arguments(arguments) if check or given is not None else None
     return Examined(judged, is_repaired, rules.decide(arguments) if rules else None)
 

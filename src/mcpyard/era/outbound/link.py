@@ -40,7 +40,7 @@ class OpenRequest(LiveCall):
         self.deadline = math.inf if timeout is None else time.monotonic() + timeout
 
     def transcribe(self, way: Direction, data: bytes) -> None:
-        if exchange := self.call.exchange:
+        if (exchange := self.call.exchange) and exchange.tap:
             exchange.add(way, data)
 
 
@@ -108,7 +108,7 @@ class Link:
         if request.deadline < self._alarm_time:
             self._set_alarm(request.deadline)
         self.sending(data)
-        if exchange := call.exchange:
+        if (exchange := call.exchange) and exchange.tap:
             exchange.server_revision = self.revision
             exchange.add("toServer", data)
         self.channel.send(data, request_id, headers)

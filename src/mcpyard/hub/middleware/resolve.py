@@ -69,20 +69,11 @@ class Resolve:
             endpoint.workspace.calls -= 1
 
     async def _forward(self, route: Route, call: Call, before: _Continuation | None) -> Outcome:
-        exchange, state = exchange_of(call), None
-        exchange.server = route.server
-        if route.name:
-            exchange.target = route.name[:LONGEST_NAME]
-        if before:
-            if before.server != route.server:
-                raise invalid_state()
-            route, state = replace(route, kept=before.kept), before.state
-        params = call.params | route.naming
-        outcome = await self._inner(
-            replace(call, method=route.method, params=params, target=route, state=state)
-        )
-        if not isinstance(outcome, InputRequired):
-            return outcome
+        outcome = await self._inner(_resolved(route, call, before))
+        return self._sealed(route, call, outcome) if isinstance(outcome, InputRequired) else outcome
+
+    def _sealed(self, route: Route, call: Call, outcome: InputRequired) -> InputRequired:
+        exchange = exchange_of(call)
         after = _Continuation(
             exchange.id, exchange.round, route.server, outcome.state, outcome.kept
         )
@@ -109,12 +100,13 @@ class Resolve:
         except Refusal:
             note_meant(endpoint, kind, call)
             raise
-        outcome = await self._forward(route, call, self._continuation(call))
-        if isinstance(outcome, dict):
-            if is_task(outcome):
-                router.publish_task(route.upstream, outcome)
-            else:
-                endpoint.view.relink(route.server, outcome)
+        outcome = await self._inner(_resolved(route, call, self._continuation(call)))
+        if isinstance(outcome, InputRequired):
+            return self._sealed(route, call, outcome)
+        if is_task(outcome):
+            router.publish_task(route.upstream, outcome)
+        else:
+            endpoint.view.relink(route.server, outcome)
         return outcome
 
     async def _read(self, endpoint: BundleEndpoint, call: Call) -> Outcome:
@@ -180,6 +172,19 @@ class Resolve:
         if route is None or route.method in self._methods or route.method in SESSION_ONLY_METHODS:
             raise errors.unknown_method(call.method)
         return await self._forward(route, call, self._continuation(call))
+
+
+def _resolved(route: Route, call: Call, before: _Continuation | None) -> Call:
+    exchange, state = exchange_of(call), None
+    exchange.server = route.server
+    if route.name:
+        exchange.target = route.name[:LONGEST_NAME]
+    if before:
+        if before.server != route.server:
+            raise invalid_state()
+        route, state = replace(route, kept=before.kept), before.state
+    params = call.params | route.naming
+    return replace(call, method=route.method, params=params, target=route, state=state)
 
 
 async def _discover(endpoint: BundleEndpoint, call: Call) -> Result:
