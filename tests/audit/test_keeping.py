@@ -10,7 +10,7 @@ import pytest
 
 from mcpyard import MCPError
 from mcpyard.audit import writer
-from mcpyard.audit.records import AuditFilter, Records
+from mcpyard.audit.records import AuditFilter, AuditReader
 from mcpyard.audit.retention import prune
 from mcpyard.config.audit import AuditSettings
 from mcpyard.config.home import Home
@@ -41,7 +41,7 @@ async def work(ctx: Context) -> str:
 
 def row(name="n", principal="ana", age_days=0, **fields):
     moment = int((time.time() - age_days * 86400) * 1e6)
-    return rows.Row(
+    return rows.AuditRow(
         time=moment, id=name, kind="tool", principal=principal, name=name, outcome="ok", **fields
     )
 
@@ -54,7 +54,7 @@ async def database(each_database, home):
 
 
 async def stored(database):
-    records = Records(database, AuditFilter())
+    records = AuditReader(database, AuditFilter())
     return [record async for record in records.within(await records.extent())]
 
 
@@ -156,7 +156,7 @@ def test_strict_mode_cancels_no_task_that_it_cannot_record(start_hub):
 async def test_what_does_not_fit_the_queue_is_counted_in_a_record_of_the_gap(tmp_path):
     (tmp_path / "blocked").touch()
     database = Database(Home.at(tmp_path / "blocked"))
-    queue, megabyte = writer.Writer(database), f'"{"x" * (2**20 - 1000)}"'
+    queue, megabyte = writer.AuditWriter(database), f'"{"x" * (2**20 - 1000)}"'
     for _ in range(40):
         queue.add([row(arguments=megabyte)], [])
     assert (await queue.committed(), bool(queue.fault)) == (False, True)
@@ -186,7 +186,7 @@ async def test_a_follower_misses_nothing_while_several_hubs_write(database, home
         await own.close()
 
     writing, seen = asyncio.gather(*map(write, range(4))), []
-    records = Records(database, AuditFilter())
+    records = AuditReader(database, AuditFilter())
     while len(seen) < 480:  # As `following` does, without its pauses.
         places = range(seen[-1].seq + 1 if seen else 1, (await records.extent()).stop)
         seen += (found := [record async for record in records.within(places)])

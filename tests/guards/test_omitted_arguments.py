@@ -5,7 +5,7 @@ import pickle
 import pytest
 
 from mcpyard.config.policy import Condition, Rule
-from mcpyard.hub.rules import Ruling
+from mcpyard.hub.rules import MatchedRules
 from tests.support.programs import scripted
 from tests.support.wire import Http, stateless, text_of
 
@@ -136,6 +136,6 @@ def test_an_approver_is_told_of_the_omission(http):
 
 def test_a_ruling_decides_the_same_in_another_process():
     rule = Rule("*", "deny", when={"to.stage": Condition(one_of=["live"])})
-    ruling = pickle.loads(pickle.dumps(Ruling([(1, rule)], SCHEMAS["parent"])))
+    ruling = pickle.loads(pickle.dumps(MatchedRules([(1, rule)], SCHEMAS["parent"])))
     assert ruling.decide({})[0] == 1
     assert ruling.decide({"to": {}}) is None

@@ -10,7 +10,7 @@ from pathlib import Path
 from mcpyard import Client
 from mcpyard.config.reading import read_config
 from mcpyard.monitor.replay.differences import Comparer
-from mcpyard.monitor.replay.stand_in import StandIn
+from mcpyard.monitor.replay.stand_in import ReplayServer
 from mcpyard.monitor.replay.trace_file import read_trace
 from tests.monitor.watching import opened
 from tests.support.programs import MCPYARD, PATIENCE, ROOT, TOKEN, entry, write_config
@@ -52,5 +52,5 @@ def test_the_settings_are_valid(tmp_path):
 async def test_the_trace_is_served(tmp_path):
     [sample] = samples("jsonl")
     (tmp_path / "t").write_text(sample)
-    async with Client(StandIn(read_trace(tmp_path / "t"), Comparer())) as client:
+    async with Client(ReplayServer(read_trace(tmp_path / "t"), Comparer())) as client:
         assert (await client.call_tool("echo", {"text": "hi"})).text == "hi"

@@ -9,7 +9,7 @@ import pytest
 
 from mcpyard import Client, MCPError
 from mcpyard.monitor.replay.differences import Comparer
-from mcpyard.monitor.replay.stand_in import StandIn
+from mcpyard.monitor.replay.stand_in import ReplayServer
 from mcpyard.monitor.replay.trace_file import read_trace
 from tests.monitor.conftest import SECRET
 from tests.monitor.watching import get, opened
@@ -65,7 +65,7 @@ def traces(hub, tmp_path_factory):
 
 
 def stand_in(path, **options):
-    return Client(StandIn(read_trace(path), Comparer()), **options)
+    return Client(ReplayServer(read_trace(path), Comparer()), **options)
 
 
 @pytest.mark.parametrize("protocol", [OLD, NEW])

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from mcpyard.transport.http.fence import Fence, OutOfBounds, zone_of
+from mcpyard.transport.http.fence import AddressRefused, SsrfGuard, zone_of
 from mcpyard.wire.errors import ConnectionFailed
 from tests.conformance.test_official_suite import loopback_only  # noqa: F401
 from tests.oauth.parties import Site
@@ -34,14 +34,14 @@ def test_addresses_are_sorted_into_zones(zone):
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "[::ffff:127.0.0.1]"])
 async def test_a_public_server_cannot_point_inwards(site, host):
-    with pytest.raises(OutOfBounds, match="private network"):
-        await Fence("http://server.example", "public").get(f"http://{host}:{site.port}/")
+    with pytest.raises(AddressRefused, match="private network"):
+        await SsrfGuard("http://server.example", "public").get(f"http://{host}:{site.port}/")
     assert not site.requests
 
 
 async def test_a_server_counts_as_private_only_once_it_is_found_to_be(site, cleanup):
-    fence, other = Fence(site.origin), cleanup.enter_context(Site())
-    with pytest.raises(OutOfBounds):
+    fence, other = SsrfGuard(site.origin), cleanup.enter_context(Site())
+    with pytest.raises(AddressRefused):
         await fence.get(other.origin)
     site.pages["/"] = (302, "", {"location": other.origin})
     await fence.get(site.origin)
@@ -52,9 +52,9 @@ async def test_a_proxy_is_not_asked_for_a_private_address(site, cleanup, monkeyp
     proxy = cleanup.enter_context(Site())
     monkeypatch.setenv("http_proxy", proxy.origin)
     monkeypatch.setenv("no_proxy", "")
-    fence = Fence("http://server.example")
+    fence = SsrfGuard("http://server.example")
     await fence.get("http://server.example/own")
-    with pytest.raises(OutOfBounds):
+    with pytest.raises(AddressRefused):
         await fence.get(f"http://[::ffff:127.0.0.1]:{site.port}/")
     assert [request.path for request in proxy.requests] == ["/own"]
 
@@ -63,15 +63,15 @@ async def test_a_proxy_is_not_asked_for_a_private_address(site, cleanup, monkeyp
     "url", ["http://id.example/", "ftp://id.example", "https://a:b@id.example", "/a", "https://["]
 )
 def test_only_plain_https_addresses_are_taken(url):
-    with pytest.raises(OutOfBounds):
-        Fence("https://server.example").checked(url)
+    with pytest.raises(AddressRefused):
+        SsrfGuard("https://server.example").checked(url)
 
 
 async def test_an_answer_is_bounded(site):
     site.pages = {"/large": (200, "a" * (2**20 + 1)), "/round": (302, "", {"location": "/round"})}
     for path, words in {"/large": "more than", "/round": "circle"}.items():
         with pytest.raises(ConnectionFailed, match=words):
-            await Fence(site.origin).get(site.origin + path)
+            await SsrfGuard(site.origin).get(site.origin + path)
 
 
 async def test_the_hub_fetches_no_schema_that_a_tool_refers_to(site, start_hub):

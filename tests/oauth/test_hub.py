@@ -137,16 +137,23 @@ async def test_client_credentials_need_no_login_and_follow_an_edit(server, issue
 
 
 def test_the_settings_and_their_variables_tell_stored_catalogues_apart(tmp_path, monkeypatch):
-    def shelf(client_id, **keys):
+    def cache_key(client_id, **keys):
         monkeypatch.setenv("CLIENT", client_id)
         entry = {"url": "https://notes.example/mcp", "oauth": {"clientId": "${CLIENT}", **keys}}
         config = read_config(write_config(tmp_path, {"notes": entry}))
         launch = Launch(config.path, "notes", config.servers["notes"], str(tmp_path), Home.find())
         return launch_spec(config, InstanceKey("notes", "owner", str(tmp_path)), launch).cache_key
 
-    assert shelf("a") == shelf("a")
+    assert cache_key("a") == cache_key("a")
     assert (
-        len({shelf("a").settings, shelf("b").settings, shelf("a", scopes=["read"]).settings}) == 3
+        len(
+            {
+                cache_key("a").settings,
+                cache_key("b").settings,
+                cache_key("a", scopes=["read"]).settings,
+            }
+        )
+        == 3
     )
 
 

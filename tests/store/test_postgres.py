@@ -12,8 +12,8 @@ from alembic.migration import MigrationContext
 from mcpyard import MCPError
 from mcpyard.config.home import Home
 from mcpyard.core.background import Background
-from mcpyard.store.catalogues import Catalogues, Shelf
-from mcpyard.store.changes import Changes, announce
+from mcpyard.store.catalogues import CacheKey, Catalogues
+from mcpyard.store.changes import ChangeFeed, announce
 from mcpyard.store.clock import begin_writing, last_write
 from mcpyard.store.database import Database, StoreError
 from mcpyard.store.tables import metadata
@@ -65,18 +65,18 @@ async def test_replicas_that_start_together_make_the_tables_once(url, connect, h
 
 
 async def test_hubs_may_store_the_same_catalogue_at_once(each_database, connect):
-    shelf, hubs = Shelf("digest", "ana", "/a", False), [Catalogues(connect()) for _ in range(4)]
+    shelf, hubs = CacheKey("digest", "ana", "/a", False), [Catalogues(connect()) for _ in range(4)]
 
     await asyncio.gather(*(hub.put({shelf: b"[\0]"}) for hub in hubs * 10))
 
-    (found,) = await hubs[0].nearest([Shelf("digest", "ana", "/b", True)])
+    (found,) = await hubs[0].nearest([CacheKey("digest", "ana", "/b", True)])
     assert (found.shelf, found.listing) == (shelf, b"[\0]")
 
 
 @pytest.mark.parametrize("outage", ["stopped", "frozen"])
 async def test_an_outage_is_known_hangs_nothing_and_is_made_up_for(postgres, url, connect, outage):
     database, news, background = connect(url), asyncio.Queue(), Background()
-    changes = Changes(database)
+    changes = ChangeFeed(database)
     changes.on("topic", lambda: news.put(None))
     background.spawn(changes.follow())
     await news.get()

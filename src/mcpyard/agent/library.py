@@ -10,12 +10,12 @@ from typing import Any, Literal, TypedDict, Unpack
 import msgspec
 
 from mcpyard.agent import delegation, mentions
-from mcpyard.agent.loop import Loop, capabilities
+from mcpyard.agent.loop import AgentLoop, capabilities
 from mcpyard.agent.models.api import OnText
 from mcpyard.agent.toolbox import Toolbox
-from mcpyard.agent.tree import Node, Tree
+from mcpyard.agent.tree import RunNode, RunTree
 from mcpyard.client import targets
-from mcpyard.client.answering import Answering, OnElicit
+from mcpyard.client.answering import Callbacks, OnElicit
 from mcpyard.client.connection import ClientConnection
 from mcpyard.config.agents import AgentEntry, ModelEntry
 from mcpyard.config.home import Home
@@ -23,12 +23,12 @@ from mcpyard.config.model import legal
 from mcpyard.config.search import SearchSettings
 from mcpyard.core.call import Result
 from mcpyard.core.caller import OWNER, Caller
-from mcpyard.era.outbound.connection import Introduction
+from mcpyard.era.outbound.connection import ClientOptions
 from mcpyard.hub.compat.arguments import ArgumentCheck
 from mcpyard.hub.finding import ToolSearch
 from mcpyard.store.runs import Job
 from mcpyard.store.transcripts import Run, Step
-from mcpyard.transport.dialing import Target, is_url
+from mcpyard.transport.dialing import Destination, is_url
 from mcpyard.version import VERSION
 from mcpyard.wire.fields import Fields, plain
 from mcpyard.wire.text import well_formed
@@ -111,13 +111,13 @@ class Agent:
         async with self._connected(self._tree()) as toolbox:
             yield Chat(self, toolbox)
 
-    def _tree(self) -> Tree:
-        tree = Tree()
-        tree.ask = Answering(self._on_elicit, None, ()) if self._on_elicit else None
+    def _tree(self) -> RunTree:
+        tree = RunTree()
+        tree.ask = Callbacks(self._on_elicit, None, ()) if self._on_elicit else None
         return tree
 
     @asynccontextmanager
-    async def _connected(self, tree: Tree) -> AsyncIterator[Toolbox]:
+    async def _connected(self, tree: RunTree) -> AsyncIterator[Toolbox]:
         declared = capabilities(self._entry, tree)
         async with AsyncExitStack() as stack:
 
@@ -131,7 +131,7 @@ class Agent:
 
             server = None
             if self._target:
-                server = ClientConnection(self._target, Introduction(INFO, declared), None, None)
+                server = ClientConnection(self._target, ClientOptions(INFO, declared), None, None)
                 await server.open()
                 stack.push_async_callback(server.close)
             delegates = [(agent._as_tool(), agent._delegated) for agent in self._agents]
@@ -141,13 +141,13 @@ class Agent:
         description = delegation.described(self.name, self._entry.description)
         return Tool(name=self.name, description=description, input_schema=delegation.SCHEMA)
 
-    async def _delegated(self, parent: Node, step: Step, arguments: Fields) -> Result:
+    async def _delegated(self, parent: RunNode, step: Step, arguments: Fields) -> Result:
         prompt = plain(ArgumentCheck(delegation.SCHEMA).apply(arguments))["prompt"]
         node = parent.below(step, self.name, prompt, self._entry)
 
         async def work() -> str:
             async with self._connected(node.tree) as toolbox:
-                return await Loop(node, toolbox, self._models).run()
+                return await AgentLoop(node, toolbox, self._models).run()
 
         return delegation.as_result(await node.conduct(work))
 
@@ -168,8 +168,12 @@ class Chat:
         tree.on_text = on_text or tree.on_text
         if on_step:
             tree.on_step = lambda run, step, depth: on_step(run, step)
-        node = Node(Run(agent.name, prompt), Job(prompt, OWNER, is_typed=True), agent._entry, tree)
-        return await node.conduct(Loop(node, self._toolbox, agent._models, None, self._history).run)
+        node = RunNode(
+            Run(agent.name, prompt), Job(prompt, OWNER, is_typed=True), agent._entry, tree
+        )
+        return await node.conduct(
+            AgentLoop(node, self._toolbox, agent._models, None, self._history).run
+        )
 
     async def complete(self, line: str) -> list[str]:
         """What the last word of a line with `@uri` or `/name` could become."""
@@ -183,7 +187,9 @@ def _checked(value: Any, kind: Any) -> Any:
         raise ValueError(f"{error}.") from None
 
 
-def _target(tools: targets.AnyTarget, bundle: str | None, headers: Mapping[str, str]) -> Target:
+def _target(
+    tools: targets.AnyTarget, bundle: str | None, headers: Mapping[str, str]
+) -> Destination:
     resolve = partial(targets.resolve, headers=headers, cwd=None, transport=None, protocol=None)
     if isinstance(tools, str | os.PathLike) and targets.is_config(tools):
         hub = [sys.executable, "-P", "-m", "mcpyard", "serve", "--stdio", str(tools)]

@@ -14,10 +14,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mcpyard.agent import mentions, sampling
-from mcpyard.agent.models.api import MALFORMED, OnText, Reply, arguments_of
-from mcpyard.agent.models.endpoint import Endpoint, Expand
+from mcpyard.agent.models.api import MALFORMED, ModelReply, OnText, arguments_of
+from mcpyard.agent.models.endpoint import Expand, ModelClient
 from mcpyard.agent.toolbox import Toolbox
-from mcpyard.agent.tree import BudgetMet, Node, Tree
+from mcpyard.agent.tree import BudgetExceeded, RunNode, RunTree
 from mcpyard.config.agents import AgentEntry, ModelEntry
 from mcpyard.core.call import Question
 from mcpyard.store.transcripts import Step
@@ -43,7 +43,7 @@ _UNKNOWN = (
 
 class _Turn(Struct):
     opening: list[SamplingMessage] | None = None  # Kept with the first, as a resource may change.
-    reply: Reply | None = None
+    reply: ModelReply | None = None
 
 
 class _Call(Struct):
@@ -51,7 +51,7 @@ class _Call(Struct):
     result: ToolResult | None = None
 
 
-def capabilities(entry: AgentEntry, tree: Tree) -> dict[str, Any]:
+def capabilities(entry: AgentEntry, tree: RunTree) -> dict[str, Any]:
     """What the servers may ask of this agent."""
     declared: dict[str, Any] = {"elicitation": tree.modes} if tree.ask else {}
     if entry.sampling == "allow" or (entry.sampling == "ask" and tree.ask):
@@ -59,10 +59,10 @@ def capabilities(entry: AgentEntry, tree: Tree) -> dict[str, Any]:
     return declared
 
 
-class Loop:
+class AgentLoop:
     def __init__(
         self,
-        node: Node,
+        node: RunNode,
         toolbox: Toolbox,
         models: Mapping[str, ModelEntry],
         expand: Expand | None = None,
@@ -79,7 +79,7 @@ class Loop:
 
     async def run(self) -> str:
         node, entry = self._node, self._node.entry
-        async with Endpoint(self._model, self._models[self._model], self._expand) as endpoint:
+        async with ModelClient(self._model, self._models[self._model], self._expand) as endpoint:
             news = await self._opening()
             parts = [entry.instructions, await self._toolbox.instructions()]
             request = SamplingRequest([], 0, "\n\n".join(filter(None, parts)))
@@ -101,7 +101,9 @@ class Loop:
             node.run.answer = reply.message.text
             if node.tokens_left <= 0:
                 node.check_budgets()
-            raise BudgetMet("tokens", 'The reply was cut off at the model\'s "maxOutputTokens".')
+            raise BudgetExceeded(
+                "tokens", 'The reply was cut off at the model\'s "maxOutputTokens".'
+            )
         return reply.message.text
 
     async def _opening(self) -> list[SamplingMessage]:
@@ -121,10 +123,10 @@ class Loop:
     async def _turn(
         self,
         step_id: str,
-        endpoint: Endpoint,
+        endpoint: ModelClient,
         request: SamplingRequest,
         news: list[SamplingMessage],
-    ) -> Reply:
+    ) -> ModelReply:
         node = self._node
         if (done := node.recall(step_id, _Turn)) and done.reply:
             return done.reply
@@ -135,11 +137,11 @@ class Loop:
     async def _ask_model(
         self,
         step: Step,
-        endpoint: Endpoint,
+        endpoint: ModelClient,
         request: SamplingRequest,
         on_text: OnText = len,
         opening: list[SamplingMessage] | None = None,
-    ) -> Reply:
+    ) -> ModelReply:
         node = self._node
         if not node.earlier(step.id):
             node.check_budgets()
@@ -163,7 +165,7 @@ class Loop:
         await node.end(step, _Turn(opening, reply) if step.kind == "model" else None)
         return reply
 
-    async def _calls(self, turn: str, reply: Reply) -> None:
+    async def _calls(self, turn: str, reply: ModelReply) -> None:
         """Every call gets a result, even if cancelled, or no API would take the conversation."""
         calls = reply.calls
         results = [ToolUseResult(call.id, [Text(_UNKNOWN)], is_error=True) for call in calls]
@@ -238,7 +240,7 @@ class Loop:
         if entry.sampling == "ask" and tree.ask:
             request = await sampling.reviewed(request, asker, name, tree.ask)
         step = Step(f"s{next(self._samples)}", "sampling", name, request.messages[-1].text)
-        async with Endpoint(name, self._models[name], self._expand) as endpoint:
+        async with ModelClient(name, self._models[name], self._expand) as endpoint:
             reply = await self._ask_model(step, endpoint, request)
             return sampling.as_answer(reply, endpoint.entry.model)
 
@@ -247,7 +249,7 @@ def _failure(text: str) -> ToolResult:
     return ToolResult([Text(text)], is_error=True)
 
 
-def _fault_in(reply: Reply, place: int) -> str | None:
+def _fault_in(reply: ModelReply, place: int) -> str | None:
     """Why a call is not even tried."""
     call, is_last = reply.calls[place], place == len(reply.calls) - 1
     if reply.stop == "refusal" or (is_last and reply.stop in ("maxTokens", "contextFull")):

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mcpyard.agent.models.api import Reply, blocks_of
+from mcpyard.agent.models.api import ModelReply, blocks_of
 from mcpyard.client.answering import typed
 from mcpyard.config.agents import ModelEntry
 from mcpyard.core.call import Question
@@ -102,7 +102,7 @@ async def reviewed(
     return request
 
 
-def as_answer(reply: Reply, model: str) -> Fields:
+def as_answer(reply: ModelReply, model: str) -> Fields:
     """One block unless there are calls, which is all that servers of older revisions take."""
     content = _bare(reply.message) if reply.calls else Text(reply.message.text)
     stop = "maxTokens" if reply.stop == "contextFull" else reply.stop

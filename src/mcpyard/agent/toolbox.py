@@ -8,7 +8,7 @@ from typing import Any
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from mcpyard.agent.tree import Node
+from mcpyard.agent.tree import RunNode
 from mcpyard.client import results
 from mcpyard.client.answering import typed
 from mcpyard.config.agents import AgentEntry
@@ -43,7 +43,7 @@ from mcpyard.wire.types import (
 
 log = logging.getLogger("mcpyard")
 
-Delegate = Callable[[Node, Step, Fields], Awaitable[Result]]
+Delegate = Callable[[RunNode, Step, Fields], Awaitable[Result]]
 
 _LONGEST_NAME = 64  # That both APIs accept.
 _SEARCH_TOOLS = {
@@ -57,7 +57,7 @@ _CHECKS: dict[str, ArgumentCheck] = helpers.CHECKS | searching.CHECKS
 class Delegation(Struct):
     """The `origin` of a call that a run makes, so that an agent which it reaches runs below it."""
 
-    node: Node
+    node: RunNode
     step: Step
 
 
@@ -150,7 +150,7 @@ class Toolbox:
         hints = tool.annotations
         return bool(hints and (hints.idempotent_hint or hints.read_only_hint))
 
-    async def call(self, node: Node, step: Step, arguments: Any, answer: Answerer) -> ToolResult:
+    async def call(self, node: RunNode, step: Step, arguments: Any, answer: Answerer) -> ToolResult:
         """A failure raises, so that the caller can tell whether the tool may have run."""
         name = step.name
         call = Call(methods.CALL_TOOL, {}, self._caller, origin=Delegation(node, step))

@@ -27,13 +27,13 @@ log = logging.getLogger("mcpyard")
 Save = Callable[[Sequence[Run], Step | None, bytes | None, Job], Awaitable[None]]
 
 
-class BudgetMet(MCPError):
+class BudgetExceeded(MCPError):
     def __init__(self, limit: Limit, message: str) -> None:
         super().__init__(message)
         self.limit = limit
 
 
-class Tree:
+class RunTree:
     """What all the runs of one job share."""
 
     def __init__(self) -> None:
@@ -63,23 +63,23 @@ class Tree:
         self.is_halting = True
 
 
-class Node:
+class RunNode:
     def __init__(
-        self, run: Run, job: Job, entry: AgentEntry, tree: Tree, parent: "Node | None" = None
+        self, run: Run, job: Job, entry: AgentEntry, tree: RunTree, parent: "RunNode | None" = None
     ) -> None:
         self.run = run
         self.job = job
         self.entry = entry
         self.tree = tree
         self.parent = parent
-        self.line: list[Node] = [*parent.line, self] if parent else [self]
+        self.line: list[RunNode] = [*parent.line, self] if parent else [self]
         self._since: float | None = None
 
     @property
     def depth(self) -> int:
         return self.line[0].job.depth + len(self.line) - 1
 
-    def below(self, step: Step, agent: str, prompt: str, entry: AgentEntry) -> "Node":
+    def below(self, step: Step, agent: str, prompt: str, entry: AgentEntry) -> "RunNode":
         """The run that this step delegates to: a new one, or the one that it began before."""
         path = [*(node.run.agent for node in self.line), agent]
         if agent in path[:-1]:
@@ -92,7 +92,7 @@ class Node:
                 )
         if step.run is None or step.run.agent != agent:
             step.run = Run(agent, prompt, self.run.principal)
-        return Node(step.run, Job(prompt, self.job.identity), entry, self.tree, self)
+        return RunNode(step.run, Job(prompt, self.job.identity), entry, self.tree, self)
 
     @property
     def tokens_left(self) -> int:
@@ -107,8 +107,8 @@ class Node:
             if sum(step.kind != "tool" for _, step, _ in walk(node.run)) >= entry.max_steps:
                 raise node._met("steps", f'{entry.max_steps} steps ("maxSteps")')
 
-    def _met(self, limit: Limit, budget: str) -> BudgetMet:
-        return BudgetMet(limit, f"{self.run.agent} has met its budget of {budget}.")
+    def _met(self, limit: Limit, budget: str) -> BudgetExceeded:
+        return BudgetExceeded(limit, f"{self.run.agent} has met its budget of {budget}.")
 
     def earlier(self, step_id: str) -> Step | None:
         """The step, if it was begun before the run was interrupted."""
@@ -175,7 +175,7 @@ class Node:
                 run.status, self._since = "running", time.monotonic()
                 await self.record()
                 run.answer, run.status = await self._in_time(work), "completed"
-        except BudgetMet as error:
+        except BudgetExceeded as error:
             run.status, run.limit, run.error = "stopped", error.limit, error.message
         except MCPError as error:
             run.status, run.error = "failed", error.message

@@ -6,13 +6,13 @@ import logging
 from mcpyard.auth.bearer import insufficient
 from mcpyard.auth.named import PREFIX, NamedTokens
 from mcpyard.auth.owner import TOKEN_VARIABLE, as_owner, owner_token
-from mcpyard.auth.provider import Provider
+from mcpyard.auth.provider import IdentityProvider
 from mcpyard.auth.resource import ProtectedResource
 from mcpyard.config.auth import EVERYTHING
 from mcpyard.core.caller import Identity
 from mcpyard.hub.dispatcher import Dispatcher
 from mcpyard.store.tokens import TOKENS, Tokens
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.transport.http.guard import SiteGuard
 from mcpyard.wire.errors import MCPError
 
@@ -28,7 +28,7 @@ class Access:
     """A `TokenCheck`. Until the hub is served over HTTP, it has nothing to do."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self.provider: Provider | None = None
+        self.provider: IdentityProvider | None = None
         self._hub = dispatcher
         self._site: tuple[str | None, SiteGuard] | None = None
         self._named = NamedTokens(Tokens(dispatcher.database).grants, dispatcher.dismiss)
@@ -48,7 +48,7 @@ class Access:
         """A hub that has lost a shared database may be out of date, and another may not be."""
         if self._hub.database.is_shared and self._hub.database.fault:
             reason = "The hub cannot reach its database, and lets nobody new in. See the hub's log."
-            raise Refused(503, reason, headers=[(b"retry-after", b"2")])
+            raise HttpError(503, reason, headers=[(b"retry-after", b"2")])
 
     def reconfigured(self) -> None:
         settings, before = self._hub.config.settings, self.provider
@@ -58,7 +58,7 @@ class Access:
         if auth and not (origin or auth.resource):
             log.error('"auth" is not in force: a mounted hub needs its URL there, as "resource".')
             auth = None
-        self.provider = Provider(auth, origin or "") if auth else None
+        self.provider = IdentityProvider(auth, origin or "") if auth else None
         guard.set_public_host(self.resource.host if self.resource else None)
         if before:
             before.retire()
@@ -84,7 +84,7 @@ class Access:
             self.admit_newcomer()
         identity = await checker.check(token, request)
         if checker not in (self._named, self.provider):
-            raise Refused(503, "The hub's access rules have just changed. Try again.")
+            raise HttpError(503, "The hub's access rules have just changed. Try again.")
         return identity
 
     def require_admin(self, identity: Identity) -> None:
@@ -103,7 +103,7 @@ class Access:
             self._hub.bundle(bundle)
         except MCPError as error:
             gone = f"The hub has no bundle {bundle!r} now. Tell its administrator."
-            raise Refused(404, error if granted is None else gone) from None
+            raise HttpError(404, error if granted is None else gone) from None
 
     async def close(self) -> None:
         await self._named.close()

@@ -14,11 +14,11 @@ from mcpyard.hub.dispatcher import Dispatcher
 from mcpyard.hub.finding import ToolSearch
 from mcpyard.store.runs import Job, Runs, queue_of
 from mcpyard.store.transcripts import Run
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.wire.fields import Fields
 
 if TYPE_CHECKING:
-    from mcpyard.agent.hosting.crew import Crew
+    from mcpyard.agent.hosting.crew import AgentService
 
 
 class AgentInfo(Struct, rename="camel"):
@@ -37,56 +37,56 @@ class AgentHost:
         self, hub: Dispatcher, service: Service, search_engine: Callable[[], ToolSearch]
     ) -> None:
         self._hub = hub
-        self._service = service
+        self._hub_service = service
         self._search_engine = search_engine
-        self._crew: Crew | None = None
+        self._service: AgentService | None = None
         self._takes_queue = False
 
     @property
-    def crew(self) -> "Crew":
-        if self._crew is None:
-            from mcpyard.agent.hosting.crew import Crew
+    def service(self) -> "AgentService":
+        if self._service is None:
+            from mcpyard.agent.hosting.crew import AgentService
 
-            self._crew = Crew(self._hub, self._service, self._search_engine)
-            self._crew.reconfigured()
+            self._service = AgentService(self._hub, self._hub_service, self._search_engine)
+            self._service.reconfigured()
             if self._takes_queue:
-                self._crew.take_queue()
-        return self._crew
+                self._service.take_queue()
+        return self._service
 
     def take_queue(self) -> None:
         """Not for a hub that lives only as long as an editor or a command."""
         self._takes_queue = True
-        if self._crew:
-            self._crew.take_queue()
+        if self._service:
+            self._service.take_queue()
 
     def reconfigured(self) -> None:
-        if self._crew or self._hub.config.settings.agents:
-            self.crew.reconfigured()
+        if self._service or self._hub.config.settings.agents:
+            self.service.reconfigured()
 
     def serving(self) -> AbstractAsyncContextManager[Service]:
-        return self.crew.offering.serving()
+        return self.service.offering.serving()
 
     async def sample(self, model: str, question: Question) -> Fields:
-        return await self.crew.dispatcher.sample(model, question)
+        return await self.service.dispatcher.sample(model, question)
 
     async def close(self) -> None:
-        if self._crew:
-            await self._crew.close()
+        if self._service:
+            await self._service.close()
 
     async def described(self) -> list[AgentInfo]:
-        if self._crew is None:
+        if self._service is None:
             return []
-        crew = self._crew
-        await crew.checked()
+        agents = self._service
+        await agents.checked()
         config = self._hub.config
         return [
             AgentInfo(
                 name,
-                crew.description(name),
+                agents.description(name),
                 entry.model,
                 entry.bundle,
                 bool(entry.url),
-                crew.fault(name),
+                agents.fault(name),
             )
             for name, entry in config.settings.agents.items()
         ]
@@ -104,5 +104,5 @@ class AgentHost:
 
     async def a2a(self, request: Request, identity: Identity) -> None:
         if not self._hub.config.settings.agents:
-            raise Refused(404, "This hub has no agents.")
-        await self.crew.a2a(request, identity)
+            raise HttpError(404, "This hub has no agents.")
+        await self.service.a2a(request, identity)

@@ -18,23 +18,23 @@ from mcpyard.wire.methods import TOOLS
 BYTES_PER_TOKEN = 4  # The usual rule of thumb; each model counts a little differently.
 
 
-class Finding(Struct):
+class Diagnosis(Struct):
     status: ServerStatus
     remedy: str | None = None
     tokens: int = 0
     notes: list[Note] = []
 
 
-async def examine(hub: Dispatcher, on_done: Callable[[str], None]) -> list[Finding]:
+async def examine(hub: Dispatcher, on_done: Callable[[str], None]) -> list[Diagnosis]:
     workspace = await hub.open(hub.own_key)
 
-    async def try_out(upstream: Upstream) -> Finding:
+    async def try_out(upstream: Upstream) -> Diagnosis:
         try:
             await upstream.ready()
         except MCPError as error:
             failure = upstream.failure or error
             status = ServerStatus(upstream.key, "failed", error=failure.message)
-            finding = Finding(status, _remedy(failure, upstream))
+            finding = Diagnosis(status, _remedy(failure, upstream))
         else:
             finding = _present_state(upstream)
         await upstream.stop()
@@ -47,27 +47,27 @@ async def examine(hub: Dispatcher, on_done: Callable[[str], None]) -> list[Findi
         if finding.status.error is None:
             _add_catalogue(finding, workspace.catalogue)
     keys = hub.config.servers
-    return [findings.get(key) or Finding(ServerStatus(key, "disabled")) for key in keys]
+    return [findings.get(key) or Diagnosis(ServerStatus(key, "disabled")) for key in keys]
 
 
-def finding_of(upstream: Upstream, catalogue: Catalogue) -> Finding:
+def finding_of(upstream: Upstream, catalogue: Catalogue) -> Diagnosis:
     """For a hub that is running. It starts and stops nothing."""
     finding = _present_state(upstream)
     _add_catalogue(finding, catalogue)
     return finding
 
 
-def _present_state(upstream: Upstream) -> Finding:
+def _present_state(upstream: Upstream) -> Diagnosis:
     notes = [
         Note(upstream.key, f"its list of {kind.key}", "missing", reason.rstrip("."))
         for kind, reason in upstream.list_errors.items()
         if kind is not TOOLS
     ]
     remedy = _remedy(upstream.failure, upstream) if upstream.failure else None
-    return Finding(status_of(upstream), remedy, notes=notes)
+    return Diagnosis(status_of(upstream), remedy, notes=notes)
 
 
-def _add_catalogue(finding: Finding, catalogue: Catalogue) -> None:
+def _add_catalogue(finding: Diagnosis, catalogue: Catalogue) -> None:
     key = finding.status.server
     offers = section.offers.values() if (section := catalogue.sections[TOOLS].get(key)) else []
     finding.tokens = sum(len(offer.definition) for offer in offers) // BYTES_PER_TOKEN

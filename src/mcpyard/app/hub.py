@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from mcpyard.app.reloading import Source
+from mcpyard.app.reloading import ConfigSource
 from mcpyard.app.runtime import Runtime
 from mcpyard.auth.owner import owner_token
 from mcpyard.config.home import Home
@@ -16,7 +16,7 @@ from mcpyard.server.asgi import MountedApp
 from mcpyard.server.lifespan import Lifespan
 
 if TYPE_CHECKING:
-    from mcpyard.web.serving import Mount
+    from mcpyard.web.serving import HubMount
 
 
 class Hub(Runtime):
@@ -34,7 +34,7 @@ class Hub(Runtime):
 
     def __init__(
         self,
-        config: str | os.PathLike[str] | Mapping[str, Any] | Source | None = None,
+        config: str | os.PathLike[str] | Mapping[str, Any] | ConfigSource | None = None,
         *,
         home: str | os.PathLike[str] | None = None,
         middleware: Sequence[Middleware] = (),
@@ -42,15 +42,15 @@ class Hub(Runtime):
     ) -> None:
         if callable(middleware):
             raise TypeError("middleware is a list, as in middleware=[redact].")
-        if not isinstance(config, Source):
+        if not isinstance(config, ConfigSource):
             place = (Home.find() if home is None else Home.at(home)).with_database(database_url)
             given = Path(config).expanduser() if isinstance(config, str | os.PathLike) else config
-            config = Source(given, place, hosts_registry=True)
+            config = ConfigSource(given, place, hosts_registry=True)
         super().__init__(config, middleware)
         self._middleware = list(middleware)
         self._lifespan = Lifespan(self._open)
         self._has_run = False
-        self._mount: Mount | None = None
+        self._mount: HubMount | None = None
 
     @property
     def token(self) -> str:
@@ -59,12 +59,12 @@ class Hub(Runtime):
 
     def asgi(self, *, allowed_hosts: Iterable[str] = ()) -> MountedApp:
         """An application with all of the hub's paths. Name the hosts that it is reached by."""
-        from mcpyard.web.serving import Mount
+        from mcpyard.web.serving import HubMount
 
         if self._mount:
             raise RuntimeError("A hub has one application. Mount the one that you have again.")
         hosts = [allowed_hosts] if isinstance(allowed_hosts, str) else list(allowed_hosts)
-        self._mount = Mount(self, hosts)
+        self._mount = HubMount(self, hosts)
         if self._lifespan.ready:
             self._mount.open()
         return MountedApp(self._mount, self._mount.drain, self._lifespan)

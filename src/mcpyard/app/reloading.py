@@ -33,7 +33,7 @@ log = logging.getLogger("mcpyard")
 Step = Callable[[Config], Awaitable[None]]
 
 
-class Source:
+class ConfigSource:
     """The file or mapping that was given, or else the user's own, which need not exist yet.
 
     The database's additions join the user's own file, and any file of a hub that `hosts_registry`.

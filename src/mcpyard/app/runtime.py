@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from mcpyard.app.access import Access
 from mcpyard.app.agents import AgentHost
 from mcpyard.app.plugins import PluginLoader
-from mcpyard.app.reloading import Source
+from mcpyard.app.reloading import ConfigSource
 from mcpyard.audit.log import AuditLog
 from mcpyard.config.model import Config
 from mcpyard.config.secrets import learn_secrets
@@ -31,7 +31,7 @@ _LOGGERS = ("mcpyard", "mcpyard.servers", "mcpyard.catalogue")
 class Runtime:
     """All of a `Hub` but its HTTP application, which is built on this."""
 
-    def __init__(self, source: Source, middleware: Sequence[Middleware] = ()) -> None:
+    def __init__(self, source: ConfigSource, middleware: Sequence[Middleware] = ()) -> None:
         config, home, masker = source.read(), source.home, Masker()
         self.source = source
         self.home = home
@@ -60,7 +60,7 @@ class Runtime:
         self.service: Service = Service(
             self.pipeline, INFO, wants_roots=True, on_leave=self.dispatcher.client_left
         )
-        self.service.stamp = self.dispatcher.stamp
+        self.service.replica_id = self.dispatcher.replica_id
         self.agents: AgentHost = AgentHost(self.dispatcher, self.service, self.search_engine)
         self._search: ToolSearch | None = None
         self._background = Background()

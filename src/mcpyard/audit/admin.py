@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mcpyard.audit.wording import Wording
+from mcpyard.audit.wording import RowFormatter
 from mcpyard.config.audit import AuditSettings
 from mcpyard.config.home import Home
 from mcpyard.config.model import Config
@@ -21,7 +21,7 @@ from mcpyard.core.faults import SourceFailed
 from mcpyard.core.masking import MASK, Masker
 from mcpyard.core.secrets import is_secret_name
 from mcpyard.store import audit as rows
-from mcpyard.store.audit import Row
+from mcpyard.store.audit import AuditRow
 from mcpyard.store.database import Database, StoreError
 from mcpyard.wire.errors import MCPError
 
@@ -31,7 +31,7 @@ log = logging.getLogger("mcpyard")
 _VARIABLES = ("values", "settings", "env", "headers")
 
 
-class Change(Struct):
+class AdminChange(Struct):
     """What was asked for. Its result is never recorded, since that may be a new secret."""
 
     principal: str
@@ -41,12 +41,14 @@ class Change(Struct):
     details: dict[str, Any]
 
 
-class Attempt:
-    def __init__(self, change: Change, masker: Masker, settings: AuditSettings) -> None:
+class ChangeAttempt:
+    def __init__(self, change: AdminChange, masker: Masker, settings: AuditSettings) -> None:
         arguments, hidden = _concealed(change.arguments)
-        self._wording = Wording(Masker([*masker.literals, *hidden]), settings.max_argument_bytes)
+        self._formatter = RowFormatter(
+            Masker([*masker.literals, *hidden]), settings.max_argument_bytes
+        )
         self._began = time.perf_counter()
-        self._row = self._wording.row(
+        self._row = self._formatter.row(
             "admin",
             change.principal,
             change.name,
@@ -56,10 +58,10 @@ class Attempt:
         )
         self._row.client = change.via
 
-    def started(self) -> Row:
+    def started(self) -> AuditRow:
         return replace(self._row)
 
-    def ended(self, failure: BaseException | None) -> Row:
+    def ended(self, failure: BaseException | None) -> AuditRow:
         if isinstance(failure, MCPError):
             is_fault = isinstance(failure, StoreError | SourceFailed)
             outcome, reason = "failed" if is_fault else "refused", failure.message
@@ -68,7 +70,7 @@ class Attempt:
         else:
             outcome, reason = "cancelled" if failure else "ok", ""
         duration = int((time.perf_counter() - self._began) * 1e6)
-        reason = self._wording.text(reason)
+        reason = self._formatter.text(reason)
         return replace(self._row, outcome=outcome, reason=reason, duration=duration)
 
 
@@ -92,7 +94,7 @@ def _concealed(arguments: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 @asynccontextmanager
 async def recording(
-    change: Change, database: Database, config: Config, home: Home
+    change: AdminChange, database: Database, config: Config, home: Home
 ) -> AsyncIterator[None]:
     """For a command, which is known to have been a change only once it writes or fails."""
     settings = config.settings.audit
@@ -101,7 +103,7 @@ async def recording(
         return
     masker = Masker()
     learn_secrets(masker, config, home, os.curdir)
-    attempt = Attempt(change, masker, settings)
+    attempt = ChangeAttempt(change, masker, settings)
     started = [attempt.started()] if settings.strict else []
     if started:
         await database.run(partial(rows.append, rows=started))

@@ -6,18 +6,18 @@ from contextlib import asynccontextmanager, suppress
 from time import perf_counter
 from typing import Any, Self
 
-from mcpyard.audit.admin import Attempt, Change
-from mcpyard.audit.refusals import Refusal, Refusals
+from mcpyard.audit.admin import AdminChange, ChangeAttempt
+from mcpyard.audit.refusals import RefusalCounter, RefusedRequest
 from mcpyard.audit.retention import prune
-from mcpyard.audit.wording import KINDS, Wording
-from mcpyard.audit.writer import Writer
+from mcpyard.audit.wording import KINDS, RowFormatter
+from mcpyard.audit.writer import AuditWriter
 from mcpyard.config.audit import AuditSettings
 from mcpyard.config.home import Home
 from mcpyard.core.background import Background
 from mcpyard.core.call import Call, Outcome
 from mcpyard.core.exchange import Event, Exchange
 from mcpyard.core.masking import Masker
-from mcpyard.store.audit import Row
+from mcpyard.store.audit import AuditRow
 from mcpyard.store.database import Database, StoreError
 from mcpyard.wire import methods
 from mcpyard.wire.errors import MCPError
@@ -42,19 +42,19 @@ class AuditLog:
     def __init__(self, home: Home, masker: Masker, settings: AuditSettings) -> None:
         self._masker = masker
         self._settings = settings
-        self._wording = Wording(masker, settings.max_argument_bytes)
+        self._formatter = RowFormatter(masker, settings.max_argument_bytes)
         # Its own thread and connection, so that it neither waits for the hub's other work nor
         # holds that up.
         self._database = Database(home)
-        self._writer = Writer(self._database)
-        self._refusals = Refusals(self._note_refusal)
+        self._writer = AuditWriter(self._database)
+        self._refusals = RefusalCounter(self._note_refusal)
         self._background = Background()
-        self._ended: list[tuple[Row, Any]] = []  # With arguments that are not yet masked.
-        self._superseded: list[Row] = []
+        self._ended: list[tuple[AuditRow, Any]] = []  # With arguments that are not yet masked.
+        self._superseded: list[AuditRow] = []
         # Running calls, by the identity of the exchange: those without a record yet, oldest first,
         # and those that are recorded as started.
         self._running: dict[int, tuple[Call, Exchange]] = {}
-        self._started: dict[int, tuple[Call, Row]] = {}
+        self._started: dict[int, tuple[Call, AuditRow]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._grown = asyncio.Event()
         self._pruned_at = 0
@@ -82,15 +82,17 @@ class AuditLog:
     def refused(self, principal: str | None, address: str, path: str, reason: str) -> None:
         """An HTTP request was turned away. It is cheap, and safe to call for each of a flood."""
         if self._settings.enabled:
-            self._refusals.add(Refusal(principal or "", address[:64], path[:200], reason[:200]))
+            self._refusals.add(
+                RefusedRequest(principal or "", address[:64], path[:200], reason[:200])
+            )
 
     @asynccontextmanager
-    async def changing(self, change: Change) -> AsyncIterator[None]:
+    async def changing(self, change: AdminChange) -> AsyncIterator[None]:
         """Records what comes of the block. In strict mode it runs only if that can be done."""
         if not self._settings.enabled:
             yield
             return
-        attempt = Attempt(change, self._masker, self._settings)
+        attempt = ChangeAttempt(change, self._masker, self._settings)
         started = [attempt.started()] if self._settings.strict else []
         failure: BaseException | None = None
         try:
@@ -114,7 +116,10 @@ class AuditLog:
 
     def configure(self, settings: AuditSettings) -> None:
         self._hand_over()
-        self._settings, self._wording = settings, Wording(self._masker, settings.max_argument_bytes)
+        self._settings, self._formatter = (
+            settings,
+            RowFormatter(self._masker, settings.max_argument_bytes),
+        )
         self._grown.set()
 
     def began(self, call: Call, exchange: Exchange) -> None:
@@ -131,7 +136,7 @@ class AuditLog:
             self._superseded.append(started[1])
         elif not ((matters or exchange.verdict == "refused") and self._settings.enabled):
             return
-        self._ended.append(self._wording.of_round(call, exchange, exchange.forwarded, outcome))
+        self._ended.append(self._formatter.of_round(call, exchange, exchange.forwarded, outcome))
         if self._timer is None:
             self._schedule(_GATHER_SECONDS)
         elif len(self._ended) >= _MOST_GATHERED:
@@ -144,7 +149,7 @@ class AuditLog:
         if earlier := self._started.get(id(exchange)):
             self._superseded.append(earlier[1])
         call = (earlier or self._running.pop(id(exchange)))[0]
-        self._ended.append(first := self._wording.of_round(call, exchange, forwarded, None))
+        self._ended.append(first := self._formatter.of_round(call, exchange, forwarded, None))
         self._started[id(exchange)] = call, first[0]
 
     def _note_slow_calls(self) -> None:
@@ -158,14 +163,14 @@ class AuditLog:
 
     def announce(self, event: Event) -> None:
         if self._settings.enabled:
-            self._hand_over(self._wording.of_event(event))
+            self._hand_over(self._formatter.of_event(event))
 
-    def _note_refusal(self, refusal: Refusal, count: int) -> None:
+    def _note_refusal(self, refusal: RefusedRequest, count: int) -> None:
         if refusal.principal or not self.fault:  # Else the room in memory is for real records.
             details = {"address": refusal.address, "count": count}
             who, path, reason = refusal.principal, refusal.path, refusal.reason
             self._hand_over(
-                self._wording.row("access", who, path, "refused", reason, details=details)
+                self._formatter.row("access", who, path, "refused", reason, details=details)
             )
 
     def commit_first(self, call: Call) -> Awaitable[None] | None:
@@ -186,7 +191,7 @@ class AuditLog:
         if not await self._writer.committed():
             raise MCPError("The audit log cannot be written, so the hub forwards nothing.")
 
-    def _hand_over(self, *more: Row) -> None:
+    def _hand_over(self, *more: AuditRow) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -194,7 +199,7 @@ class AuditLog:
         ended, self._ended = self._ended, []
         superseded, self._superseded = self._superseded, []
         for row, arguments in ended:
-            row.arguments = self._wording.arguments(arguments)
+            row.arguments = self._formatter.arguments(arguments)
         if ended or more:
             self._writer.add([*(row for row, _ in ended), *more], superseded)
             slack = min(self._settings.max_megabytes / 20, 1) * 1e6

@@ -10,7 +10,7 @@ from msgspec import Meta, Struct
 
 from mcpyard.registry.entries import Moment
 from mcpyard.store import audit as rows
-from mcpyard.store.audit import Filter, Row
+from mcpyard.store.audit import AuditRow, RowFilter
 from mcpyard.store.clock import microseconds, moment
 from mcpyard.store.database import Database
 
@@ -68,11 +68,11 @@ class AuditPage(Struct, rename="camel"):
     last: int
 
 
-class Records:
+class AuditReader:
     def __init__(self, database: Database, wanted: AuditFilter) -> None:
         self._database = database
         exact = ("kind", "principal", "server", "outcome", "id")
-        self._filter = Filter(
+        self._filter = RowFilter(
             equal={key: value for key in exact if (value := getattr(wanted, key))},
             name=wanted.name,
             text=wanted.text,
@@ -124,7 +124,7 @@ class Records:
             await asyncio.sleep(_POLL_SECONDS)
 
 
-def _record(row: Row) -> Record:
+def _record(row: AuditRow) -> Record:
     return Record(
         row.seq,
         moment(row.time),

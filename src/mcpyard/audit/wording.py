@@ -12,7 +12,7 @@ from mcpyard.core.call import Call, InputRequired, Outcome
 from mcpyard.core.caller import Identity
 from mcpyard.core.exchange import Event, Exchange
 from mcpyard.core.masking import Masker
-from mcpyard.store.audit import Row
+from mcpyard.store.audit import AuditRow
 from mcpyard.wire import methods
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, as_raw, field
@@ -23,7 +23,7 @@ _TEXT_LENGTH = 1000
 _DETAILS_LENGTH = 32 * 1024
 
 
-class Wording:
+class RowFormatter:
     def __init__(self, masker: Masker, argument_bytes: int) -> None:
         self._masker = masker
         self._known = masker.literals  # What the cache was filled under.
@@ -36,7 +36,7 @@ class Wording:
         exchange: Exchange,
         forwarded: tuple[str, Fields] | None,
         outcome: Outcome | MCPError | None,
-    ) -> tuple[Row, Any]:
+    ) -> tuple[AuditRow, Any]:
         """The row, and the arguments to be masked: those that the server got, if any."""
         params, caller, verdict = call.params, call.caller, exchange.verdict or "running"
         method, sent = forwarded or (call.method, params)
@@ -50,7 +50,7 @@ class Wording:
         principal, client, server, name, details = describe(
             kind, caller.identity, client, asked, exchange.server, exchange.target, notes
         )
-        row = Row(
+        row = AuditRow(
             int(exchange.round_began * 1e6),
             exchange.id,
             kind or "request",
@@ -87,7 +87,7 @@ class Wording:
         details = self._details({key: value for key, value in given.items() if value})
         return *map(self.text, (identity.principal, client, server or "", name)), details
 
-    def of_event(self, event: Event) -> Row:
+    def of_event(self, event: Event) -> AuditRow:
         """Of its details, `server` and `reason` have columns of their own."""
         details = dict(event.details)
         server, reason = details.pop("server", ""), str(details.pop("reason", None) or "")
@@ -106,8 +106,8 @@ class Wording:
         *,
         arguments: Any = None,
         details: dict[str, Any] | None = None,
-    ) -> Row:
-        return Row(
+    ) -> AuditRow:
+        return AuditRow(
             time=time.time_ns() // 1000,
             id=os.urandom(8).hex(),
             kind=kind,

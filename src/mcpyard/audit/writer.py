@@ -9,11 +9,11 @@ from contextlib import suppress
 import sqlalchemy as sa
 from msgspec import Struct
 
-from mcpyard.audit.wording import Wording
+from mcpyard.audit.wording import RowFormatter
 from mcpyard.core.background import backoff
 from mcpyard.core.masking import Masker
 from mcpyard.store import audit as rows
-from mcpyard.store.audit import Row
+from mcpyard.store.audit import AuditRow
 from mcpyard.store.database import Database, StoreError
 
 log = logging.getLogger("mcpyard")
@@ -27,8 +27,8 @@ _REMINDER_SECONDS = 60
 
 
 class _Batch(Struct):
-    rows: list[Row]
-    superseded: list[Row]
+    rows: list[AuditRow]
+    superseded: list[AuditRow]
     size: int
     is_closed: bool = False  # It has been tried, and may be in the database as it is.
 
@@ -37,7 +37,7 @@ class _Batch(Struct):
         rows.remove(connection, self.superseded)
 
 
-class Writer:
+class AuditWriter:
     def __init__(self, database: Database) -> None:
         self.fault: str | None = None
         self.written_bytes = 0
@@ -48,7 +48,7 @@ class Writer:
         self._task: asyncio.Task[None] | None = None
         self._waiters: list[tuple[_Batch, asyncio.Future[bool]]] = []
 
-    def add(self, new: list[Row], superseded: list[Row]) -> None:
+    def add(self, new: list[AuditRow], superseded: list[AuditRow]) -> None:
         """The superseded rows are deleted in the transaction that writes the new ones."""
         size = rows.size_of(new)
         if self._rows + len(new) > MAX_WAITING or self._bytes + size > MAX_WAITING_BYTES:
@@ -59,7 +59,7 @@ class Writer:
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._write())
 
-    def _queue(self, new: list[Row], superseded: list[Row], size: int) -> None:
+    def _queue(self, new: list[AuditRow], superseded: list[AuditRow], size: int) -> None:
         last = self._batches[-1] if self._batches else None
         if last is None or last.is_closed or len(last.rows) >= _LARGEST_BATCH:
             self._batches.append(last := _Batch([], [], 0))
@@ -139,7 +139,7 @@ class Writer:
 
     def _recover(self) -> None:
         outcome, details = "lost" if self._lost else "delayed", {"lost": self._lost}
-        gap = Wording(Masker(), 0).row(
+        gap = RowFormatter(Masker(), 0).row(
             "gap", "hub", "audit", outcome, self.fault or "", details=details
         )
         gap.duration = max(gap.time - int(self._failed_at * 1e6), 0)

@@ -3,11 +3,11 @@
 from collections.abc import Coroutine
 from typing import Any, Protocol
 
-from mcpyard.auth.bearer import Denied, bearer_token, invalid_token
+from mcpyard.auth.bearer import AccessDenied, bearer_token, invalid_token
 from mcpyard.auth.resource import WELL_KNOWN, ProtectedResource
 from mcpyard.core.caller import Identity
 from mcpyard.transport.http.app import McpApp
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard
 
@@ -21,7 +21,7 @@ class TokenCheck(Protocol):
         """For a caller who has no token, or an unknown one."""
 
     async def check(self, token: str, request: Request) -> Identity | None:
-        """None for a token that it does not know. It raises `Refused` to say more."""
+        """None for a token that it does not know. It raises `HttpError` to say more."""
 
 
 class ProtectedApp(McpApp):
@@ -31,7 +31,7 @@ class ProtectedApp(McpApp):
 
     async def identify(self, request: Request) -> Identity:
         if not (token := bearer_token(request)):
-            raise Denied(401, self._tokens.advice(has_token=False))
+            raise AccessDenied(401, self._tokens.advice(has_token=False))
         if (identity := await self._tokens.check(token, request)) is None:
             raise invalid_token(self._tokens.advice(has_token=True))
         request.identity = identity
@@ -43,10 +43,10 @@ class ProtectedApp(McpApp):
             return resource.describe(request)
         return super().route(request, path)
 
-    async def refuse(self, request: Request, refusal: Refused) -> None:
+    async def refuse(self, request: Request, refusal: HttpError) -> None:
         if resource := self._tokens.resource:
             refusal = resource.challenge(refusal, request.path)
         await self._send_refusal(request, refusal)
 
-    async def _send_refusal(self, request: Request, refusal: Refused) -> None:
+    async def _send_refusal(self, request: Request, refusal: HttpError) -> None:
         await super().refuse(request, refusal)

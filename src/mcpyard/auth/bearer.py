@@ -1,6 +1,6 @@
 """Reading a request's bearer token, and refusing one in the words of RFC 6750."""
 
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.wire.jsonrpc import RequestId
 
 
@@ -9,7 +9,7 @@ def bearer_token(request: Request) -> str | None:
     return token.strip() if scheme.lower() == "bearer" else None
 
 
-class Denied(Refused):
+class AccessDenied(HttpError):
     """A refusal of the caller, and not of what was sent. `hints` are a challenge's parameters."""
 
     def __init__(
@@ -25,9 +25,9 @@ def _quoted(text: str) -> str:
     return "".join(c for c in text if " " <= c <= "~" and c not in '"\\')
 
 
-def invalid_token(reason: str) -> Denied:
-    return Denied(401, reason, error="invalid_token")
+def invalid_token(reason: str) -> AccessDenied:
+    return AccessDenied(401, reason, error="invalid_token")
 
 
-def insufficient(reason: str, scope: str | None = None) -> Denied:
-    return Denied(403, reason, error="insufficient_scope", scope=scope)
+def insufficient(reason: str, scope: str | None = None) -> AccessDenied:
+    return AccessDenied(403, reason, error="insufficient_scope", scope=scope)

@@ -17,7 +17,7 @@ from mcpyard.auth.keys import IssuerKeys
 from mcpyard.auth.named import digest_of
 from mcpyard.auth.resource import ProtectedResource
 from mcpyard.config.auth import Algorithm
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.transport.http.leases import Lease
 
 PRINCIPAL_PREFIX = "oauth:"  # No named token can have a colon.
@@ -55,7 +55,7 @@ class _Registry(jws.JWSRegistry):
     max_signature_length = 2048
 
 
-class Jwts:
+class JwtVerifier:
     def __init__(
         self,
         issuer: str,
@@ -162,7 +162,7 @@ class Jwts:
                 del self._known[digest]
                 jwt.lease.end_streams(invalid_token("The issuer has withdrawn the token's key."))
 
-    def end_streams(self, refusal: Refused) -> None:
+    def end_streams(self, refusal: HttpError) -> None:
         for jwt in self._known.values():
             jwt.lease.end_streams(refusal)
 

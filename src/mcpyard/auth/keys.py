@@ -16,8 +16,8 @@ from joserfc.jwk import JWKRegistry, Key
 
 from mcpyard.auth.issuers import metadata_places
 from mcpyard.core.background import Background
-from mcpyard.transport.http.asgi import Refused
-from mcpyard.transport.http.fence import Fence
+from mcpyard.transport.http.asgi import HttpError
+from mcpyard.transport.http.fence import SsrfGuard
 from mcpyard.wire.errors import MCPError
 
 log = logging.getLogger("mcpyard")
@@ -46,7 +46,7 @@ class IssuerKeys:
         if age > USABLE_SECONDS:
             await self._fetched()
             if time.monotonic() - self._fetched_at > USABLE_SECONDS:
-                raise Refused(503, _UNAVAILABLE, headers=[(b"retry-after", b"5")])
+                raise HttpError(503, _UNAVAILABLE, headers=[(b"retry-after", b"5")])
         elif age > FRESH_SECONDS:
             self._start_fetching()
 
@@ -66,8 +66,10 @@ class IssuerKeys:
 
     async def _fetch(self) -> None:
         try:
-            fence = Fence(self._url or self._issuer)
-            keys = _usable(await _document(fence, self._url or await self._discover(fence)))
+            ssrf_guard = SsrfGuard(self._url or self._issuer)
+            keys = _usable(
+                await _document(ssrf_guard, self._url or await self._discover(ssrf_guard))
+            )
         except MCPError as error:
             self._next_try = time.monotonic() + GAP_SECONDS
             if error.message != self._fault:
@@ -79,11 +81,11 @@ class IssuerKeys:
         finally:
             self._fetching = None
 
-    async def _discover(self, fence: Fence) -> str:
+    async def _discover(self, ssrf_guard: SsrfGuard) -> str:
         url = urlsplit(self._issuer)
         fault = 'It publishes no metadata with a "jwks_uri". Give the address of its keys.'
         for place in metadata_places(f"{url.scheme}://{url.netloc}", url.path.rstrip("/")):
-            metadata = await _document(fence, place)
+            metadata = await _document(ssrf_guard, place)
             if isinstance(found := metadata.get("jwks_uri"), str):
                 if metadata.get("issuer") == self._issuer:
                     return found
@@ -92,9 +94,9 @@ class IssuerKeys:
         raise MCPError(fault)
 
 
-async def _document(fence: Fence, url: str) -> dict[str, Any]:
+async def _document(ssrf_guard: SsrfGuard, url: str) -> dict[str, Any]:
     """Empty unless the answer is a JSON object."""
-    fetched = await fence.get(url)
+    fetched = await ssrf_guard.get(url)
     with suppress(ValueError, RecursionError):
         if fetched.status == 200:
             return msgspec.json.decode(fetched.body, type=dict[str, Any])

@@ -15,7 +15,7 @@ from msgspec import Struct
 from mcpyard.auth.bearer import invalid_token
 from mcpyard.core.background import Background
 from mcpyard.core.caller import Identity
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.transport.http.leases import Lease
 from mcpyard.wire.errors import MCPError
 
@@ -52,7 +52,7 @@ class NamedTokens:
         """`on_end` is told the principal of a token that was in use, and is good no longer."""
         self._read = read
         self._on_end = on_end
-        self._stamp: object = None
+        self._replica_id: object = None
         self._grants: dict[bytes, Grant] = {}
         self._leases: dict[bytes, Lease] = {}
         self._is_readable = True
@@ -69,7 +69,7 @@ class NamedTokens:
         if digest not in self._grants or time.monotonic() > self._trusted_until:
             await self._read_soon()
             if not self._is_readable:
-                raise Refused(503, _UNREADABLE, headers=[(b"retry-after", b"2")])
+                raise HttpError(503, _UNREADABLE, headers=[(b"retry-after", b"2")])
         grant = self._grants.get(digest)
         if grant is None:
             return None
@@ -118,7 +118,7 @@ class NamedTokens:
         self._read_at = time.monotonic()
         try:
             async with asyncio.timeout(_READ_SECONDS):
-                self._stamp, grants = await self._read(self._stamp)
+                self._replica_id, grants = await self._read(self._replica_id)
         except Exception as error:
             self._distrust(error)
             return
@@ -134,7 +134,7 @@ class NamedTokens:
             log.error("%s Named tokens are refused until it can be read.", cause)
         self._is_readable, self._trusted_until = False, -math.inf
         for lease in self._leases.values():
-            lease.end_streams(Refused(503, _UNREADABLE))
+            lease.end_streams(HttpError(503, _UNREADABLE))
 
     def _end(self, digest: bytes, why: str) -> None:
         if lease := self._leases.pop(digest, None):

@@ -11,10 +11,10 @@ from mcpyard.core.caller import Identity
 from mcpyard.transport.http.asgi import Request
 
 if TYPE_CHECKING:
-    from mcpyard.auth.jwts import Jwts
+    from mcpyard.auth.jwts import JwtVerifier
 
 
-class Provider:
+class IdentityProvider:
     def __init__(self, settings: AuthSettings, origin: str) -> None:
         self.settings = settings
         grants = settings.grants
@@ -28,11 +28,11 @@ class Provider:
         self._identity = lru_cache(maxsize=1024)(self._work_out)
 
     @cached_property
-    def _jwts(self) -> "Jwts":
-        from mcpyard.auth.jwts import Jwts
+    def _jwts(self) -> "JwtVerifier":
+        from mcpyard.auth.jwts import JwtVerifier
 
         s = self.settings
-        return Jwts(s.issuer, s.jwks_url, s.algorithms, s.subject_claim, s.groups_claim)
+        return JwtVerifier(s.issuer, s.jwks_url, s.algorithms, s.subject_claim, s.groups_claim)
 
     def knows(self, token: str) -> bool:
         return self._jwts.knows(token)

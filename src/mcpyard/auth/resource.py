@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 from urllib.parse import urlsplit
 
-from mcpyard.auth.bearer import Denied, invalid_token
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.auth.bearer import AccessDenied, invalid_token
+from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.wire.fields import encode, present
 
 WELL_KNOWN = "/.well-known/oauth-protected-resource"
@@ -43,12 +43,12 @@ class ProtectedResource:
     async def describe(self, request: Request) -> None:
         """It answers alike for any name of a bundle, since it is open to all."""
         if request.scope["method"] not in ("GET", "HEAD"):
-            raise Refused(405, "Metadata is read with GET.", headers=[(b"allow", b"GET, HEAD")])
+            raise HttpError(405, "Metadata is read with GET.", headers=[(b"allow", b"GET, HEAD")])
         asked = request.scope["path"].partition(WELL_KNOWN)[2].rstrip("/")
         paths = (asked.removeprefix(self._prefix) or _MAIN, asked)
         path = next(filter(_ENDPOINT.fullmatch, paths), None)
         if path is None:
-            raise Refused(404, f"There is no such resource. See {self._metadata_url(_MAIN)}.")
+            raise HttpError(404, f"There is no such resource. See {self._metadata_url(_MAIN)}.")
         metadata = present(
             resource=self._base + path,
             authorization_servers=[self._issuer],
@@ -57,14 +57,14 @@ class ProtectedResource:
         )
         await request.reply(200, encode(metadata), [(b"cache-control", b"max-age=300")])
 
-    def challenge(self, refusal: Refused, path: str) -> Refused:
+    def challenge(self, refusal: HttpError, path: str) -> HttpError:
         """The refusal, with what a client needs in order to sign in."""
-        if not isinstance(refusal, Denied):
+        if not isinstance(refusal, AccessDenied):
             return refusal
         hints = refusal.hints | {"resource_metadata": self._metadata_url(path)}
         if refusal.status == 401:
             hints["scope"] = " ".join(self._scopes)
-        return Denied(refusal.status, refusal.message, refusal.request_id, **hints)
+        return AccessDenied(refusal.status, refusal.message, refusal.request_id, **hints)
 
     def _metadata_url(self, path: str) -> str:
         """Below the mount point, if there is one, since nothing above it is routed here."""

@@ -9,9 +9,9 @@ import click
 
 from mcpyard.agent.extra import require
 from mcpyard.app.joining import joined
-from mcpyard.app.reloading import Source
+from mcpyard.app.reloading import ConfigSource
 from mcpyard.cli.agent_steps import StepLog, duration, footer, tree_lines
-from mcpyard.cli.desk import Desk, at_desk, one_line, report
+from mcpyard.cli.desk import AdminContext, one_line, report, with_admin_context
 from mcpyard.cli.terminal import json_option, say, show, verbose_option
 from mcpyard.config.model import usable_agent
 from mcpyard.config.running import running_hub
@@ -106,17 +106,17 @@ def status(config: Path | None, as_json: bool) -> None:
 def submit(name: str, prompt: str, config: Path | None, as_json: bool) -> None:
     """Queue a job for the hub, and print the run's id. The run survives a restart."""
 
-    async def work(desk: Desk) -> Run:
-        file = (Source(config, desk.home) if config else desk.source).read_file()
-        usable_agent(joined(file, await desk.database.read(read_additions)), name)
+    async def work(admin: AdminContext) -> Run:
+        file = (ConfigSource(config, admin.home) if config else admin.source).read_file()
+        usable_agent(joined(file, await admin.database.read(read_additions)), name)
         require("dbos")
         queue = queue_of(file.path)
-        is_served = running_hub(desk.home) and queue_of(desk.source.path) == queue
-        if not (is_served or desk.database.is_shared):
+        is_served = running_hub(admin.home) and queue_of(admin.source.path) == queue
+        if not (is_served or admin.database.is_shared):
             say(f"It waits until a hub serves that file: mcpyard serve {file.path}")
-        return await Runs(desk.database).submit(name, Job(prompt, OWNER, is_typed=True), queue)
+        return await Runs(admin.database).submit(name, Job(prompt, OWNER, is_typed=True), queue)
 
-    queued = at_desk(work)
+    queued = with_admin_context(work)
     report(queued, as_json, [queued.id])
 
 
@@ -128,7 +128,7 @@ def submit(name: str, prompt: str, config: Path | None, as_json: bool) -> None:
 def list_(name: str | None, status: RunStatus | None, limit: int, as_json: bool) -> None:
     """List runs, the newest first."""
     query = RunQuery(name and well_formed(name), status, None, limit)
-    runs = at_desk(lambda desk: Runs(desk.database).find(query), only_reads=True)
+    runs = with_admin_context(lambda admin: Runs(admin.database).find(query), only_reads=True)
     width = max((len(run.agent) for run in runs), default=0)
     lines = [
         f"{run.id}  {run.began_at.astimezone():%Y-%m-%d %H:%M}  {run.agent:{width}}  "
@@ -143,7 +143,7 @@ def list_(name: str | None, status: RunStatus | None, limit: int, as_json: bool)
 @json_option
 def show_(run_id: str, as_json: bool) -> None:
     """Show a run as a tree of model turns, tool calls and other agents' runs."""
-    found = at_desk(lambda desk: Runs(desk.database).get(run_id), only_reads=True).run
+    found = with_admin_context(lambda admin: Runs(admin.database).get(run_id), only_reads=True).run
     report(found, as_json, tree_lines(found))
 
 
@@ -153,15 +153,15 @@ def show_(run_id: str, as_json: bool) -> None:
 def follow(run_id: str, as_json: bool) -> None:
     """Show a run's steps until it ends, and print its answer. Ctrl-C leaves it running."""
 
-    async def work(desk: Desk) -> Run:
+    async def work(admin: AdminContext) -> Run:
         steps = StepLog()
-        async for latest in Runs(desk.database).follow(run_id):
+        async for latest in Runs(admin.database).follow(run_id):
             if latest.status == "queued":
                 say("It waits for its turn, or for a hub that serves its agent.")
             steps.catch_up(latest)
         return latest
 
-    _conclude(at_desk(work, only_reads=True), as_json)
+    _conclude(with_admin_context(work, only_reads=True), as_json)
 
 
 @agent.command()
@@ -169,7 +169,7 @@ def follow(run_id: str, as_json: bool) -> None:
 @json_option
 def cancel(run_id: str, as_json: bool) -> None:
     """Cancel a run, with its calls in flight and its delegates."""
-    ended = at_desk(lambda desk: Runs(desk.database).cancel(run_id))
+    ended = with_admin_context(lambda admin: Runs(admin.database).cancel(run_id))
     if ended.status != "cancelled":
         raise MCPError(f"The run has already ended: it is {ended.status}.")
     report(ended, as_json, [f"The run {ended.id} is cancelled."])

@@ -11,16 +11,16 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, nullconte
 from pathlib import Path
 
 from mcpyard.agent import mentions
-from mcpyard.agent.hosting.dispatcher import Conversation, Runner
-from mcpyard.agent.tree import Tree
+from mcpyard.agent.hosting.dispatcher import AgentRunner, ChatSession
+from mcpyard.agent.tree import RunTree
 from mcpyard.app.agents import AgentHost, AgentInfo
 from mcpyard.app.hub import Hub
-from mcpyard.app.reloading import Source
+from mcpyard.app.reloading import ConfigSource
 from mcpyard.cli.agent_steps import StepLog, footer
-from mcpyard.cli.asking import Person, read_line
+from mcpyard.cli.asking import Prompter, read_line
 from mcpyard.cli.terminal import limit_hub_log, log_to_stderr, say
-from mcpyard.cli.visiting import errand, served_file
-from mcpyard.client.answering import Answering
+from mcpyard.cli.visiting import command, served_file
+from mcpyard.client.answering import Callbacks
 from mcpyard.config.home import Home
 from mcpyard.config.model import usable_agent
 from mcpyard.core.caller import OWNER
@@ -40,7 +40,9 @@ _COMPLETION_SECONDS = 5
 @asynccontextmanager
 async def _hosted(config: Path | None, name: str | None) -> AsyncIterator[AgentHost]:
     home = Home.find()
-    source = Source(config or served_file(await errand(home, "status")), home, hosts_registry=True)
+    source = ConfigSource(
+        config or served_file(await command(home, "status")), home, hosts_registry=True
+    )
     limit_hub_log(states=logging.WARNING, notes=logging.WARNING)
     hub = Hub(source)
     if name is not None:
@@ -62,19 +64,19 @@ def _on_signals(react: Callable[[int], object]) -> Iterator[None]:
 
 
 class _Session:
-    def __init__(self, dispatcher: Runner, name: str, *, streams: bool) -> None:
+    def __init__(self, dispatcher: AgentRunner, name: str, *, streams: bool) -> None:
         self._dispatcher = dispatcher
         self._name = name
         self._streams = streams
         self._steps = StepLog()
-        self._person = Answering(Person(self._steps.quiet).elicit, None, ())
+        self._prompter = Callbacks(Prompter(self._steps.quiet).elicit, None, ())
 
-    def tree(self) -> Tree:
-        tree = Tree()
-        tree.ask = self._person
+    def tree(self) -> RunTree:
+        tree = RunTree()
+        tree.ask = self._prompter
         return tree
 
-    async def send(self, prompt: str, conversation: Conversation | None = None) -> Run:
+    async def send(self, prompt: str, conversation: ChatSession | None = None) -> Run:
         tree, steps = self.tree(), self._steps
         tree.on_step = steps.step
         if self._streams:
@@ -102,7 +104,7 @@ class _Session:
 def run_once(config: Path | None, name: str, prompt: str, streams: bool, verbose: bool) -> Run:
     async def main() -> Run:
         async with _hosted(config, name) as host:
-            return await _Session(host.crew.dispatcher, name, streams=streams).send(prompt)
+            return await _Session(host.service.dispatcher, name, streams=streams).send(prompt)
 
     log_to_stderr(verbose=verbose)
     return loop.run(main())
@@ -122,7 +124,7 @@ def run_chat(config: Path | None, name: str, verbose: bool) -> bool:
 
     async def main() -> bool:
         async with _hosted(config, name) as host:
-            return await _chat(host.crew.dispatcher, name)
+            return await _chat(host.service.dispatcher, name)
 
     log_to_stderr(verbose=verbose)
     try:
@@ -132,7 +134,7 @@ def run_chat(config: Path | None, name: str, verbose: bool) -> bool:
         return True
 
 
-async def _chat(dispatcher: Runner, name: str) -> bool:
+async def _chat(dispatcher: AgentRunner, name: str) -> bool:
     session, is_well = _Session(dispatcher, name, streams=True), True
     entry = usable_agent(dispatcher.hub.config, name)
     conversation = await dispatcher.converse(entry, OWNER, session.tree())
@@ -171,7 +173,7 @@ async def _edited_line() -> str:
 
 
 @contextmanager
-def _line_editing(conversation: Conversation) -> Iterator[None]:
+def _line_editing(conversation: ChatSession) -> Iterator[None]:
     if sys.platform == "win32":  # Its console edits lines by itself.
         yield
         return

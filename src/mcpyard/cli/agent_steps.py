@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import click
 
 from mcpyard.cli.desk import one_line
-from mcpyard.cli.progress import Display
+from mcpyard.cli.progress import ProgressDisplay
 from mcpyard.cli.terminal import printable, say
 from mcpyard.store.transcripts import Run, Step
 
@@ -67,7 +67,7 @@ class StepLog:
             self._hushes -= 1
             if self._thinking and not self._hushes:
                 names = ", ".join(dict.fromkeys(self._thinking.values()))
-                self._spinner.enter_context(Display(f"Waiting for the model of {names}"))
+                self._spinner.enter_context(ProgressDisplay(f"Waiting for the model of {names}"))
 
     def stop_spinning(self) -> None:
         with self.quiet():

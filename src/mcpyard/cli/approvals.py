@@ -5,14 +5,14 @@ from textwrap import indent
 
 import click
 
-from mcpyard.cli.desk import at_desk, report
+from mcpyard.cli.desk import report, with_admin_context
 from mcpyard.cli.terminal import json_option, local_time, say
 from mcpyard.core.caller import OWNER
 from mcpyard.core.showing import visible
 from mcpyard.store import approvals as store
 from mcpyard.store import definitions
 from mcpyard.store.approvals import Approval
-from mcpyard.store.definitions import Change
+from mcpyard.store.definitions import DefinitionChange
 from mcpyard.wire.methods import SEPARATOR
 
 _MAX_CHANGES = 1000
@@ -45,7 +45,9 @@ def _described(approval: Approval) -> str:
 @json_option
 def list_(as_json: bool) -> None:
     """Show the calls that wait, with their arguments."""
-    found = at_desk(lambda desk: desk.database.read(store.open_approvals), only_reads=True)
+    found = with_admin_context(
+        lambda admin: admin.database.read(store.open_approvals), only_reads=True
+    )
     report(found, as_json, list(map(_described, found)))
     if not as_json:
         say(
@@ -57,7 +59,9 @@ def list_(as_json: bool) -> None:
 
 def _decide(approval_id: str, approved: bool, comment: str | None, as_json: bool) -> None:
     decide = partial(store.decide, approval_id=approval_id, by=OWNER.principal, comment=comment)
-    approval = at_desk(lambda desk: desk.database.run(partial(decide, approved=approved)))
+    approval = with_admin_context(
+        lambda admin: admin.database.run(partial(decide, approved=approved))
+    )
     report(approval, as_json, [_described(approval)])
 
 
@@ -78,7 +82,7 @@ def deny(approval_id: str, comment: str | None, as_json: bool) -> None:
     _decide(approval_id, False, comment, as_json)
 
 
-def _heading(change: Change) -> str:
+def _heading(change: DefinitionChange) -> str:
     name = visible(change.server + SEPARATOR + change.tool)
     return f"{change.id}  {name}  {change.kind}  {change.status}  {local_time(change.seen_at)}"
 
@@ -89,7 +93,7 @@ def _heading(change: Change) -> str:
 def changes(everything: bool, as_json: bool) -> None:
     """Show the changed definitions that are withheld, with their diffs."""
     read = partial(definitions.changes, limit=_MAX_CHANGES, only_withheld=not everything)
-    found = at_desk(lambda desk: desk.database.read(read), only_reads=True)
+    found = with_admin_context(lambda admin: admin.database.read(read), only_reads=True)
     report(found, as_json, [f"{_heading(c)}\n{indent(c.diff, '  ')}" for c in found])
     if not as_json and any(change.status == "withheld" for change in found):
         say("Offer one with `mcpyard approvals accept ID`.")
@@ -102,7 +106,7 @@ def changes(everything: bool, as_json: bool) -> None:
 @json_option
 def accept(change_ids: tuple[str, ...], as_json: bool) -> None:
     """Offer withheld definitions, exactly as they were shown."""
-    accepted = at_desk(
-        lambda desk: desk.database.run(lambda db: [definitions.accept(db, i) for i in change_ids])
+    accepted = with_admin_context(
+        lambda admin: admin.database.run(lambda db: [definitions.accept(db, i) for i in change_ids])
     )
     report(accepted, as_json, list(map(_heading, accepted)))

@@ -21,7 +21,7 @@ from mcpyard.wire.types import ElicitRequest, ElicitResult, SamplingRequest, Sam
 _GLANCE_SECONDS = 0.1
 
 
-class Person:
+class Prompter:
     """Reads standard input, so answers can also be piped in, one to a line."""
 
     def __init__(self, quiet_display: Callable[[], AbstractContextManager[object]]) -> None:

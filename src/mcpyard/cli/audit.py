@@ -10,7 +10,7 @@ from typing import Any, get_args
 import click
 
 from mcpyard.audit.export import csv_heading, csv_line, inert, json_line
-from mcpyard.audit.records import AuditFilter, Kind, Record, Records
+from mcpyard.audit.records import AuditFilter, AuditReader, Kind, Record
 from mcpyard.cli.terminal import local_time, say
 from mcpyard.config.home import Home
 from mcpyard.core.faults import converted
@@ -65,7 +65,7 @@ def audit(
     async def main() -> None:
         database = Database(Home.find())
         try:
-            records = Records(database, wanted)
+            records = AuditReader(database, wanted)
             extent = await records.extent()
             places = range(max(extent.start, (after or 0) + 1), extent.stop)
             newest = await records.newest(places, _SHOWN if is_glance else limit)
@@ -91,7 +91,7 @@ def audit(
         loop.run(main())
 
 
-async def _follow(records: Records, after: int, form: Callable[[Record], str]) -> None:
+async def _follow(records: AuditReader, after: int, form: Callable[[Record], str]) -> None:
     complaint = None
     while True:
         try:

@@ -7,7 +7,7 @@ import click
 import msgspec
 
 from mcpyard.app.hub import Hub
-from mcpyard.cli.desk import Desk, at_desk, one_line, report
+from mcpyard.cli.desk import AdminContext, one_line, report, with_admin_context
 from mcpyard.cli.terminal import json_option, limit_hub_log, say
 from mcpyard.config.model import BundleEntry
 from mcpyard.core.faults import converted
@@ -35,7 +35,7 @@ def _line(found: Bundle) -> str:
 @json_option
 def list_(as_json: bool) -> None:
     """List the bundles of the configuration and of the database."""
-    found = at_desk(lambda desk: desk.bundles.all(), only_reads=True)
+    found = with_admin_context(lambda admin: admin.bundles.all(), only_reads=True)
     report(found, as_json, list(map(_line, found)))
     if not found:
         say("There are no bundles. See `mcpyard bundle set -h`.")
@@ -47,13 +47,13 @@ def list_(as_json: bool) -> None:
 def show(name: str, as_json: bool) -> None:
     """Show a bundle, and what it has now."""
 
-    async def work(desk: Desk) -> tuple[Bundle, dict[str, list[str]]]:
-        found = await desk.bundles.get(name)
+    async def work(admin: AdminContext) -> tuple[Bundle, dict[str, list[str]]]:
+        found = await admin.bundles.get(name)
         limit_hub_log(notes=logging.WARNING)
-        async with Hub(desk.source) as hub:
+        async with Hub(admin.source) as hub:
             return found, await hub.dispatcher.bundle_contents(name)
 
-    found, contents = at_desk(work, only_reads=True)
+    found, contents = with_admin_context(work, only_reads=True)
     lines = [_line(found)]
     for kind, items in contents.items():
         lines += [f"{kind}:", *(f"  {one_line(item)}" for item in items)] if items else []
@@ -80,7 +80,9 @@ def set_(name: str, as_json: bool, **keys: Any) -> None:
         raise click.UsageError("Give a PATTERN, or --with another bundle.")
     if keys["pinned"] and not keys["search"]:
         raise click.UsageError("--pinned goes with --search. Without that, every tool is listed.")
-    stored = at_desk(lambda desk: desk.bundles.put(name, converted(present(**keys), BundleEntry)))
+    stored = with_admin_context(
+        lambda admin: admin.bundles.put(name, converted(present(**keys), BundleEntry))
+    )
     report(stored, as_json, [_line(stored)])
 
 
@@ -89,7 +91,7 @@ def set_(name: str, as_json: bool, **keys: Any) -> None:
 @json_option
 def remove(name: str, as_json: bool) -> None:
     """Remove a bundle from the database."""
-    removed = at_desk(lambda desk: desk.bundles.remove(name))
+    removed = with_admin_context(lambda admin: admin.bundles.remove(name))
     report({"removed": removed}, as_json, [f'"{key}" has left the hub.' for key in removed])
 
 
@@ -111,5 +113,5 @@ def publish(name: str, entry: str, servers: tuple[str, ...], as_json: bool) -> N
         raise click.UsageError("Write it as in: office com.example/office@1.0.0 --server KEY=ENTRY")
     given = {key: value for key, _, value in (server.partition("=") for server in servers)}
     publication = Publication(entry_name, version, servers=given)
-    published = at_desk(lambda desk: desk.bundles.publish(name, publication))
+    published = with_admin_context(lambda admin: admin.bundles.publish(name, publication))
     report(published, as_json, [f"Published {entry}."])

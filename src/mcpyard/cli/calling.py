@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import click
 
 from mcpyard.cli.arguments import parse_arguments
-from mcpyard.cli.asking import Person
-from mcpyard.cli.progress import Display
-from mcpyard.cli.reaching import Reach, server_options
+from mcpyard.cli.asking import Prompter
+from mcpyard.cli.progress import ProgressDisplay
+from mcpyard.cli.reaching import ServerOptions, server_options
 from mcpyard.cli.terminal import gist, log_to_stderr, say, show, show_json
 from mcpyard.client import results
 from mcpyard.client.answering import typed
@@ -21,13 +21,15 @@ from mcpyard.wire.fields import encode, plain
 T = TypeVar("T")
 
 
-def _perform(reach: Reach, label: str, work: Callable[[Client, OnProgress], Awaitable[T]]) -> T:
-    log_to_stderr(verbose=reach.verbose)
+def _perform(
+    server: ServerOptions, label: str, work: Callable[[Client, OnProgress], Awaitable[T]]
+) -> T:
+    log_to_stderr(verbose=server.verbose)
 
     async def main() -> T:
-        with Display(label) as display:
-            person = Person(display.paused)
-            client = reach.client(
+        with ProgressDisplay(label) as display:
+            person = Prompter(display.paused)
+            client = server.client(
                 on_elicit=person.elicit, on_sample=person.sample, on_log=_show_log
             )
             async with client:
@@ -45,13 +47,13 @@ def _show_log(message: types.LogMessage) -> None:
 @server_options
 def list_(**options: Any) -> None:
     """List tools, prompts, resources and templates."""
-    reach = Reach(**options)
+    server = ServerOptions(**options)
 
     async def work(client: Client, on_progress: OnProgress) -> dict[str, list[Any]]:
         return {kind.key: plain(await client._list(kind)) for kind in methods.LISTS.values()}
 
-    found = _perform(reach, "Listing", work)
-    if reach.as_json:
+    found = _perform(server, "Listing", work)
+    if server.as_json:
         show_json(found)
         return
     titles = ("Tools", "Prompts", "Resources", "Resource templates")
@@ -101,7 +103,7 @@ def call(tool: str, arguments: tuple[str, ...], **options: Any) -> None:
     Each of ARGUMENTS is NAME=VALUE, which is read as the tool's schema asks, or NAME:=JSON, or one
     JSON object. The exit code is 1 if the tool reports an error.
     """
-    reach = Reach(**options)
+    server = ServerOptions(**options)
     parse_arguments(arguments, {})  # A slip of the hand need not wait for the server to start.
 
     async def work(client: Client, on_progress: OnProgress) -> dict[str, Any]:
@@ -110,9 +112,9 @@ def call(tool: str, arguments: tuple[str, ...], **options: Any) -> None:
         params = {"name": name, "arguments": parse_arguments(arguments, schemas.get(name, {}))}
         return await client.request(methods.CALL_TOOL, params, on_progress=on_progress)
 
-    outcome = _perform(reach, tool, work)
+    outcome = _perform(server, tool, work)
     result = results.tool_result(outcome)
-    if reach.as_json:
+    if server.as_json:
         show_json(outcome)
     elif result.structured_content is not None and not result.content:
         show_json(result.structured_content)
@@ -128,7 +130,7 @@ def call(tool: str, arguments: tuple[str, ...], **options: Any) -> None:
 @server_options
 def read(uri: str, lines: int | None, **options: Any) -> None:
     """Read a resource. Redirected to a file or a pipe, it is written byte for byte."""
-    reach = Reach(**options)
+    server = ServerOptions(**options)
 
     async def work(client: Client, on_progress: OnProgress) -> Any:
         if lines is None:
@@ -137,8 +139,8 @@ def read(uri: str, lines: int | None, **options: Any) -> None:
             )
         return plain(await client.read_resource(uri, lines=lines, on_progress=on_progress))
 
-    outcome = _perform(reach, uri, work)
-    if reach.as_json:
+    outcome = _perform(server, uri, work)
+    if server.as_json:
         show_json(outcome)
         return
     for part in typed(outcome, types.ResourceResult).contents:
@@ -154,7 +156,7 @@ def read(uri: str, lines: int | None, **options: Any) -> None:
 @server_options
 def prompt(name: str, arguments: tuple[str, ...], **options: Any) -> None:
     """Get a prompt. Each of ARGUMENTS is NAME=VALUE."""
-    reach = Reach(**options)
+    server = ServerOptions(**options)
     given = parse_arguments(arguments, {})
     texts = {key: v if isinstance(v, str) else encode(v).decode() for key, v in given.items()}
 
@@ -163,8 +165,8 @@ def prompt(name: str, arguments: tuple[str, ...], **options: Any) -> None:
         params = {"name": _full_name(name, offered), "arguments": texts}
         return await client.request(methods.GET_PROMPT, params, on_progress=on_progress)
 
-    outcome = _perform(reach, name, work)
-    if reach.as_json:
+    outcome = _perform(server, name, work)
+    if server.as_json:
         show_json(outcome)
         return
     for message in typed(outcome, types.PromptResult).messages:

@@ -9,11 +9,11 @@ from pathlib import Path
 import click
 from filelock import FileLock
 
-from mcpyard.cli.desk import Desk, at_desk, report
-from mcpyard.cli.progress import Display
+from mcpyard.cli.desk import AdminContext, report, with_admin_context
+from mcpyard.cli.progress import ProgressDisplay
 from mcpyard.cli.sharing import stop_hub
 from mcpyard.cli.terminal import json_option, local_time, say
-from mcpyard.cli.visiting import errand, served_file
+from mcpyard.cli.visiting import command, served_file
 from mcpyard.config.home import Home
 from mcpyard.store import moving, restoring
 from mcpyard.store.backup import DATABASE, SERVED, OnProgress, back_up, home_files
@@ -42,7 +42,7 @@ def move(as_json: bool) -> None:
     file = home.database_file
     with _progress("Moving", at_once=True) as on_progress:
         counts = moving.move(home, on_progress)
-    name, kept = at_desk(_leave_a_record), moving.moved_file(file)
+    name, kept = with_admin_context(_leave_a_record), moving.moved_file(file)
     lines = [
         f"Moved {sum(counts.values()):,} rows to {name}. The old file is now {kept}.",
         "From now on, set MCPYARD_DATABASE_URL for every hub and every command.",
@@ -65,7 +65,7 @@ def backup(file: Path, config: Path | None, as_json: bool) -> None:
     with _progress("Backing up") as on_progress:
         manifest = back_up(home, config or served, file, on_progress)
     try:
-        at_desk(_leave_a_record)
+        with_admin_context(_leave_a_record)
     except StoreError as error:
         say(f"The backup is whole, but the audit log has no record of it. {error.message}")
     places = home_files(home) | {SERVED: config or served}
@@ -103,7 +103,9 @@ def restore(file: Path, config: Path | None, as_json: bool) -> None:
     with _progress("Restoring") as on_progress:
         done = restoring.restore(file, home, config, served, without_hub(), on_progress)
     try:
-        cancelled = at_desk(lambda desk: desk.database.run(restoring.drop_pending_work))
+        cancelled = with_admin_context(
+            lambda admin: admin.database.run(restoring.drop_pending_work)
+        )
     except StoreError as error:
         former = f" What they replaced is in {done.kept}." if done.kept else ""
         reason = f"The files were restored.{former} {error.message} Fix that, and restore again."
@@ -143,7 +145,7 @@ def _account_of(done: restoring.Restored, cancelled: int, was_stopped: bool) -> 
 
 def _served_on_sqlite(home: Home, remedy: str) -> Path | None:
     """The running hub's file. An archive without the database would only seem to be a backup."""
-    status = loop.run(errand(home, "status")) or {}
+    status = loop.run(command(home, "status")) or {}
     if home.database_url or status.get("database", "").startswith("postgresql:"):
         others = [str(file) for name, file in home_files(home).items() if name != DATABASE]
         raise MCPError(
@@ -154,9 +156,9 @@ def _served_on_sqlite(home: Home, remedy: str) -> Path | None:
     return served_file(status)
 
 
-async def _leave_a_record(desk: Desk) -> str:
-    await desk.database.run(begin_writing)
-    return desk.database.name
+async def _leave_a_record(admin: AdminContext) -> str:
+    await admin.database.run(begin_writing)
+    return admin.database.name
 
 
 @contextmanager
@@ -170,5 +172,5 @@ def _progress(label: str, *, at_once: bool = False) -> Iterator[OnProgress]:
             shown_at = time.monotonic()
             display.update(Progress(done, total, step))
 
-    with Display(label) as display:
+    with ProgressDisplay(label) as display:
         yield on_progress

@@ -9,15 +9,15 @@ import click
 import msgspec
 from msgspec import Struct
 
-from mcpyard.app.reloading import Source
-from mcpyard.audit.admin import Change, recording
+from mcpyard.app.reloading import ConfigSource
+from mcpyard.audit.admin import AdminChange, recording
 from mcpyard.cli.terminal import log_to_stderr, show, show_json
-from mcpyard.cli.visiting import errand, served_file
+from mcpyard.cli.visiting import command, served_file
 from mcpyard.config.home import Home
 from mcpyard.core.caller import OWNER
 from mcpyard.hub.status import ServerStatus
 from mcpyard.registry.bundles import Bundles
-from mcpyard.registry.enabling import Enabling
+from mcpyard.registry.enabling import Enabler
 from mcpyard.registry.entries import Entries
 from mcpyard.store.database import Database
 from mcpyard.transport import loop
@@ -26,10 +26,10 @@ from mcpyard.wire.errors import ConfigError, MCPError
 T = TypeVar("T")
 
 
-class Desk(Struct):
+class AdminContext(Struct):
     home: Home
     database: Database
-    source: Source  # The running hub's file, or else the user's own.
+    source: ConfigSource  # The running hub's file, or else the user's own.
     health: list[ServerStatus]
 
     @property
@@ -37,15 +37,17 @@ class Desk(Struct):
         return Entries(self.database)
 
     @property
-    def enabling(self) -> Enabling:
-        return Enabling(self.database, self.source.read_file())
+    def enabling(self) -> Enabler:
+        return Enabler(self.database, self.source.read_file())
 
     @property
     def bundles(self) -> Bundles:
         return Bundles(self.database, self.source.read_file())
 
 
-def at_desk(work: Callable[[Desk], Awaitable[T]], *, only_reads: bool = False) -> T:
+def with_admin_context(
+    work: Callable[[AdminContext], Awaitable[T]], *, only_reads: bool = False
+) -> T:
     """When it returns, a running hub has taken up whatever the work changed.
 
     Work that writes gets an audit record. So does work that fails, unless it `only_reads`.
@@ -54,26 +56,28 @@ def at_desk(work: Callable[[Desk], Awaitable[T]], *, only_reads: bool = False) -
     home = Home.find()
 
     async def main() -> T:
-        status = await errand(home, "status") or {}
+        status = await command(home, "status") or {}
         health = msgspec.convert(status.get("servers", []), list[ServerStatus])
         database = Database(home)
         if status.get("database", "").startswith("postgresql:") and not database.is_shared:
             raise MCPError(f"The hub uses {status['database']}. Set MCPYARD_DATABASE_URL here too.")
-        desk = Desk(home, database, Source(served_file(status), home, hosts_registry=True), health)
+        admin = AdminContext(
+            home, database, ConfigSource(served_file(status), home, hosts_registry=True), health
+        )
         try:
-            async with nullcontext() if only_reads else _audited(desk):
-                return await work(desk)
+            async with nullcontext() if only_reads else _audited(admin):
+                return await work(admin)
         finally:
             await database.close()
             if database.tried_to_write:
-                await errand(home, "refresh")
+                await command(home, "refresh")
 
     return loop.run(main())
 
 
-def _audited(desk: Desk) -> AbstractAsyncContextManager[None]:
+def _audited(admin: AdminContext) -> AbstractAsyncContextManager[None]:
     with suppress(ConfigError):  # Then the defaults apply.
-        desk.source.read_file()
+        admin.source.read_file()
     context = click.get_current_context()
     words = context.command_path.removeprefix(context.find_root().command_path)
     given = {
@@ -83,8 +87,8 @@ def _audited(desk: Desk) -> AbstractAsyncContextManager[None]:
         for name, value in context.params.items()
         if value and name != "as_json"
     }
-    change = Change(OWNER.principal, "cli", f"mcpyard{words}", given, {})
-    return recording(change, desk.database, desk.source.file, desk.home)
+    change = AdminChange(OWNER.principal, "cli", f"mcpyard{words}", given, {})
+    return recording(change, admin.database, admin.source.file, admin.home)
 
 
 def report(value: Any, as_json: bool, lines: list[str]) -> None:

@@ -9,10 +9,10 @@ from shlex import quote
 import click
 import msgspec
 
-from mcpyard.app.doctor import Finding, examine
+from mcpyard.app.doctor import Diagnosis, examine
 from mcpyard.app.hub import Hub
-from mcpyard.app.reloading import Source
-from mcpyard.cli.progress import Display
+from mcpyard.app.reloading import ConfigSource
+from mcpyard.cli.progress import ProgressDisplay
 from mcpyard.cli.terminal import (
     json_option,
     limit_hub_log,
@@ -22,7 +22,7 @@ from mcpyard.cli.terminal import (
     show_json,
     verbose_option,
 )
-from mcpyard.cli.visiting import errand, served_file
+from mcpyard.cli.visiting import command, served_file
 from mcpyard.config.home import Home
 from mcpyard.transport import loop
 from mcpyard.wire.types import Progress
@@ -40,15 +40,15 @@ def doctor(config: Path | None, as_json: bool, verbose: bool) -> None:
     log_to_stderr(verbose=verbose)
     home = Home.find()
     limit_hub_log()
-    hub = Hub(Source(config, home))
+    hub = Hub(ConfigSource(config, home))
     settings = hub.config
-    served = None if config else served_file(loop.run(errand(home, "status")))
+    served = None if config else served_file(loop.run(command(home, "status")))
     if served and served != settings.path:
         say(f"The running hub serves another file. For that: mcpyard doctor {quote(str(served))}")
     elif settings.path is None:
         say("You have no configuration yet. `mcpyard import` makes one from your editors'.")
     done: list[str] = []
-    with Display("Starting the servers") as display:
+    with ProgressDisplay("Starting the servers") as display:
 
         def on_done(key: str) -> None:
             done.append(key)
@@ -68,19 +68,19 @@ def doctor(config: Path | None, as_json: bool, verbose: bool) -> None:
     sys.exit(int(failed > 0))
 
 
-async def _examine(hub: Hub, on_done: Callable[[str], None]) -> tuple[list[Finding], list[str]]:
+async def _examine(hub: Hub, on_done: Callable[[str], None]) -> tuple[list[Diagnosis], list[str]]:
     async with hub:
         findings = await examine(hub.dispatcher, on_done)
         faults = [agent.error for agent in await hub.agents.described() if agent.error]
     return findings, list(dict.fromkeys([*hub.config.warnings, *faults]))
 
 
-def _as_json(finding: Finding) -> dict[str, object]:
+def _as_json(finding: Diagnosis) -> dict[str, object]:
     fields = msgspec.to_builtins(finding)
     return {**fields.pop("status"), **fields}
 
 
-def _as_text(finding: Finding) -> str:
+def _as_text(finding: Diagnosis) -> str:
     lines = [f"Remedy: {finding.remedy}"] if finding.remedy else []
     if finding.status.state == "ready":
         lines.append(f"Its tool definitions cost about {finding.tokens:,} tokens.")

@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from mcpyard.cli.desk import at_desk, one_line, report
+from mcpyard.cli.desk import one_line, report, with_admin_context
 from mcpyard.cli.terminal import json_option, printable, say
 from mcpyard.config.importing import why_it_cannot_start_here
 from mcpyard.registry.enabling import Choice, Plan
@@ -40,22 +40,24 @@ def enable(
     """Add a server, or a bundle with its servers, to the hub. You first see what would run."""
     name, _, version = entry.partition("@")
     choice = Choice(name, version or "latest", key, via, _values(settings), replace)
-    plan = at_desk(lambda desk: desk.enabling.plan(choice), only_reads=dry_run)
+    plan = with_admin_context(lambda admin: admin.enabling.plan(choice), only_reads=dry_run)
     if dry_run:
         report(plan, as_json, _describe(plan))
         return
     if plan.missing and sys.stdin.isatty() and not yes:
         _ask_for_missing(plan, choice)
-        plan = at_desk(lambda desk: desk.enabling.plan(choice))
+        plan = with_admin_context(lambda admin: admin.enabling.plan(choice))
     say("\n".join(_describe(plan)))
     if plan.missing:
         raise MCPError("Give " + " ".join(f"--set {name}=VALUE" for name in plan.missing) + ".")
     if not (yes or _agrees()):
         raise MCPError("Nothing was enabled. To go ahead without being asked, add --yes.")
     choice.confirm = plan.digest
-    plan = at_desk(lambda desk: desk.enabling.enable(choice))
+    plan = with_admin_context(lambda admin: admin.enabling.enable(choice))
     report(plan, as_json, [f'Enabled {plan.name}@{plan.version} as "{plan.key}".'])
-    stored = at_desk(lambda desk: desk.database.read(read_additions), only_reads=True).servers
+    stored = with_admin_context(
+        lambda admin: admin.database.read(read_additions), only_reads=True
+    ).servers
     for key in [server.key for server in plan.servers if server.key in stored]:
         if (way := stored[key].entry) and (fault := why_it_cannot_start_here(key, way)):
             say(f'"{key}" cannot start yet: {fault}')
@@ -115,7 +117,7 @@ def _describe(plan: Plan) -> list[str]:
 @json_option
 def disable(key: str, as_json: bool) -> None:
     """Take a server or a published bundle out of the hub. Its entry stays."""
-    removed = at_desk(lambda desk: desk.enabling.disable(key))
+    removed = with_admin_context(lambda admin: admin.enabling.disable(key))
     report({"removed": removed}, as_json, [f'"{key}" has left the hub.' for key in removed])
 
 
@@ -123,7 +125,7 @@ def disable(key: str, as_json: bool) -> None:
 @json_option
 def enabled(as_json: bool) -> None:
     """List the enabled servers, with their state in the running hub."""
-    found = at_desk(lambda desk: desk.enabling.enabled(desk.health), only_reads=True)
+    found = with_admin_context(lambda admin: admin.enabling.enabled(admin.health), only_reads=True)
     lines = []
     for server in found:
         lines += [f"{server.key}: {server.name}@{server.version}", f"  Runs: {server.runs}"]

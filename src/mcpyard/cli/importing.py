@@ -12,7 +12,7 @@ from mcpyard.cli.terminal import json_option, say, show, show_json
 from mcpyard.config.clients import CLIENTS, ClientApp
 from mcpyard.config.editing import editing
 from mcpyard.config.home import Home
-from mcpyard.config.importing import FileReport, Import, Outcome, users_files
+from mcpyard.config.importing import FileReport, Importer, ImportOutcome, users_files
 from mcpyard.wire.errors import ConfigError
 
 
@@ -35,7 +35,7 @@ def import_(file: Path | None, client_name: str | None, dry_run: bool, as_json: 
     """
     home, client = Home.find(), CLIENTS.get(client_name or "")
     with nullcontext() if dry_run else editing(home):
-        work = Import(home)
+        work = Importer(home)
         if file:
             work.take(file, client)
         else:
@@ -56,7 +56,7 @@ def import_(file: Path | None, client_name: str | None, dry_run: bool, as_json: 
         raise ConfigError("\n".join(["Some files were left out.", *failures]))
 
 
-def _take_users_files(work: Import, only: ClientApp | None) -> None:
+def _take_users_files(work: Importer, only: ClientApp | None) -> None:
     for path, client in users_files():
         try:
             if only in (None, client):
@@ -77,7 +77,7 @@ def _describe(report: FileReport, write: Callable[[str], None]) -> None:
             write(f"    {note}")
 
 
-def _verdict(outcome: Outcome) -> str:
+def _verdict(outcome: ImportOutcome) -> str:
     is_renamed = outcome.key != outcome.name
     match outcome.status:
         case "added" if is_renamed:
@@ -93,7 +93,7 @@ def _verdict(outcome: Outcome) -> str:
 
 
 def _conclude(
-    work: Import, backup: Path | None, write: Callable[[str], None], *, dry_run: bool
+    work: Importer, backup: Path | None, write: Callable[[str], None], *, dry_run: bool
 ) -> None:
     if not work.reports:
         write("Found no client's file. To import another, name it: mcpyard import FILE")

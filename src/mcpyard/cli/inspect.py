@@ -22,7 +22,7 @@ from mcpyard.cli.reaching import (
     typed_commands_environment,
 )
 from mcpyard.cli.terminal import json_option, log_to_stderr, show, show_json, verbose_option
-from mcpyard.cli.visiting import errand
+from mcpyard.cli.visiting import command
 from mcpyard.client.targets import resolve
 from mcpyard.config.home import Home, write_private
 from mcpyard.config.launch import REFERENCE
@@ -96,7 +96,7 @@ def _apart(home: Home, folder: Path) -> Home:
 
 
 def _link_of_running_hub(home: Home) -> str:
-    link: str | None = loop.run(errand(home, "link"))
+    link: str | None = loop.run(command(home, "link"))
     if link is None:
         raise MCPError("No hub is running. Start one with `mcpyard serve`, or name a TARGET.")
     return link
@@ -104,16 +104,16 @@ def _link_of_running_hub(home: Home) -> str:
 
 def _serve(file: Path, home: Home, target: str, port: int, offer: Callable[[str], None]) -> None:
     from mcpyard.app.hub import Hub
-    from mcpyard.app.reloading import Source
+    from mcpyard.app.reloading import ConfigSource
     from mcpyard.cli.serve import serve_http
-    from mcpyard.web.page import Page
+    from mcpyard.web.page import InspectorPage
 
-    def greet(origin: str, page: Page, is_the_one: bool) -> None:
+    def greet(origin: str, page: InspectorPage, is_the_one: bool) -> None:
         log.info("A private hub is serving at %s/mcp until Ctrl-C. This link works once:", origin)
         offer(page.link(origin))
 
     inspected = os.fsencode(target).decode(errors="replace")
-    serve_http(Hub(Source(file, home)), greet, port=port, inspected=inspected)
+    serve_http(Hub(ConfigSource(file, home)), greet, port=port, inspected=inspected)
 
 
 def _server_for(

@@ -10,7 +10,7 @@ from mcpyard.cli.terminal import json_option, say, show, show_json
 from mcpyard.config.clients import CLIENTS, ClientApp
 from mcpyard.config.editing import editing
 from mcpyard.config.home import Home
-from mcpyard.config.installing import NAME, Installation, Report, hub_entry
+from mcpyard.config.installing import NAME, Installation, InstallReport, hub_entry
 
 
 @click.command(epilog=f"CLIENT is one of {', '.join(CLIENTS)}.")
@@ -52,7 +52,7 @@ def install(client_name: str, replace: bool, undo: bool, file: Path | None, as_j
         say(note)
 
 
-def _describe(report: Report, client: ClientApp, *, replace: bool) -> None:
+def _describe(report: InstallReport, client: ClientApp, *, replace: bool) -> None:
     if report.changed:
         show(f"{report.file} now has the hub. Restart {client.title} to use it.")
     else:
@@ -78,7 +78,7 @@ def _describe(report: Report, client: ClientApp, *, replace: bool) -> None:
         )
 
 
-def _describe_undo(report: Report) -> None:
+def _describe_undo(report: InstallReport) -> None:
     show(f"{report.file} {'no longer has' if report.changed else 'does not have'} the hub.")
     if report.restored:
         show(f"Restored: {', '.join(report.restored)}.")

@@ -12,11 +12,11 @@ import click
 from mcpyard.app.joining import joined
 from mcpyard.auth.oauth.browser import open_browser
 from mcpyard.auth.oauth.encryption import KEY_VARIABLE
-from mcpyard.cli.desk import Desk, at_desk, one_line, report
+from mcpyard.cli.desk import AdminContext, one_line, report, with_admin_context
 from mcpyard.cli.terminal import json_option, local_time, say
 from mcpyard.config.reading import read_config
 from mcpyard.core.caller import OWNER
-from mcpyard.hub.signing_in import Account, Standing, standings
+from mcpyard.hub.signing_in import Account, LoginStatus, standings
 from mcpyard.store.additions import read_additions
 
 _LONGEST_ADDRESS = 64 * 1024
@@ -60,10 +60,10 @@ def login(
         return
     who = OWNER.principal if principal is None else principal
 
-    async def work(desk: Desk) -> tuple[dict[str, object], str]:
-        file = read_config(config) if config else desk.source.read_file()
-        settings = joined(file, await desk.database.read(read_additions))
-        account = Account(desk.database, desk.home, settings, server, who)
+    async def work(admin: AdminContext) -> tuple[dict[str, object], str]:
+        file = read_config(config) if config else admin.source.read_file()
+        settings = joined(file, await admin.database.read(read_additions))
+        account = Account(admin.database, admin.home, settings, server, who)
         outcome: dict[str, object] = {"server": account.name, "principal": who}
         whose = f"{account.name}{f' for {who}' * (who != OWNER.principal)}"
         if logout:
@@ -74,19 +74,19 @@ def login(
         offer = f"{tools} tool{'s' * (tools != 1)}"
         return outcome | {"tools": tools}, f"Logged in to {whose}. It offers {offer}."
 
-    outcome, line = at_desk(work)
+    outcome, line = with_admin_context(work)
     report(outcome, as_json, [line])
 
 
 def _list(principal: str | None, as_json: bool) -> None:
-    everyone = at_desk(lambda desk: standings(desk.database), only_reads=True)
+    everyone = with_admin_context(lambda admin: standings(admin.database), only_reads=True)
     found = [standing for standing in everyone if principal in (None, standing.principal)]
     report(found, as_json, [_line(standing) for standing in found])
     if not found:
         say("Nobody is logged in. `mcpyard login SERVER` logs you in to a remote server.")
 
 
-def _line(standing: Standing) -> str:
+def _line(standing: LoginStatus) -> str:
     if standing.state == "unreadable":
         facts = [f"encrypted with another key; set {KEY_VARIABLE} to that, or log in again"]
     else:

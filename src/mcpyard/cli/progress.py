@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import rich.progress
 
 
-class Display:
+class ProgressDisplay:
     def __init__(self, label: str) -> None:
         self._bar: rich.progress.Progress | None = None
         if sys.stderr.isatty():

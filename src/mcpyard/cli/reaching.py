@@ -22,7 +22,7 @@ from mcpyard.config.reading import read_config
 from mcpyard.config.running import running_hub
 from mcpyard.core.caller import OWNER
 from mcpyard.era.revisions import REVISIONS
-from mcpyard.transport.dialing import Target
+from mcpyard.transport.dialing import Destination
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.headers import TOKEN
 
@@ -64,7 +64,7 @@ def server_options(command: F) -> F:
     return command
 
 
-class Reach(Struct):
+class ServerOptions(Struct):
     server: str | None
     headers: tuple[str, ...]
     protocol: str | None
@@ -99,7 +99,7 @@ class Reach(Struct):
             raise click.BadParameter(str(error), param_hint="--server") from None
 
 
-def _with_login(target: Target, url: str, home: Home) -> Target:
+def _with_login(target: Destination, url: str, home: Home) -> Destination:
     """The one that `mcpyard login URL` has stored, if any."""
     from mcpyard.auth.oauth.attaching import attached, login_advice, stored_name, wants_login
     from mcpyard.auth.oauth.options import OAuth

@@ -8,15 +8,23 @@ from typing import Any
 
 import click
 
-from mcpyard.cli.desk import Desk, at_desk, one_line, report
+from mcpyard.cli.desk import AdminContext, one_line, report, with_admin_context
 from mcpyard.cli.enabling import disable, enable, enabled
-from mcpyard.cli.progress import Display
+from mcpyard.cli.progress import ProgressDisplay
 from mcpyard.cli.terminal import json_option, say
 from mcpyard.config import jsonc
 from mcpyard.config.documents import Document
 from mcpyard.core.faults import converted
 from mcpyard.registry.document import ServerJson
-from mcpyard.registry.entries import MAX_PAGE, Entries, Entry, Page, PageMeta, Query, StatusChange
+from mcpyard.registry.entries import (
+    MAX_PAGE,
+    Entries,
+    EntryPage,
+    PageMeta,
+    Query,
+    RegistryEntry,
+    StatusChange,
+)
 from mcpyard.registry.sync import SyncReport, SyncRequest, sync
 from mcpyard.registry.validation import read_document
 from mcpyard.wire.errors import MCPError
@@ -31,11 +39,11 @@ def registry() -> None:
     """Keep a catalogue of servers, and enable them in the hub."""
 
 
-def _server(entry: Entry) -> ServerJson:
+def _server(entry: RegistryEntry) -> ServerJson:
     return read_document(bytes(entry.server))
 
 
-def _line(entry: Entry) -> str:
+def _line(entry: RegistryEntry) -> str:
     server, standing = _server(entry), entry.meta.standing
     remark = one_line(f"{standing.status} {standing.status_message or ''}")
     state = "" if standing.status == "active" else f" [{remark}]"
@@ -55,19 +63,19 @@ def list_(
     version = "" if all_versions or deleted else "latest"
     query = Query(text=" ".join(words), version=version, include_deleted=deleted)
 
-    async def work(desk: Desk) -> list[Entry]:
-        found: list[Entry] = []
+    async def work(admin: AdminContext) -> list[RegistryEntry]:
+        found: list[RegistryEntry] = []
         while len(found) < limit:
             query.limit = min(limit - len(found), MAX_PAGE)
-            page = await desk.entries.page(query)
+            page = await admin.entries.page(query)
             found += page.servers
             query.cursor = page.metadata.next_cursor or ""
             if not query.cursor:
                 break
         return found
 
-    found = at_desk(work, only_reads=True)
-    report(Page(found, PageMeta(len(found))), as_json, list(map(_line, found)))
+    found = with_admin_context(work, only_reads=True)
+    report(EntryPage(found, PageMeta(len(found))), as_json, list(map(_line, found)))
     if query.cursor:
         say("There are more. Narrow the search, or raise --limit.")
     elif not found:
@@ -84,28 +92,29 @@ def list_(
 def show(entry: str, as_json: bool) -> None:
     """Show one version's server.json. The default is the latest."""
     name, _, version = entry.partition("@")
-    found = at_desk(
-        lambda desk: desk.entries.get(name, version or "latest", with_deleted=True), only_reads=True
+    found = with_admin_context(
+        lambda admin: admin.entries.get(name, version or "latest", with_deleted=True),
+        only_reads=True,
     )
     document = json.dumps(json.loads(bytes(found.server)), indent=2, ensure_ascii=False)
     report(found, as_json, [_line(found), document])
 
 
 def _store(
-    file: Path, method: Callable[[Entries, Any], Awaitable[Entry]], verb: str, as_json: bool
+    file: Path, method: Callable[[Entries, Any], Awaitable[RegistryEntry]], verb: str, as_json: bool
 ) -> None:
     try:
         data = jsonc.plain(Document.read(file).data)
     except (ValueError, RecursionError) as error:
         raise MCPError(f"{file}: {error}") from None
 
-    async def work(desk: Desk) -> Entry:
+    async def work(admin: AdminContext) -> RegistryEntry:
         try:
-            return await method(desk.entries, data)
+            return await method(admin.entries, data)
         except MCPError as error:
             raise MCPError(f"{file}: {error.message}") from None
 
-    stored = at_desk(work)
+    stored = with_admin_context(work)
     report(stored, as_json, [f"{verb} {_line(stored)}"])
 
 
@@ -133,7 +142,9 @@ def _status_command(verb: str, status: str, summary: str) -> None:
     def command(entry: str, message: str | None, as_json: bool) -> None:
         name, _, version = entry.partition("@")
         change = converted({"status": status, "statusMessage": message}, StatusChange)
-        changed = at_desk(lambda desk: desk.entries.set_status(name, version or None, change))
+        changed = with_admin_context(
+            lambda admin: admin.entries.set_status(name, version or None, change)
+        )
         left = [f'"{key}" has left the hub.' for key in changed.disabled]
         report(changed, as_json, [*map(_line, changed.servers), *left])
 
@@ -153,12 +164,12 @@ def sync_(url: str, token_from: str | None, full: bool, as_json: bool) -> None:
     if token_from and not os.environ.get(token_from):
         raise MCPError("--token-from takes the name of a variable that is set, and not the token.")
     request = SyncRequest(url, os.environ[token_from].strip() if token_from else None, full)
-    with Display("Syncing") as display:
+    with ProgressDisplay("Syncing") as display:
 
         def on_page(so_far: SyncReport) -> None:
             display.update(Progress(so_far.read, None, f"Read {so_far.read:,} entries"))
 
-        done = at_desk(lambda desk: sync(desk.database, request, on_page))
+        done = with_admin_context(lambda admin: sync(admin.database, request, on_page))
     for note in done.notes:
         say(f"Skipped {one_line(note)}")
     counts = f"{done.added} added, {done.updated} updated and {done.skipped} skipped."

@@ -12,15 +12,15 @@ from urllib.parse import quote
 import click
 from msgspec import UNSET
 
-from mcpyard.cli.reaching import Reach, server_options
+from mcpyard.cli.reaching import ServerOptions, server_options
 from mcpyard.cli.terminal import log_to_stderr, printable, show, show_json
 from mcpyard.config.home import Home
 from mcpyard.config.running import running_hub
-from mcpyard.monitor.replay.checking import Checker, Finding
+from mcpyard.monitor.replay.checking import Finding, ReplayChecker
 from mcpyard.monitor.replay.differences import Comparer, Difference
-from mcpyard.monitor.replay.stand_in import StandIn
+from mcpyard.monitor.replay.stand_in import ReplayServer
 from mcpyard.monitor.replay.trace_file import TracedServer, read_trace
-from mcpyard.server.serving import OnHttp, run
+from mcpyard.server.serving import HttpServing, run
 from mcpyard.transport import loop
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import encode, plain
@@ -76,8 +76,8 @@ def serve(
 ) -> None:
     """Stand in for the traced server, on stdio unless given a port."""
     log_to_stderr()
-    stand_in = StandIn(read_trace(file), Comparer(ignored, ignored_texts))
-    http = None if port is None else OnHttp("127.0.0.1", port, (), None, None, None)
+    stand_in = ReplayServer(read_trace(file), Comparer(ignored, ignored_texts))
+    http = None if port is None else HttpServing("127.0.0.1", port, (), None, None, None)
     run(printable(file.name), stand_in.serving, http)
 
 
@@ -102,19 +102,19 @@ def check(
 
     It exits with 0 if nothing does, 1 if something does, and 2 if it could not compare.
     """
-    reach = Reach(**options)
-    log_to_stderr(verbose=reach.verbose)
+    server = ServerOptions(**options)
+    log_to_stderr(verbose=server.verbose)
     try:
         trace = read_trace(file)
-        reach.server = reach.server or _origin_of(trace.server)
+        server.server = server.server or _origin_of(trace.server)
         findings = loop.run(
-            _check(Checker(trace, Comparer(ignored, ignored_texts), allowed), reach)
+            _check(ReplayChecker(trace, Comparer(ignored, ignored_texts), allowed), server)
         )
     except MCPError as error:
         raise _CannotCompare(printable(error.message)) from None
     counts = Counter(finding.verdict for finding in findings)
     totals = {verdict: counts[verdict] for verdict in ("same", "different", "skipped")}
-    if reach.as_json:
+    if server.as_json:
         show_json({**totals, "findings": plain(findings)})
     else:
         show(", ".join(f"{count} {verdict}" for verdict, count in totals.items()))
@@ -135,12 +135,12 @@ def _origin_of(traced: TracedServer) -> str | None:
     return None
 
 
-async def _check(checker: Checker, reach: Reach) -> list[Finding]:
+async def _check(checker: ReplayChecker, server: ServerOptions) -> list[Finding]:
     findings = []
-    async with reach.client(on_elicit=checker.on_elicit, on_sample=checker.on_sample) as client:
+    async with server.client(on_elicit=checker.on_elicit, on_sample=checker.on_sample) as client:
         async for finding in checker.run(client):
             findings.append(finding)
-            if not reach.as_json:
+            if not server.as_json:
                 _show(finding)
     return findings
 

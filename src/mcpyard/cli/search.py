@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from mcpyard.app.hub import Hub
-from mcpyard.app.reloading import Source
-from mcpyard.cli.progress import Display
+from mcpyard.app.reloading import ConfigSource
+from mcpyard.cli.progress import ProgressDisplay
 from mcpyard.cli.terminal import (
     gist,
     json_option,
@@ -20,9 +20,9 @@ from mcpyard.cli.terminal import (
     show_json,
     verbose_option,
 )
-from mcpyard.cli.visiting import errand, served_file
+from mcpyard.cli.visiting import command, served_file
 from mcpyard.config.home import Home
-from mcpyard.search.engine import Engine
+from mcpyard.search.engine import SearchEngine
 from mcpyard.transport import loop
 from mcpyard.wire.fields import present
 from mcpyard.wire.methods import TOOLS
@@ -63,12 +63,12 @@ def search(
         raise click.UsageError("Say what the tool should do, as in: mcpyard search read a file")
     log_to_stderr(verbose=verbose)
     home = Home.find()
-    file = config or served_file(loop.run(errand(home, "status")))
+    file = config or served_file(loop.run(command(home, "status")))
     limit_hub_log()
-    hub = Hub(Source(file, home, hosts_registry=config is None))
+    hub = Hub(ConfigSource(file, home, hosts_registry=config is None))
     for warning in hub.config.warnings:
         say(warning)
-    with Display("Searching") as display:
+    with ProgressDisplay("Searching") as display:
         answer = loop.run(_search(hub, bundle, text, limit, display))
     if "notice" in answer:
         say(answer["notice"])
@@ -84,12 +84,12 @@ def search(
 
 
 async def _search(
-    hub: Hub, bundle: str | None, query: str, limit: int, display: Display
+    hub: Hub, bundle: str | None, query: str, limit: int, display: ProgressDisplay
 ) -> dict[str, Any]:
     async with hub:
         tools = (await hub.dispatcher.view(bundle)).offers[TOOLS].searchable
     on_progress = display.update if sys.stderr.isatty() else None
-    engine = Engine(hub.config.settings.search, hub.home, on_progress)
+    engine = SearchEngine(hub.config.settings.search, hub.home, on_progress)
     try:
         await engine.settle(tools)
         found = await engine.find(tools, query, limit)

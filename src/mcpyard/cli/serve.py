@@ -10,7 +10,7 @@ from pathlib import Path
 import click
 
 from mcpyard.app.hub import Hub
-from mcpyard.app.reloading import Source
+from mcpyard.app.reloading import ConfigSource
 from mcpyard.cli.listening import (
     allow_host_option,
     host_option,
@@ -25,7 +25,7 @@ from mcpyard.config.running import DEFAULT_PORT, running_hub
 from mcpyard.transport import loop
 from mcpyard.transport.http.guard import SiteGuard, is_loopback
 from mcpyard.transport.stdio import claim_stdio
-from mcpyard.web.page import Page
+from mcpyard.web.page import InspectorPage
 from mcpyard.web.serving import Greet, Site, run_on_http, run_on_stdio
 from mcpyard.wire.errors import MCPError
 
@@ -88,7 +88,7 @@ def serve(
         log_to_file(home.log_file)
     else:
         log_to_stderr(verbose=verbose, as_json=json_logs)
-    hub = Hub(Source(config, home, hosts_registry=not stdio))
+    hub = Hub(ConfigSource(config, home, hosts_registry=not stdio))
     if stdio:
         _describe(hub.config, home)
         loop.run(run_on_stdio(hub, bundle))
@@ -157,7 +157,12 @@ def _listen(host: str, port: int, home: Home, *, any_port: bool) -> socket.socke
 
 
 def _greet(
-    hub: Hub, needs_token: bool, background: bool, origin: str, page: Page, is_the_one: bool
+    hub: Hub,
+    needs_token: bool,
+    background: bool,
+    origin: str,
+    page: InspectorPage,
+    is_the_one: bool,
 ) -> None:
     headers = ', "headers": {"Authorization": "Bearer TOKEN"}' if needs_token else ""
     auth = hub.config.settings.auth
@@ -168,7 +173,7 @@ def _greet(
         *(["`mcpyard token` prints the TOKEN."] if needs_token else []),
         *([f"Users of {auth.issuer} sign in, and need no TOKEN."] if auth else []),
         f"A client that has only HTTP+SSE uses {origin}/sse.",
-        page.greeting(origin, with_code=not background),
+        page.request(origin, with_code=not background),
         f"To try it from here: mcpyard list{'' if is_the_one else f' --server {origin}/mcp'}\n",
     ]
     log.info("%s", "\n".join(lines))

@@ -15,7 +15,7 @@ from mcpyard.config.home import Home
 from mcpyard.config.importing import why_it_cannot_start_here
 from mcpyard.config.likeness import Imported
 from mcpyard.config.model import ServerEntry
-from mcpyard.config.own_file import OwnFile
+from mcpyard.config.own_file import UserConfig
 from mcpyard.config.schema import SCHEMA_FILE
 from mcpyard.config.sources import leads_back
 from mcpyard.core.masking import Masker
@@ -80,7 +80,7 @@ def add(
     if leads_back(entry, home.config_file):
         raise ConfigError("That is mcpyard itself, which cannot be one of its own servers.")
     with editing(home):
-        own, imported = OwnFile(home), Imported(home)
+        own, imported = UserConfig(home), Imported(home)
         present = own.servers().get(name)
         if present and present.entry != entry and not replace:
             raise ConfigError(f'{own.path} already has a server "{name}". --replace replaces it.')
@@ -144,7 +144,7 @@ def remove(names: tuple[str, ...], as_json: bool) -> None:
     """Remove servers from your configuration."""
     home, chosen = Home.find(), list(dict.fromkeys(names))
     with editing(home):
-        own = OwnFile(home)
+        own = UserConfig(home)
         for name in chosen:
             own.remove(name)
         backup = own.save(private=False)
@@ -152,7 +152,7 @@ def remove(names: tuple[str, ...], as_json: bool) -> None:
 
 
 def _report(
-    summary: str, own: OwnFile, names: list[str], backup: Path | None, *, as_json: bool
+    summary: str, own: UserConfig, names: list[str], backup: Path | None, *, as_json: bool
 ) -> None:
     if as_json:
         show_json({"file": str(own.path), "backup": backup and str(backup), "servers": names})

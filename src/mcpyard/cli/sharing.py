@@ -11,11 +11,11 @@ import msgspec
 from filelock import AsyncFileLock, Timeout
 
 from mcpyard.cli.terminal import json_option, log_to_stderr, say, show, show_json
-from mcpyard.cli.visiting import errand, visit
+from mcpyard.cli.visiting import command, visit
 from mcpyard.config.home import Home
 from mcpyard.config.running import running_hub
 from mcpyard.transport import loop
-from mcpyard.transport.front import Front, Streams
+from mcpyard.transport.front import StdioProxy, Streams
 from mcpyard.transport.lineage import DISOWNED
 from mcpyard.transport.stdio import claim_stdio
 from mcpyard.wire.errors import MCPError
@@ -80,7 +80,7 @@ def connect(bundle: str | None) -> None:
     home = Home.find()
 
     async def main() -> None:
-        await Front(lambda may_start: _join(home, bundle, may_start)).run()
+        await StdioProxy(lambda may_start: _join(home, bundle, may_start)).run()
 
     loop.run(main())
 
@@ -91,7 +91,7 @@ def status(as_json: bool) -> None:
     """Show the running hub and its servers. The exit code is 1 if none is running."""
     from mcpyard.hub.status import ServerStatus
 
-    report = loop.run(errand(Home.find(), "status"))
+    report = loop.run(command(Home.find(), "status"))
     if as_json:
         show_json({"running": report is not None, **(report or {})})
     if report is None:
@@ -132,7 +132,7 @@ def stop_hub(home: Home) -> bool:
     hub = running_hub(home)
     if hub is None:
         return False
-    loop.run(errand(home, "stop"))
+    loop.run(command(home, "stop"))
     deadline = time.monotonic() + _START_SECONDS
     while running_hub(home) == hub:
         if time.monotonic() > deadline:

@@ -13,7 +13,7 @@ from mcpyard.config.home import Home
 from mcpyard.core.faults import converted
 
 if TYPE_CHECKING:
-    from mcpyard.cli.desk import Desk
+    from mcpyard.cli.desk import AdminContext
     from mcpyard.store.tokens import NewToken, Token, Tokens
 
 T = TypeVar("T")
@@ -33,28 +33,30 @@ def token(context: click.Context, as_json: bool) -> None:
 
 
 def _run(
-    work: Callable[["Tokens", "Desk"], Awaitable[T]],
+    work: Callable[["Tokens", "AdminContext"], Awaitable[T]],
     as_json: bool,
     lines: Callable[[T], list[str]],
     *,
     only_reads: bool = False,
 ) -> T:
     """Scripts often ask for the owner's token, which needs none of these imports."""
-    from mcpyard.cli.desk import at_desk, report
+    from mcpyard.cli.desk import report, with_admin_context
     from mcpyard.store.tokens import Tokens
 
-    result = at_desk(lambda desk: work(Tokens(desk.database), desk), only_reads=only_reads)
+    result = with_admin_context(
+        lambda admin: work(Tokens(admin.database), admin), only_reads=only_reads
+    )
     report(result, as_json, lines(result))
     return result
 
 
 def _line(found: "Token") -> str:
-    reach = "everything" if found.bundles is None else ", ".join(found.bundles) or "no bundle"
+    scope = "everything" if found.bundles is None else ", ".join(found.bundles) or "no bundle"
     end = "never expires"
     if found.expires_at:
         when = f"{local_time(found.expires_at)} {found.expires_at.astimezone():%z}"
         end = f"{'expired' if found.expired else 'expires'} {when}"
-    return f"{found.name}: {reach}{'; admin' * found.admin}; {end}"
+    return f"{found.name}: {scope}{'; admin' * found.admin}; {end}"
 
 
 @token.command()
@@ -80,8 +82,8 @@ def create(
     given = {"name": name, "bundles": bundles or None, "admin": admin, "expires": expires}
     request = converted(given, TokenRequest)
 
-    async def work(tokens: "Tokens", desk: "Desk") -> "NewToken":
-        known = [bundle.name for bundle in await desk.bundles.all()] if bundles else []
+    async def work(tokens: "Tokens", context: "AdminContext") -> "NewToken":
+        known = [bundle.name for bundle in await context.bundles.all()] if bundles else []
         return await tokens.create(request, known)
 
     made = _run(work, as_json, lambda made: [made.token])

@@ -10,7 +10,7 @@ from mcpyard.cli.terminal import NO_DIRECTORY
 from mcpyard.config.home import Home
 from mcpyard.config.running import running_hub
 from mcpyard.transport.front import Streams
-from mcpyard.transport.local import Greeting, Purpose, knock
+from mcpyard.transport.local import ControlRequest, Purpose, open_control
 from mcpyard.wire.errors import MCPError
 
 
@@ -26,8 +26,8 @@ async def visit(
     except OSError:
         raise MCPError(NO_DIRECTORY) from None
     try:
-        reply, reader, writer = await knock(
-            hub.door, Greeting(hub.secret, purpose, project, bundle)
+        reply, reader, writer = await open_control(
+            hub.control_port, ControlRequest(hub.secret, purpose, project, bundle)
         )
     except TimeoutError:
         raise MCPError(f"The hub does not answer. End its process, {hub.pid}.") from None
@@ -36,7 +36,7 @@ async def visit(
     return reply, (reader, writer)
 
 
-async def errand(home: Home, purpose: Purpose) -> Any:
+async def command(home: Home, purpose: Purpose) -> Any:
     visited = await visit(home, purpose)
     if visited is None:
         return None

@@ -55,7 +55,7 @@ async def _settled(value: T | Awaitable[T]) -> T:
     return await value if inspect.isawaitable(value) else value
 
 
-class Answering:
+class Callbacks:
     def __init__(
         self, on_elicit: OnElicit | None, on_sample: OnSample | None, roots: Roots
     ) -> None:

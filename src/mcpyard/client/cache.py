@@ -13,7 +13,7 @@ MAX_BYTES = 64 * 1024 * 1024
 Key = tuple[str, str]  # The method, and the URI if there is one.
 
 
-class Cache:
+class ResultCache:
     def __init__(self) -> None:
         self.generation = 0
         """Moves on at each invalidation, so that a result fetched before one is not kept."""

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from msgspec import UNSET, Raw, UnsetType
 
 from mcpyard.client import results
-from mcpyard.client.answering import Answering, OnElicit, OnSample, Roots, notify, typed
-from mcpyard.client.cache import Cache
+from mcpyard.client.answering import Callbacks, OnElicit, OnSample, Roots, notify, typed
+from mcpyard.client.cache import ResultCache
 from mcpyard.client.connection import ClientConnection
 from mcpyard.client.targets import AnyTarget, resolve
 from mcpyard.client.tasks import Task
-from mcpyard.client.watching import Change, Changes
+from mcpyard.client.watching import Change, ChangeStream
 from mcpyard.config.home import Home
 from mcpyard.core.background import Background, within
 from mcpyard.core.call import LOG_RANKS, Call, Emit, Question
@@ -24,9 +24,9 @@ from mcpyard.core.paging import read_list
 from mcpyard.core.questions import converse
 from mcpyard.core.subscriptions import ALL_CHANGES, Interests, Subscription, keep_listening
 from mcpyard.core.tasks import accepting_tasks, carry_through, is_task
-from mcpyard.era.outbound.connection import Connection, Introduction
+from mcpyard.era.outbound.connection import ClientOptions, Connection
 from mcpyard.server.codecs import dump
-from mcpyard.transport.dialing import Target
+from mcpyard.transport.dialing import Destination
 from mcpyard.version import VERSION
 from mcpyard.wire import methods, types
 from mcpyard.wire.errors import (
@@ -71,7 +71,7 @@ class Client:
 
     def __init__(
         self,
-        target: AnyTarget | Target,
+        target: AnyTarget | Destination,
         *,
         headers: Mapping[str, str] | None = None,
         auth: "OAuth | None" = None,
@@ -88,19 +88,17 @@ class Client:
         name: str = "mcpyard",
         version: str = VERSION,
     ) -> None:
-        if not isinstance(target, Target):
+        if not isinstance(target, Destination):
             target = resolve(target, headers or {}, env or {}, cwd, transport, protocol)
         if log_level not in LOG_RANKS:
             raise ValueError(f"log_level must be one of {', '.join(LOG_RANKS)}.")
         self._name = target.name
-        self._answer = answer = Answering(on_elicit, on_sample, roots)
+        self._answer = answer = Callbacks(on_elicit, on_sample, roots)
         info = {"name": name, "version": version}
-        introduction = Introduction(info, answer.capabilities, answer.roots or None)
+        options = ClientOptions(info, answer.capabilities, answer.roots or None)
         eras = None if callable(target.place) else Home.find().era_cache
-        self._cache = Cache()
-        self._server = ClientConnection(
-            target, introduction, eras, auth, on_login=self._cache.clear
-        )
+        self._cache = ResultCache()
+        self._server = ClientConnection(target, options, eras, auth, on_login=self._cache.clear)
         self._caller = Caller(capabilities=answer.capabilities, info=info)
         self._timeout = timeout
         self._on_log = on_log
@@ -256,7 +254,7 @@ class Client:
     async def watch(self, *uris: str) -> AsyncIterator[AsyncIterator[Change]]:
         """Changes to these resources or, given none, to the lists. It outlives reconnections."""
         await self._server.connected()
-        changes = Changes()
+        changes = ChangeStream()
         listen = self._listen(Interests(uris=uris) if uris else ALL_CHANGES, changes.receive)
         listen.task.add_done_callback(lambda _: changes.end(listen.error))
         try:

@@ -11,16 +11,16 @@ from msgspec.structs import replace
 from mcpyard.core.call import Call, Outcome
 from mcpyard.core.caller import Caller
 from mcpyard.era.outbound.channel import HttpRefusal
-from mcpyard.era.outbound.connection import Connection, Introduction
+from mcpyard.era.outbound.connection import ClientOptions, Connection
 from mcpyard.era.questions import asking_for_urls
 from mcpyard.transport.authorizing import LoginRequired
-from mcpyard.transport.dialing import Target, dial
+from mcpyard.transport.dialing import Destination, dial
 from mcpyard.transport.supervisor import Supervisor
 from mcpyard.wire.errors import ConnectionFailed
 from mcpyard.wire.methods import LISTEN, WITHOUT_EFFECTS
 
 if TYPE_CHECKING:
-    from mcpyard.auth.oauth.keeper import Keeper
+    from mcpyard.auth.oauth.keeper import TokenManager
     from mcpyard.auth.oauth.options import OAuth
 
 T = TypeVar("T")
@@ -29,22 +29,22 @@ T = TypeVar("T")
 class ClientConnection(Supervisor):
     def __init__(
         self,
-        target: Target,
-        introduction: Introduction,
+        target: Destination,
+        options: ClientOptions,
         cache: Path | None,
         auth: "OAuth | None",
         on_login: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(target.name)
-        self._keeper: Keeper | None = None
+        self._token_manager: TokenManager | None = None
         if auth:
-            from mcpyard.auth.oauth.attaching import keeper_of
+            from mcpyard.auth.oauth.attaching import token_manager_of
 
-            self._keeper = keeper_of(target, auth)
-            target = replace(target, authorizer=self._keeper)
+            self._token_manager = token_manager_of(target, auth)
+            target = replace(target, authorizer=self._token_manager)
         self.is_open = False
         self.latest: Connection | None = None  # It still says what the server was like.
-        self._dial = partial(dial, target, introduction, cache)
+        self._dial = partial(dial, target, options, cache)
         self._on_login = on_login
 
     async def open(self) -> None:
@@ -58,14 +58,16 @@ class ClientConnection(Supervisor):
 
     async def close(self) -> None:
         self.is_open = False
-        if self._keeper:
-            await self._keeper.abandon()
+        if self._token_manager:
+            await self._token_manager.abandon()
         await self.stop("close")
 
     async def __call__(self, call: Call) -> Outcome:
         send = partial(asking_for_urls, self.send, call)
         # No browser opens for background work.
-        return await (self._logging_in(send) if self._keeper and call.method != LISTEN else send())
+        return await (
+            self._logging_in(send) if self._token_manager and call.method != LISTEN else send()
+        )
 
     async def _logging_in(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """A person logs in between attempts, so that no timeout runs meanwhile."""
@@ -74,10 +76,10 @@ class ClientConnection(Supervisor):
             try:
                 return await attempt()
             except LoginRequired as demand:
-                if not self._keeper or demand.status in answered or not self.is_open:
+                if not self._token_manager or demand.status in answered or not self.is_open:
                     raise
                 answered.add(demand.status)
-                await self._keeper.answer(demand)
+                await self._token_manager.answer(demand)
                 self._on_login()
 
     async def connected(self, caller: Caller | None = None) -> Connection:

@@ -12,7 +12,7 @@ from mcpyard.config.home import Home
 from mcpyard.config.launch import Launch
 from mcpyard.config.model import ServerEntry
 from mcpyard.config.reading import read_config
-from mcpyard.transport.dialing import Target
+from mcpyard.transport.dialing import Destination
 from mcpyard.wire.errors import MCPError
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class ClientGroup(Mapping[str, Client]):
 
 
 def _auth(
-    target: Target, launch: Launch, entry: ServerEntry, common: "OAuth | None"
+    target: Destination, launch: Launch, entry: ServerEntry, common: "OAuth | None"
 ) -> "OAuth | None":
     if not (entry.url and (common or entry.oauth)):
         return None

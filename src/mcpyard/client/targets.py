@@ -15,7 +15,7 @@ from mcpyard.core.masking import Masker
 from mcpyard.era.inbound.service import Service
 from mcpyard.era.revisions import REVISIONS
 from mcpyard.server.server import Server
-from mcpyard.transport.dialing import Address, Command, Target, is_url
+from mcpyard.transport.dialing import Address, Command, Destination, is_url
 from mcpyard.wire.headers import TOKEN
 
 AnyTarget = str | Path | Sequence[str] | Server | Handler
@@ -30,7 +30,7 @@ def resolve(
     cwd: str | Path | None,
     transport: Literal["http", "sse"] | None,
     protocol: str | None,
-) -> Target:
+) -> Destination:
     if protocol is not None and protocol not in REVISIONS:
         raise ValueError(f"protocol must be one of {', '.join(REVISIONS)}, not {protocol!r}.")
     if isinstance(target, Mapping) or (isinstance(target, str | Path) and is_config(target)):
@@ -41,11 +41,11 @@ def resolve(
     if (env or cwd) and (is_address or callable(target)):
         raise ValueError("env and cwd are for a command or a Python file.")
     if isinstance(target, Server):
-        return Target(target.name, target._serving, protocol)
+        return Destination(target.name, target._serving, protocol)
     if serving := getattr(target, "_serving", None):  # A `Hub`, which is too heavy to import.
-        return Target("The hub", serving, protocol)
+        return Destination("The hub", serving, protocol)
     if callable(target):
-        return Target("The handler", partial(_serving_handler, target), protocol)
+        return Destination("The handler", partial(_serving_handler, target), protocol)
     masker = Masker()
     if isinstance(target, str) and is_address:
         if not is_url(target):
@@ -55,7 +55,7 @@ def resolve(
         for name, value in headers.items():
             masker.learn_setting(name, value, is_private=True)
         address = Address(target, dict(headers), transport)
-        return Target(str(urlsplit(target).hostname), address, protocol, masker=masker)
+        return Destination(str(urlsplit(target).hostname), address, protocol, masker=masker)
     words = _words(target, cwd)
     if not words:
         raise ValueError("Name a server: a URL, a command, or a Server.")
@@ -67,7 +67,7 @@ def resolve(
     masker.learn_arguments(words[1:])
     for name, value in command.env.items():
         masker.learn_setting(name, value)
-    return Target(os.path.basename(words[0]), command, protocol, masker=masker)
+    return Destination(os.path.basename(words[0]), command, protocol, masker=masker)
 
 
 def _check_headers(headers: Mapping[str, str]) -> None:

@@ -22,7 +22,7 @@ class Change(Struct, frozen=True):
     uri: str | None = None
 
 
-class Changes:
+class ChangeStream:
     """A change that is announced again before it was read is delivered once."""
 
     def __init__(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import inspect
 
-from mcpyard.config.jsonc import Repeated
+from mcpyard.config.jsonc import DuplicateKey
 from mcpyard.config.model import NAME_PATTERN, ServerEntry, legal
 from mcpyard.era.revisions import REVISIONS
 from mcpyard.wire.errors import ConfigError
@@ -50,7 +50,7 @@ def refuse_guards(fields: dict[str, Any], *guards: str) -> None:
 
 def checked(value: Any, kind: inspect.Type, key: str) -> Any:
     """The value as plain data of that kind. The error's text continues a sentence about a place."""
-    if isinstance(value, Repeated):
+    if isinstance(value, DuplicateKey):
         raise ConfigError(f', key "{key}": it is given twice. Keep one.')
     match kind:
         case inspect.Metadata():

@@ -22,7 +22,7 @@ from mcpyard.config.checking import (
     unused,
 )
 from mcpyard.config.clients import ClientApp
-from mcpyard.config.jsonc import Repeated
+from mcpyard.config.jsonc import DuplicateKey
 from mcpyard.config.model import ServerEntry
 from mcpyard.config.oauth import OAuthSettings
 from mcpyard.wire.errors import ConfigError
@@ -49,7 +49,7 @@ class Translation:
     """Raises ConfigError, whose text continues a sentence that names the server."""
 
     def __init__(self, given: Any, client: ClientApp | None, project: Path | None) -> None:
-        if isinstance(given, Repeated):
+        if isinstance(given, DuplicateKey):
             raise ConfigError(" is given twice. Rename or remove one.")
         if not isinstance(given, dict):
             raise ConfigError(' must be an object with a "command" or a "url".')
@@ -322,7 +322,7 @@ def _flattened(given: dict[str, Any]) -> dict[str, Any]:
             del flat[key]
             flat |= {"command" if name == "path" else name: v for name, v in inner.items()}
     for key, value in flat.items():
-        if isinstance(value, Repeated):
+        if isinstance(value, DuplicateKey):
             checked(value, _TEXT, key)
     return flat
 

@@ -83,7 +83,7 @@ class Document:
         value: Any = self.data
         for key in keys:
             value = value.get(key) if isinstance(value, dict) else None
-            if isinstance(value, jsonc.Repeated):
+            if isinstance(value, jsonc.DuplicateKey):
                 raise ConfigError(f'{self.path}: "{key}" is given twice. Merge the two.')
         return value
 

@@ -14,10 +14,10 @@ from mcpyard.config.home import Home
 from mcpyard.config.launch import Launch
 from mcpyard.config.likeness import Imported, merged, offers_more
 from mcpyard.config.model import Config, ServerEntry, default_prefix
-from mcpyard.config.own_file import OwnFile
+from mcpyard.config.own_file import UserConfig
 from mcpyard.config.reading import config_in
 from mcpyard.config.running import DEFAULT_PORT, running_hub
-from mcpyard.config.sources import Found, Source, hub_subcommand
+from mcpyard.config.sources import ClientFile, FoundServer, hub_subcommand
 from mcpyard.transport.dialing import Command
 from mcpyard.transport.environment import child_environment, locate
 from mcpyard.wire.errors import ConfigError, ConnectionFailed
@@ -27,7 +27,7 @@ _LOCAL_HUB = re.compile(
 )
 
 
-class Outcome(Struct, omit_defaults=True):
+class ImportOutcome(Struct, omit_defaults=True):
     """What became of one entry. It holds no value from the entry, since any may be a secret."""
 
     name: str
@@ -40,7 +40,7 @@ class Outcome(Struct, omit_defaults=True):
 class FileReport(Struct, omit_defaults=True):
     file: str
     client: str | None = None
-    servers: list[Outcome] = []
+    servers: list[ImportOutcome] = []
     error: str | None = None
 
 
@@ -89,11 +89,11 @@ def why_it_cannot_start_here(key: str, entry: ServerEntry) -> str | None:
     return None
 
 
-class Import:
+class Importer:
     """Entries that are already in the user's file are never changed."""
 
     def __init__(self, home: Home) -> None:
-        self.own = OwnFile(home)
+        self.own = UserConfig(home)
         self.reports: list[FileReport] = []
         self._home = home
         self._config: Config = config_in(self.own.document)
@@ -103,28 +103,30 @@ class Import:
 
     def take(self, path: Path, client: ClientApp | None) -> None:
         """Raises ConfigError if the file as a whole cannot be read."""
-        source = Source(Document.read(path), client)
+        source = ClientFile(Document.read(path), client)
         client, servers = source.client, source.servers()
         outcomes = [self._take(found, client) for found in servers]
         self.reports.append(FileReport(str(path), client.name if client else None, outcomes))
 
-    def _take(self, found: Found, client: ClientApp | None) -> Outcome:
+    def _take(self, found: FoundServer, client: ClientApp | None) -> ImportOutcome:
         name, entry, servers = found.name, found.entry, self._config.servers
         if not entry:
-            return Outcome(name, "skipped", reason=_sentence(str(found.fault)))
+            return ImportOutcome(name, "skipped", reason=_sentence(str(found.fault)))
         if is_the_hub(name, entry, self._home):
-            return Outcome(name, "skipped", reason="It is mcpyard itself.")
+            return ImportOutcome(name, "skipped", reason="It is mcpyard itself.")
         key = self._imported.match(entry, servers, name)
         if key and key not in self._new:
             wider = "The hub offers tools of it that this entry holds back."
-            return Outcome(name, "present", key, notes=[wider] * offers_more(servers[key], entry))
+            return ImportOutcome(
+                name, "present", key, notes=[wider] * offers_more(servers[key], entry)
+            )
         notes = list(found.notes)
         if key:
             if offers_more(entry, servers[key]) or offers_more(servers[key], entry):
                 notes.append("The two differ in what is switched off. What either has off is off.")
             servers[key] = merged(servers[key], entry)
             self.own.put(key, servers[key])
-            return Outcome(name, "merged", key, notes=notes)
+            return ImportOutcome(name, "merged", key, notes=notes)
         key = self._free_name(found, client)
         if entry.prefix and entry.prefix in {self._config.prefix_of(other) for other in servers}:
             notes.append(f'Its prefix "{entry.prefix}" is taken, so it goes by its name.')
@@ -133,9 +135,9 @@ class Import:
         self._new.add(key)
         self._imported.remember(entry, key)
         self.own.put(key, entry)
-        return Outcome(name, "added", key, notes=notes + _cautions(found, entry, key))
+        return ImportOutcome(name, "added", key, notes=notes + _cautions(found, entry, key))
 
-    def _free_name(self, found: Found, client: ClientApp | None) -> str:
+    def _free_name(self, found: FoundServer, client: ClientApp | None) -> str:
         prefixes = {self._config.prefix_of(key) for key in self._config.servers}
         origin = found.only_in.name if found.only_in else client and client.name
         numbered = (f"{found.name}-{number}" for number in itertools.count(2))
@@ -158,7 +160,7 @@ def _sentence(predicate: str) -> str:
     return text[0].upper() + text[1:]
 
 
-def _cautions(found: Found, entry: ServerEntry, key: str) -> list[str]:
+def _cautions(found: FoundServer, entry: ServerEntry, key: str) -> list[str]:
     if entry.disabled:
         return ["It is switched off, and stays so."]
     notes = []

@@ -22,7 +22,7 @@ from mcpyard.config.launch import Launch, variables_file
 from mcpyard.config.likeness import Imported, offers_more
 from mcpyard.config.model import ServerEntry
 from mcpyard.config.reading import read_config
-from mcpyard.config.sources import Found, Source, hub_subcommand
+from mcpyard.config.sources import ClientFile, FoundServer, hub_subcommand
 from mcpyard.wire.errors import ConfigError
 
 NAME = "mcpyard"
@@ -30,7 +30,7 @@ NAME = "mcpyard"
 _FOLDER_VARIABLES = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME")
 
 
-class Report(Struct, rename="camel", kw_only=True):
+class InstallReport(Struct, rename="camel", kw_only=True):
     client: str
     file: str
     changed: bool = False
@@ -71,8 +71,8 @@ class Installation:
         self._home = home
         self._client = client
         self._before = self._document = Document.read_if_there(path)
-        self._servers = Source(self._before, client).servers(refusing_guards=False)
-        self._report = Report(client=client.name, file=str(path))
+        self._servers = ClientFile(self._before, client).servers(refusing_guards=False)
+        self._report = InstallReport(client=client.name, file=str(path))
         self._undo_file = home.state / "installs" / f"{_digest(os.fsencode(path))[:16]}.json"
         self._undo = _Undo(self._before.raw, _digest(self._before.raw))
         self._is_recorded = False
@@ -83,7 +83,7 @@ class Installation:
         if self._undo.written != _digest(self._before.raw):
             self._undo.original = None
 
-    def install(self, *, replace: bool) -> Report:
+    def install(self, *, replace: bool) -> InstallReport:
         self._put_hub()
         servers = self._hubs_servers()
         imported = Imported(self._home)
@@ -109,7 +109,7 @@ class Installation:
             )
         return self._saved()
 
-    def undo(self) -> Report:
+    def undo(self) -> InstallReport:
         displaced = self._undo.displaced
         self._report.restored = [keys[-1] for keys, _ in displaced]
         if self._is_recorded and self._undo.original is not None:
@@ -131,13 +131,13 @@ class Installation:
         self._undo_file.unlink(missing_ok=True)
         return report
 
-    def _saved(self) -> Report:
+    def _saved(self) -> InstallReport:
         backup = save(self._before, self._document)
         self._report.changed = self._document.raw != self._before.raw
         self._report.backup = str(backup) if backup else None
         return self._report
 
-    def _connects(self) -> list[Found]:
+    def _connects(self) -> list[FoundServer]:
         usable = (f for f in self._servers if f.entry and not f.only_in)
         return [f for f in usable if f.entry and hub_subcommand(f.entry) == "connect"]
 
@@ -180,7 +180,7 @@ class Installation:
             self._report.notes.append(f"The hub cannot use its configuration. {error.message}")
             return {}
 
-    def _settle(self, found: Found, key: str, ours: ServerEntry, *, replace: bool) -> None:
+    def _settle(self, found: FoundServer, key: str, ours: ServerEntry, *, replace: bool) -> None:
         """An entry goes only if the hub can do all that it did."""
         assert found.entry
         reason = None

@@ -22,7 +22,7 @@ _LINE_COMMENTS = re.compile(r"(?:[ \t]*(?://[^\r\n]*|/\*[^\r\n]*?\*/))*[ \t]*(?=
 
 
 @dataclass(frozen=True)
-class Repeated:
+class DuplicateKey:
     """Stands for a key that was given twice. That is a fault only where the key matters."""
 
 
@@ -54,7 +54,7 @@ def loads(text: str) -> Any:
 def plain(value: Any) -> Any:
     """What `loads` gave, as any JSON reader would give it. Raises ValueError for a repeated key."""
     if isinstance(value, dict):
-        if twice := [key for key, member in value.items() if isinstance(member, Repeated)]:
+        if twice := [key for key, member in value.items() if isinstance(member, DuplicateKey)]:
             raise ValueError(f'"{twice[0]}" is given twice. Keep one.')
         return {key: plain(member) for key, member in value.items()}
     if isinstance(value, list):
@@ -65,7 +65,7 @@ def plain(value: Any) -> Any:
 def _object(pairs: Any) -> dict[str, Any]:
     members: dict[str, Any] = {}
     for key, value in pairs:
-        members[key] = Repeated() if key in members and members[key] != value else value
+        members[key] = DuplicateKey() if key in members and members[key] != value else value
     return members
 
 

@@ -15,7 +15,7 @@ from mcpyard.config.model import ServerEntry
 from mcpyard.config.sandbox import Sandbox
 from mcpyard.core.masking import Masker
 from mcpyard.core.secrets import is_secret_name
-from mcpyard.transport.dialing import Address, Command, Target, is_url
+from mcpyard.transport.dialing import Address, Command, Destination, is_url
 from mcpyard.transport.memory import Serving
 from mcpyard.wire.errors import ConfigError, ConnectionFailed
 from mcpyard.wire.fields import Fields
@@ -60,7 +60,7 @@ class Launch:
         self._own: dict[str, str] = {}  # The entry's variables, which its other keys may use.
         self.inherited: set[str] = set()  # The variables that came from this process.
 
-    def target(self, builtin: Serving | None = None) -> Target:
+    def target(self, builtin: Serving | None = None) -> Destination:
         """Raises ConfigError, for instance if a variable is not set."""
         target = self.unconfined_target(builtin)
         sandbox = self.sandbox()
@@ -73,12 +73,12 @@ class Launch:
             where = self.where + ', key "sandbox"' * isinstance(error, ConfigError)
             raise ConfigError(f"{where}: {reason}") from None
 
-    def unconfined_target(self, builtin: Serving | None = None) -> Target:
+    def unconfined_target(self, builtin: Serving | None = None) -> Destination:
         """For telling one server from another. Only `target` may be started."""
         entry = self._entry
         self._load_environment()
         place = builtin or (self._address(entry.url) if entry.url else self._command())
-        return Target(self._key, place, entry.protocol, entry.start_timeout, self._masker)
+        return Destination(self._key, place, entry.protocol, entry.start_timeout, self._masker)
 
     def roots(self) -> list[Fields]:
         if self._entry.roots:

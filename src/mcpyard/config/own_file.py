@@ -15,11 +15,11 @@ from mcpyard.config.jsonc import Keys
 from mcpyard.config.model import ServerEntry
 from mcpyard.config.reading import config_in
 from mcpyard.config.schema import SCHEMA_FILE
-from mcpyard.config.sources import Found, Source
+from mcpyard.config.sources import ClientFile, FoundServer
 from mcpyard.wire.errors import ConfigError
 
 
-class OwnFile:
+class UserConfig:
     """Changes gather in `document` until they are saved."""
 
     def __init__(self, home: Home) -> None:
@@ -32,13 +32,15 @@ class OwnFile:
             self.document = self.document.with_value(("mcpServers",), {})
         self._unchanged = self.document
 
-    def servers(self) -> dict[str, Found]:
+    def servers(self) -> dict[str, FoundServer]:
         """Broken ones too, so that they can be removed."""
-        return {found.name: found for found in Source(self.document).servers(refusing_guards=False)}
+        return {
+            found.name: found for found in ClientFile(self.document).servers(refusing_guards=False)
+        }
 
     def put(self, name: str, entry: ServerEntry) -> None:
         present = self.servers().get(name)
-        keys: Keys = present.keys if present else (*Source(self.document).sections[0], name)
+        keys: Keys = present.keys if present else (*ClientFile(self.document).sections[0], name)
         self.document = self.document.with_value(keys, as_written(entry))
 
     def remove(self, name: str) -> None:

@@ -9,7 +9,7 @@ from mcpyard.config.checking import checked, keys_of, plain_spelling, unused
 from mcpyard.config.dialects import Unsupported
 from mcpyard.config.documents import Document
 from mcpyard.config.model import Config, Settings
-from mcpyard.config.sources import COMMENT_MARKS, Found, Source, leads_back
+from mcpyard.config.sources import COMMENT_MARKS, ClientFile, FoundServer, leads_back
 from mcpyard.wire.errors import ConfigError
 
 _ALSO_THEIRS = (
@@ -27,7 +27,7 @@ def read_config(path: Path) -> Config:
 
 
 def config_in(document: Document) -> Config:
-    source = Source(document)
+    source = ClientFile(document)
     config = Config(servers={}, path=document.path)
     # In Claude Code, a project's server takes the place of the user's of the same name.
     for found in source.servers():
@@ -46,15 +46,15 @@ def config_in(document: Document) -> Config:
     return config
 
 
-def _about(config: Config, found: Found, predicate: str) -> str:
+def _about(config: Config, found: FoundServer, predicate: str) -> str:
     return f'{config.path}: server "{found.name}"{predicate}'
 
 
-def _warn(config: Config, found: Found, predicate: str) -> None:
+def _warn(config: Config, found: FoundServer, predicate: str) -> None:
     config.warnings.append(_about(config, found, predicate))
 
 
-def _admit(config: Config, found: Found, *, is_foreign: bool) -> None:
+def _admit(config: Config, found: FoundServer, *, is_foreign: bool) -> None:
     assert config.path
     if isinstance(found.fault, Unsupported) and is_foreign:
         _warn(config, found, f"{found.fault.message} It is left out.")
@@ -70,7 +70,7 @@ def _admit(config: Config, found: Found, *, is_foreign: bool) -> None:
             _warn(config, found, f": {note}")
 
 
-def _settings(source: Source, warnings: list[str]) -> Settings:
+def _settings(source: ClientFile, warnings: list[str]) -> Settings:
     path, known = source.document.path, keys_of(Settings)
     spellings = {plain_spelling(key): key for key in known}
     expected = {"inputs", "sandbox", *(section[0] for section in source.sections)}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 from filelock import FileLock, Timeout
-from msgspec import Struct
+from msgspec import Struct, field
 
 from mcpyard.config.home import Home, write_private
 
@@ -26,8 +26,8 @@ _SPARE_PREFIX = "mcpyard-hub-"
 class RunningHub(Struct):
     origin: str  # Plain HTTP, even if the hub serves TLS elsewhere.
     pid: int
-    door: int  # The port of the local door.
-    secret: str  # What opens it.
+    control_port: int = field(name="door")  # The name by which every release finds it.
+    secret: str  # What the control server asks for.
 
 
 def _lock(home: Home) -> FileLock:

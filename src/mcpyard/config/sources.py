@@ -41,7 +41,7 @@ _TAKE_VALUES = (
 )
 
 
-class Found(Struct):
+class FoundServer(Struct):
     """One server as a file has it. Either `entry` or `fault` is set."""
 
     name: str
@@ -53,7 +53,7 @@ class Found(Struct):
     only_in: Path | None = None  # The project to which a user's file limits it.
 
 
-class Source:
+class ClientFile:
     def __init__(self, document: Document, client: ClientApp | None = None) -> None:
         self.document = document
         self.client = client or clients.client_of_file(document)
@@ -63,7 +63,7 @@ class Source:
         elif not (self.sections or self.client) and _is_settings_alone(document.data):
             self.sections = [_SECTIONS[0]]
 
-    def servers(self, *, refusing_guards: bool = True) -> list[Found]:
+    def servers(self, *, refusing_guards: bool = True) -> list[FoundServer]:
         """Raises ConfigError for a fault of the whole file."""
         path = self.document.path
         # To VS Code and Codex, a "sandbox" up here is not one that encloses every server.
@@ -100,7 +100,7 @@ class Source:
         projects = self.document.get("projects") if self.client is clients.CLAUDE_CODE else None
         return list(projects) if isinstance(projects, dict) else []
 
-    def _read(self, section: Keys, project: Path | None) -> Iterator[Found]:
+    def _read(self, section: Keys, project: Path | None) -> Iterator[FoundServer]:
         given = self.document.get(*section) or {}
         if isinstance(given, dict):
             pairs = list(given.items())
@@ -111,7 +111,7 @@ class Source:
         for key, value in pairs:
             if key.startswith(COMMENT_MARKS) and isinstance(value, str):
                 continue  # How people write a comment where JSON allows none.
-            found = Found(key.encode(errors="backslashreplace").decode(), (*section, key))
+            found = FoundServer(key.encode(errors="backslashreplace").decode(), (*section, key))
             try:
                 if not key.strip():
                     raise ConfigError(" needs a name.")
@@ -122,7 +122,7 @@ class Source:
                 found.fault = error
             yield found
 
-    def _switch_off(self, found: list[Found], project: Path | None) -> None:
+    def _switch_off(self, found: list[FoundServer], project: Path | None) -> None:
         """Some clients keep the switch outside the entry, or outside the file."""
         get = self.document.get
         off = _names(get("disabledMcpServers"), get("mcp", "excluded"), get("excludeMCPServers"))

@@ -4,18 +4,18 @@ import os
 import re
 
 _MARK = "hub-"
-_STAMP = re.compile(rf"{_MARK}[0-9a-f]{{12}}-".encode())
+_REPLICA_ID = re.compile(rf"{_MARK}[0-9a-f]{{12}}-".encode())
 
 
-def new_stamp() -> str:
+def new_replica_id() -> str:
     return f"{_MARK}{os.urandom(6).hex()}-"
 
 
-def stamp_in(data: bytes) -> str | None:
-    found = _STAMP.search(data)
+def replica_id_in(data: bytes) -> str | None:
+    found = _REPLICA_ID.search(data)
     return found[0].decode() if found else None
 
 
-def unstamped(text: str) -> str:
-    found = _STAMP.match(text.encode())
+def without_replica_id(text: str) -> str:
+    found = _REPLICA_ID.match(text.encode())
     return text[found.end() :] if found else text

@@ -21,7 +21,7 @@ def excerpt(words: str | bytes, redact: Callable[[str], str]) -> str:
     return text[:_LONGEST].rstrip()
 
 
-class Warnings:
+class WarningLimiter:
     def __init__(self, source: str, redact: Callable[[str], str] = str) -> None:
         self._redact = redact
         self._source = source

@@ -10,7 +10,7 @@ from mcpyard.wire.fields import Fields, RawFields, field
 from mcpyard.wire.jsonrpc import Incoming, Message, RequestId
 
 
-class Replay:
+class SessionReplay:
     """Shown every message in both directions. It understands no more of them than it must."""
 
     def __init__(self) -> None:

@@ -57,7 +57,7 @@ class TracedStep(Struct, omit_defaults=True, forbid_unknown_fields=True):
         return not self.method.startswith("notifications/")
 
 
-class Conversation:
+class ParsedExchange:
     """One call, as one leg's messages tell it: the same whichever way questions and tasks went."""
 
     def __init__(self) -> None:

@@ -16,9 +16,9 @@ from mcpyard.core.caller import OWNER, Caller, Identity
 from mcpyard.core.exchange import Event
 from mcpyard.core.masking import Masker
 from mcpyard.core.sealing import Sealer
-from mcpyard.core.stamps import new_stamp
+from mcpyard.core.stamps import new_replica_id
 from mcpyard.hub.catalogue.bundles import Bundles, Selection, unknown_bundle
-from mcpyard.hub.catalogue.merge import Shared
+from mcpyard.hub.catalogue.merge import SharedParts
 from mcpyard.hub.catalogue.pins import Pins
 from mcpyard.hub.catalogue.section import Note
 from mcpyard.hub.catalogue.view import View
@@ -28,7 +28,7 @@ from mcpyard.hub.upstream.pool import Pool
 from mcpyard.hub.upstream.supervisor import Upstream
 from mcpyard.hub.workspace import BundleEndpoint, Workspace
 from mcpyard.store.approvals import withdraw_all
-from mcpyard.store.changes import Changes
+from mcpyard.store.changes import ChangeFeed
 from mcpyard.store.database import Database, StoreError
 from mcpyard.store.keys import shared_key
 from mcpyard.transport.memory import Serving
@@ -56,14 +56,14 @@ class Dispatcher:
         self.home = home
         self.masker = masker
         self.database = Database(home)
-        self.changes = Changes(self.database)
+        self.changes = ChangeFeed(self.database)
         self.sealer = Sealer()
-        self.stamp = new_stamp() if self.database.is_shared else ""
+        self.replica_id = new_replica_id() if self.database.is_shared else ""
         self.own_key = WorkspaceKey(OWNER.principal, os.getcwd())
         self.workspaces: dict[WorkspaceKey, Workspace] = {}
         self.pool = Pool(home, self.own_key, self.database, self.changes, masker, builtins, self)
         self._pins = Pins(self.database, self.changes, announce, lambda: self.config, self._changed)
-        self._shared = Shared()
+        self._shared = SharedParts()
         self._changing = asyncio.Lock()
         self._sweeping = Background()
         self._reported: set[Note] = set()
@@ -136,7 +136,7 @@ class Dispatcher:
                 if len(self.workspaces) >= MAX_WORKSPACES:
                     await self._make_room()
                 workspace = Workspace(
-                    key, self.config, self._pins, self._shared, self.stamp, self._report
+                    key, self.config, self._pins, self._shared, self.replica_id, self._report
                 )
             reach = None if reach is None or workspace.reach is None else reach | workspace.reach
             if reach != workspace.reach:

@@ -13,7 +13,7 @@ class Searchable(Struct, frozen=True):
     definition: bytes  # The tool's JSON, as it is listed.
 
 
-class Found(Struct):
+class SearchResult(Struct):
     names: list[str]  # The best first.
     mode: Literal["hybrid", "keyword"]
     notice: str | None = None  # Why it is only keyword search, in a sentence.
@@ -25,7 +25,7 @@ class ToolSearch(Protocol):
     def prepare(self, tools: Sequence[Searchable]) -> None:
         """Begin to index these in the background."""
 
-    async def find(self, tools: Sequence[Searchable], query: str, limit: int) -> Found:
+    async def find(self, tools: Sequence[Searchable], query: str, limit: int) -> SearchResult:
         """The best among these tools, and never any other."""
 
     async def close(self) -> None: ...

@@ -12,8 +12,8 @@ from mcpyard.hub.middleware.client_profile import ClientProfiles
 from mcpyard.hub.middleware.policy import policy
 from mcpyard.hub.middleware.questions import Sampler, questions
 from mcpyard.hub.middleware.rate_limit import RateLimits
-from mcpyard.hub.middleware.record import Observer, Record
-from mcpyard.hub.middleware.resolve import Resolve
+from mcpyard.hub.middleware.record import Observer, Recorder
+from mcpyard.hub.middleware.resolve import Resolver
 from mcpyard.hub.middleware.search import Search
 from mcpyard.hub.middleware.strict_audit import strict_audit
 from mcpyard.hub.middleware.upstream import upstream
@@ -34,11 +34,11 @@ def build_pipeline(
 ) -> Handler:
     """A request goes down this list, and its outcome comes back up."""
     stages: list[Middleware] = [
-        partial(Record, tap=tap, observers=observers, masker=dispatcher.masker),
+        partial(Recorder, tap=tap, observers=observers, masker=dispatcher.masker),
         partial(Search, dispatcher=dispatcher, engine=search_engine),
         partial(ClientProfiles, dispatcher=dispatcher),
         partial(RateLimits, dispatcher=dispatcher),
-        partial(Resolve, dispatcher=dispatcher),  # From here on, a call has its `target`.
+        partial(Resolver, dispatcher=dispatcher),  # From here on, a call has its `target`.
         validate,
         plugins,
         validate,  # Again only if a plug-in has changed the arguments.

@@ -5,9 +5,9 @@ import hmac
 from mcpyard.core.call import Call, Result, Target
 from mcpyard.core.caller import Caller
 from mcpyard.core.sealing import Sealer
-from mcpyard.core.stamps import unstamped
+from mcpyard.core.stamps import without_replica_id
 from mcpyard.hub.catalogue.section import Offer
-from mcpyard.hub.rules import Refusal, Ruling, denial
+from mcpyard.hub.rules import MatchedRules, Refusal, denial
 from mcpyard.hub.upstream.launch import WorkspaceKey
 from mcpyard.hub.upstream.supervisor import Upstream
 from mcpyard.hub.workspace import BundleEndpoint
@@ -28,7 +28,7 @@ class Route(Target, frozen=True):
     naming: Fields  # The parameters that name it in the server's own terms.
     called: str = ""  # The name that the client used.
     offer: Offer | None = None
-    rules: Ruling | None = None
+    rules: MatchedRules | None = None
     kept: Fields | None = None  # What the stages kept in the previous round. None in the first.
 
 
@@ -66,7 +66,7 @@ class Router:
 
     async def _unlisted(
         self, kind: ListKind, name: str, caller: Caller
-    ) -> tuple[Offer, Ruling | None]:
+    ) -> tuple[Offer, MatchedRules | None]:
         """A name that is not listed may belong to a server that has yet to tell us of it."""
         endpoint, upstreams = self._endpoint, self._workspace.upstreams
         if endpoint.view.offers[kind].rules(name):
@@ -143,7 +143,7 @@ class Router:
         return self._route(keys[0], None, method, {})
 
     def task(self, task_id: str, method: str) -> Route:
-        task_id = unstamped(task_id)
+        task_id = without_replica_id(task_id)
         for key, marker in self._endpoint.view.markers.items():
             own_id = task_id.removeprefix(marker).rpartition(".")[0]
             if hmac.compare_digest(task_id.encode(), self._task_id(key, own_id).encode()):
@@ -153,7 +153,7 @@ class Router:
     def publish_task(self, upstream: Upstream, task: Result) -> None:
         """Its id comes to name the server. That must live as long as the task does."""
         own_id = required(task, "taskId", str)
-        task["taskId"] = self._workspace.stamp + self._task_id(upstream.key, own_id)
+        task["taskId"] = self._workspace.replica_id + self._task_id(upstream.key, own_id)
         if field(task, "status", str) in ("working", "input_required"):
             lifetime = field(task, "ttlMs", float, _LONGEST_TASK_SECONDS * 1000) / 1000
             upstream.keep_for(min(lifetime, _LONGEST_TASK_SECONDS))

@@ -40,7 +40,7 @@ def denial(subject: str, number: int, rule: Rule) -> Refusal:
     )
 
 
-class Ruling:
+class MatchedRules:
     """The rules that may decide about one tool, prompt or resource, with their numbers.
 
     It holds only plain data, so that it can be pickled.
@@ -83,7 +83,7 @@ class Examined(Struct):
     faults: str = ""  # Why they do not fit the schema.
 
 
-def examine(given: Any, check: ArgumentCheck | None, rules: Ruling | None) -> Examined:
+def examine(given: Any, check: ArgumentCheck | None, rules: MatchedRules | None) -> Examined:
     """For large arguments this runs in another process."""
     if check is None and rules is None:
         return Examined(given)
@@ -126,13 +126,13 @@ class Policy:
         """Whether anything of this server may be denied or need approval."""
         return any(rule.action != "allow" and p.may_match(key) for _, rule, p in self.rules)
 
-    def ruling(
+    def matched_rules(
         self,
         key: str,
         spellings: Spellings,
         takes: Callable[[str, bool], bool] = lambda argument, is_named: True,
         schema: Callable[[], dict[str, Any]] = dict,
-    ) -> Ruling | None:
+    ) -> MatchedRules | None:
         """None if every request for it is allowed.
 
         A caller can add any argument that the server ignores, so only one that it `takes` allows.
@@ -150,4 +150,4 @@ class Policy:
                     break
         if all(rule.action == "allow" for _, rule in found):
             return None
-        return Ruling(found, schema() if any(rule.when for _, rule in found) else {})
+        return MatchedRules(found, schema() if any(rule.when for _, rule in found) else {})

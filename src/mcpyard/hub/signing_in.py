@@ -12,9 +12,9 @@ import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mcpyard.auth.oauth.attaching import keeper_of, stored_name, wants_login
+from mcpyard.auth.oauth.attaching import stored_name, token_manager_of, wants_login
 from mcpyard.auth.oauth.encryption import Cipher
-from mcpyard.auth.oauth.keeper import Keeper
+from mcpyard.auth.oauth.keeper import TokenManager
 from mcpyard.auth.oauth.options import OAuth, configured
 from mcpyard.auth.oauth.records import Login
 from mcpyard.client.client import Client
@@ -24,15 +24,15 @@ from mcpyard.config.model import Config, ServerEntry
 from mcpyard.core.caller import OWNER
 from mcpyard.core.faults import NotFound
 from mcpyard.store.clock import begin_writing
-from mcpyard.store.credentials import Credentials, Row, forget_principal, read_rows
+from mcpyard.store.credentials import CredentialRow, Credentials, forget_principal, read_rows
 from mcpyard.store.database import Database
 from mcpyard.store.tokens import Tokens
 from mcpyard.transport.authorizing import Challenge, LoginRequired
-from mcpyard.transport.dialing import Target, is_url
+from mcpyard.transport.dialing import Destination, is_url
 from mcpyard.wire.errors import MCPError, unknown_name
 
 
-class Standing(Struct, rename="camel"):
+class LoginStatus(Struct, rename="camel"):
     """One login, without its secrets."""
 
     server: str
@@ -44,18 +44,18 @@ class Standing(Struct, rename="camel"):
     expires_at: datetime | None = None  # None if it is renewed, or has no known end.
 
 
-async def standings(database: Database) -> list[Standing]:
+async def standings(database: Database) -> list[LoginStatus]:
     return [_standing(row, database.cipher) for row in await database.read(read_rows)]
 
 
-def _standing(row: Row, cipher: Cipher) -> Standing:
+def _standing(row: CredentialRow, cipher: Cipher) -> LoginStatus:
     try:
         login = msgspec.json.decode(row.decrypted(cipher) or "", type=Login)
     except ValueError:
-        return Standing(row.server, row.principal, "unreadable")
+        return LoginStatus(row.server, row.principal, "unreadable")
     is_renewed = login.refresh_token or login.is_unattended
     end = None if is_renewed else login.expires_at
-    return Standing(
+    return LoginStatus(
         row.server,
         row.principal,
         "active" if login.access_token and not (end and end < time.time()) else "ended",
@@ -87,18 +87,18 @@ class Account:
 
     async def log_in(self, scopes: tuple[str, ...], on_login: Callable[[str], object]) -> int:
         """Returns how many tools the server then offers."""
-        target, keeper = self._open(on_login)
+        target, manager = self._open(on_login)
         await self._check_principal()
         # A key that cannot be had must not cost a trip to the browser.
         self._cipher.encrypt("", b"")
         challenge = Challenge()  # For a server that asks only when a tool is called.
         try:
-            await _count_tools(replace(target, authorizer=keeper_of(target, OAuth())))
+            await _count_tools(replace(target, authorizer=token_manager_of(target, OAuth())))
         except LoginRequired as demand:
             challenge = demand.challenge
-        await keeper.log_in(challenge, scopes)
+        await manager.log_in(challenge, scopes)
         try:
-            return await _count_tools(replace(target, authorizer=keeper))
+            return await _count_tools(replace(target, authorizer=manager))
         except MCPError as error:
             raise MCPError(f"The login is kept, but does not work yet. {error.message}") from None
 
@@ -117,7 +117,7 @@ class Account:
         begin_writing(connection)
         return forget_principal(connection, self._principal, server=self.name)
 
-    def _open(self, on_login: Callable[[str], object] | None) -> tuple[Target, Keeper]:
+    def _open(self, on_login: Callable[[str], object] | None) -> tuple[Destination, TokenManager]:
         entry = self._entry()
         launch = Launch(self._config.path, self.name, entry, os.getcwd(), self._home)
         target = launch.target()
@@ -129,7 +129,7 @@ class Account:
             self._database, self._cipher, self._principal, self.name, by_hand=True
         )
         options = configured(OAuth(storage=storage, on_login=on_login), entry.oauth, launch)
-        return target, keeper_of(target, options)
+        return target, token_manager_of(target, options)
 
     def _entry(self) -> ServerEntry:
         if self._is_address:
@@ -157,6 +157,6 @@ class Account:
             raise NotFound(f"{unknown} `mcpyard token create` makes one.")
 
 
-async def _count_tools(target: Target) -> int:
+async def _count_tools(target: Destination) -> int:
     async with Client(target) as client:
         return len(await client.list_tools())

@@ -8,7 +8,7 @@ from mcpyard.config.model import Config, Settings
 from mcpyard.core.background import within
 from mcpyard.core.subscriptions import Broadcast
 from mcpyard.hub.catalogue.bundles import Bundles, Selection
-from mcpyard.hub.catalogue.merge import Catalogue, Links, Shared
+from mcpyard.hub.catalogue.merge import Catalogue, Links, SharedParts
 from mcpyard.hub.catalogue.pins import Pins
 from mcpyard.hub.catalogue.section import Note
 from mcpyard.hub.catalogue.view import View
@@ -30,13 +30,13 @@ class Workspace:
         key: WorkspaceKey,
         config: Config,
         pins: Pins,
-        shared: Shared,
-        stamp: str,
+        shared: SharedParts,
+        replica_id: str,
         report: Callable[[Iterable[Note]], None],
     ) -> None:
         self.key = key
         self.config = config
-        self.stamp = stamp
+        self.replica_id = replica_id
         self.report = report
         self.upstreams: dict[str, Upstream] = {}
         self.endpoints: dict[Bundles, BundleEndpoint] = {}
@@ -148,8 +148,8 @@ class BundleEndpoint:
     def __init__(self, workspace: Workspace, bundles: Bundles) -> None:
         self.workspace = workspace
         self.broadcast = Broadcast()
-        self.previews = Previews(workspace.stamp)
-        self.handles = Handles(workspace.stamp)
+        self.previews = Previews(workspace.replica_id)
+        self.handles = Handles(workspace.replica_id)
         self._bundles = bundles
         self._view: View | None = None
         self._announced: View | None = None

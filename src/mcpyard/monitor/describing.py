@@ -17,7 +17,7 @@ from mcpyard.wire.jsonrpc import Malformed, Message, decode
 _LONGEST_WORDS = 300
 
 
-class Describer:
+class ExchangeFormatter:
     def __init__(self, masker: Masker) -> None:
         self.masker = masker
 

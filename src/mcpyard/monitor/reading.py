@@ -11,7 +11,7 @@ from mcpyard.core.exchange import Exchange
 from mcpyard.core.faults import Conflict, NotFound
 from mcpyard.core.masking import Masker
 from mcpyard.monitor.capture import GATHER_SECONDS, Capture, Follower
-from mcpyard.monitor.describing import Describer
+from mcpyard.monitor.describing import ExchangeFormatter
 from mcpyard.monitor.traffic import (
     NOT_CAPTURING,
     TrafficDetail,
@@ -26,10 +26,10 @@ _SMALL_BYTES = 32 * 1024
 Found = list[tuple[Exchange, TrafficSummary]]
 
 
-class Reader:
+class CaptureReader:
     def __init__(self, capture: Capture, masker: Masker) -> None:
         self._capture = capture
-        self._describer = Describer(masker)
+        self._describer = ExchangeFormatter(masker)
 
     def require_capture(self) -> None:
         if not self._capture.is_on:

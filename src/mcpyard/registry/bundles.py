@@ -11,7 +11,7 @@ from mcpyard.config.model import BundleEntry, Config
 from mcpyard.core.faults import Conflict, Invalid, NotFound
 from mcpyard.hub.catalogue.patterns import Pattern
 from mcpyard.registry.document import BUNDLE_KEY, Member, PublishedBundle
-from mcpyard.registry.entries import Entries, Entry
+from mcpyard.registry.entries import Entries, RegistryEntry
 from mcpyard.registry.history import History
 from mcpyard.registry.validation import check_key, check_text
 from mcpyard.store.additions import Additions, StoredBundle, changing_additions, read_additions
@@ -100,7 +100,7 @@ class Bundles:
 
         return await self._database.run(write)
 
-    async def publish(self, name: str, publication: Publication) -> Entry:
+    async def publish(self, name: str, publication: Publication) -> RegistryEntry:
         bundle = await self._database.read(lambda c: self._packed(c, name, publication.servers))
         description = bundle.bundles[name].description or f"The bundle {name}."
         return await Entries(self._database).publish(

@@ -69,7 +69,7 @@ class Repository(Struct):
     subfolder: str = ""
 
 
-class Icon(Struct, rename="camel"):
+class EntryIcon(Struct, rename="camel"):
     src: Annotated[str, Meta(max_length=255)]
     mime_type: Literal["image/png", "image/jpeg", "image/jpg", "image/svg+xml", "image/webp"] = (
         "image/png"
@@ -108,7 +108,7 @@ class ServerJson(Struct, rename="camel"):
     title: _Short | None = None
     website_url: str = ""
     repository: Repository | None = None
-    icons: list[Icon] = []
+    icons: list[EntryIcon] = []
     packages: list[Package] = []
     remotes: list[Transport] = []
     meta: Extensions = field(default_factory=Extensions, name="_meta")

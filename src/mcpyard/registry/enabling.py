@@ -13,7 +13,7 @@ from mcpyard.hub.status import ServerStatus
 from mcpyard.registry.bundles import check_nesting, check_room
 from mcpyard.registry.document import PublishedBundle, ServerJson
 from mcpyard.registry.history import History
-from mcpyard.registry.inputs import Form, Variable
+from mcpyard.registry.inputs import InputForm, Variable
 from mcpyard.registry.resolving import resolve, ways_of
 from mcpyard.registry.validation import check_key, read_document
 from mcpyard.store.additions import (
@@ -85,7 +85,7 @@ class Enabled(Struct):
     health: list[ServerStatus]
 
 
-class Enabling:
+class Enabler:
     """`file` is the configuration whose own servers and bundles must not be shadowed."""
 
     def __init__(self, database: Database, file: Config) -> None:
@@ -213,7 +213,7 @@ class _Planner:
             return
         if present and not self._choice.replace:
             raise Conflict(f'"{key}" is already enabled, as {present.release}. {_REPLACE}')
-        form = Form(self._choice.values, f"{key}." if is_for_bundle else "")
+        form = InputForm(self._choice.values, f"{key}." if is_for_bundle else "")
         way = resolve(server, via, form)
         is_for_bundle &= present is None or present.is_for_bundle
         self._additions.servers[key] = EnabledServer(

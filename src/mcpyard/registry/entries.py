@@ -15,7 +15,7 @@ from mcpyard.registry.validation import check_text, checked_document, read_docum
 from mcpyard.store import versions
 from mcpyard.store.clock import begin_writing, last_write, microseconds, moment
 from mcpyard.store.database import Database
-from mcpyard.store.versions import Filter, Row
+from mcpyard.store.versions import VersionFilter, VersionRow
 
 MAX_PAGE = 100
 
@@ -25,7 +25,7 @@ StatusMessage = Annotated[str, Meta(max_length=500)]
 _Term = Annotated[str, Meta(max_length=255)]
 
 
-class Standing(Struct, rename="camel", omit_defaults=True):
+class EntryStatus(Struct, rename="camel", omit_defaults=True):
     """What the registry says about a version."""
 
     status: str
@@ -37,11 +37,11 @@ class Standing(Struct, rename="camel", omit_defaults=True):
 
 
 class EntryMeta(Struct, omit_defaults=True):
-    standing: Standing = field(name=OFFICIAL_KEY)
+    standing: EntryStatus = field(name=OFFICIAL_KEY)
     origin: str | None = field(default=None, name="mcpyard/origin")
 
 
-class Entry(Struct):
+class RegistryEntry(Struct):
     """One version: its server.json, and its standing."""
 
     server: msgspec.Raw
@@ -56,8 +56,8 @@ class PageMeta(Struct, rename="camel", omit_defaults=True):
     as_of: Moment | None = None
 
 
-class Page(Struct):
-    servers: list[Entry]
+class EntryPage(Struct):
+    servers: list[RegistryEntry]
     metadata: PageMeta
 
 
@@ -83,7 +83,7 @@ class Changed(Struct, rename="camel"):
     """`disabled` has the keys that a deletion took out of the hub."""
 
     updated_count: int
-    servers: list[Entry]
+    servers: list[RegistryEntry]
     disabled: list[str]
 
 
@@ -93,11 +93,11 @@ class Entries:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def page(self, query: Query) -> Page:
+    async def page(self, query: Query) -> EntryPage:
         for name in ("search", "text", "version"):
             check_text(getattr(query, name), name)
         since, limit = query.updated_since, min(query.limit, MAX_PAGE)
-        wanted = Filter(
+        wanted = VersionFilter(
             after=_position(query.cursor) if query.cursor else None,
             in_name=query.search.strip(),
             words=query.text.split(),
@@ -113,29 +113,29 @@ class Entries:
         )
         cursor = _cursor(rows[limit - 1]) if rows[limit:] else None
         entries = [_entry(row) for row in rows[:limit]]
-        return Page(entries, PageMeta(len(entries), cursor, moment(as_of)))
+        return EntryPage(entries, PageMeta(len(entries), cursor, moment(as_of)))
 
-    async def history(self, name: str, *, with_deleted: bool = False) -> Page:
+    async def history(self, name: str, *, with_deleted: bool = False) -> EntryPage:
         rows = await self._database.read(
             lambda connection: History(connection, name).visible(with_deleted=with_deleted)
         )
-        return Page([_entry(row) for row in rows], PageMeta(len(rows)))
+        return EntryPage([_entry(row) for row in rows], PageMeta(len(rows)))
 
-    async def get(self, name: str, version: str, *, with_deleted: bool = False) -> Entry:
+    async def get(self, name: str, version: str, *, with_deleted: bool = False) -> RegistryEntry:
         return await self._database.read(
             lambda c: _entry(History(c, name).get(version, with_deleted=with_deleted))
         )
 
-    async def publish(self, data: Any) -> Entry:
+    async def publish(self, data: Any) -> RegistryEntry:
         checked = checked_document(data)
 
-        def write(connection: sa.Connection) -> Entry:
+        def write(connection: sa.Connection) -> RegistryEntry:
             history = History(connection, checked.server.name, begin_writing(connection))
             return _entry(history.add(checked))
 
         return await self._database.run(write)
 
-    async def update(self, data: Any, address: tuple[str, str] | None = None) -> Entry:
+    async def update(self, data: Any, address: tuple[str, str] | None = None) -> RegistryEntry:
         """Replaces how a version is described. `address` is the name and version it must have."""
         checked = checked_document(data)
         server = checked.server
@@ -143,7 +143,7 @@ class Entries:
             if getattr(server, key) != expected:
                 raise Invalid(key, "it must be the one in the address.")
 
-        def write(connection: sa.Connection) -> Entry:
+        def write(connection: sa.Connection) -> RegistryEntry:
             history = History(connection, server.name, begin_writing(connection))
             row = history.get(server.version)
             if read_document(row.document).substance != server.substance:
@@ -181,14 +181,16 @@ class Entries:
         return await self._database.run(write)
 
 
-def _entry(row: Row) -> Entry:
+def _entry(row: VersionRow) -> RegistryEntry:
     times = (moment(t) for t in (row.published_at, row.updated_at, row.status_changed_at))
     published, updated, changed = times
-    standing = Standing(row.status, published, updated, changed, row.is_latest, row.status_message)
-    return Entry(msgspec.Raw(row.document), EntryMeta(standing, row.origin))
+    standing = EntryStatus(
+        row.status, published, updated, changed, row.is_latest, row.status_message
+    )
+    return RegistryEntry(msgspec.Raw(row.document), EntryMeta(standing, row.origin))
 
 
-def _cursor(row: Row) -> str:
+def _cursor(row: VersionRow) -> str:
     return base64.urlsafe_b64encode(f"{row.name}@{row.version}".encode()).decode().rstrip("=")
 
 

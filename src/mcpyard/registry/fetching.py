@@ -18,7 +18,7 @@ _ATTEMPTS = 3
 _PASSING = (429, 502, 503, 504)
 
 
-class Refusal(SourceFailed):
+class FetchRefused(SourceFailed):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
@@ -51,7 +51,7 @@ class Fetcher:
             try:
                 return await self._get(path, query)
             except SourceFailed as error:
-                if isinstance(error, Refusal) and error.status not in _PASSING:
+                if isinstance(error, FetchRefused) and error.status not in _PASSING:
                     raise
             await asyncio.sleep(backoff(failures, first=0.5))
         return await self._get(path, query)
@@ -63,7 +63,7 @@ class Fetcher:
                 async for chunk in response.content.iter_any():
                     body += chunk
                     if len(body) > _MAX_BYTES:
-                        raise Refusal(
+                        raise FetchRefused(
                             f"{url} sent more than {_MAX_BYTES:,} bytes.", response.status
                         )
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
@@ -86,4 +86,4 @@ class Fetcher:
         reason = Masker([self._token]).known(reason)
         hint = " If that is a hub, leave out /mcp." * self._origin.endswith("/mcp")
         message = f"{url} answered HTTP {response.status}. {reason[:400]}{hint}"
-        raise Refusal(message, response.status)
+        raise FetchRefused(message, response.status)

@@ -7,7 +7,7 @@ from mcpyard.registry.ordering import latest_of
 from mcpyard.registry.validation import NAME, Checked
 from mcpyard.store import versions
 from mcpyard.store.additions import Release, changing_additions
-from mcpyard.store.versions import Row
+from mcpyard.store.versions import VersionRow
 
 MAX_VERSIONS = 10_000
 
@@ -22,12 +22,12 @@ class History:
         self.rows = versions.versions_of(connection, name) if NAME.fullmatch(name) else []
         self.withdrawn: list[str] = []  # The keys that a deletion has taken out of the hub.
 
-    def find(self, version: str) -> Row | None:
+    def find(self, version: str) -> VersionRow | None:
         if version == "latest":
             return next((row for row in self.rows if row.is_latest), None)
         return next((row for row in self.rows if row.version == version), None)
 
-    def visible(self, *, with_deleted: bool) -> list[Row]:
+    def visible(self, *, with_deleted: bool) -> list[VersionRow]:
         if rows := [row for row in self.rows if with_deleted or row.status != "deleted"]:
             return rows
         if self.rows:
@@ -38,7 +38,7 @@ class History:
             "`mcpyard registry list` shows them."
         )
 
-    def get(self, version: str, *, with_deleted: bool = False) -> Row:
+    def get(self, version: str, *, with_deleted: bool = False) -> VersionRow:
         rows = self.visible(with_deleted=with_deleted)
         row = self.find(version) or (rows[0] if version == "latest" else None)
         if row is None:
@@ -50,7 +50,7 @@ class History:
 
     def add(
         self, checked: Checked, origin: str | None = None, published_at: int | None = None
-    ) -> Row:
+    ) -> VersionRow:
         version, now = checked.server.version, self._now
         if self.find(version):
             raise Conflict(
@@ -59,7 +59,7 @@ class History:
             )
         if len(self.rows) >= MAX_VERSIONS:
             raise Conflict(f"{self.name} has {MAX_VERSIONS:,} versions, which is the limit.")
-        row = Row(
+        row = VersionRow(
             name=self.name,
             version=version,
             status="active",
@@ -79,14 +79,14 @@ class History:
         self.settle()
         return row
 
-    def describe(self, row: Row, checked: Checked) -> bool:
+    def describe(self, row: VersionRow, checked: Checked) -> bool:
         if row.document == checked.document:
             return False
         row.document, row.words = checked.document, _words(checked)
         self._save(row)
         return True
 
-    def set_status(self, row: Row, status: str, message: str | None) -> bool:
+    def set_status(self, row: VersionRow, status: str, message: str | None) -> bool:
         """`settle` must follow."""
         if (row.status, row.status_message) == (status, message):
             return False
@@ -105,7 +105,7 @@ class History:
                 row.is_latest = row is latest
                 self._save(row)
 
-    def _save(self, row: Row) -> None:
+    def _save(self, row: VersionRow) -> None:
         row.updated_at = self._now
         versions.update(self._connection, row)
 

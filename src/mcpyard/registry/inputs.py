@@ -74,7 +74,7 @@ class Word(Struct):
         return written
 
 
-class Form:
+class InputForm:
     """Notes each variable as it is asked for. Inputs of one name share one value."""
 
     def __init__(self, values: Values, prefix: str = "") -> None:

@@ -2,12 +2,12 @@
 
 import re
 
-from mcpyard.store.versions import Row
+from mcpyard.store.versions import VersionRow
 
 _SEMANTIC = re.compile(r"v?([0-9]+)\.([0-9]+)\.([0-9]+)(?:-([0-9A-Za-z.-]+))?(?:\+[0-9A-Za-z.-]+)?")
 
 
-def latest_of(rows: list[Row]) -> Row | None:
+def latest_of(rows: list[VersionRow]) -> VersionRow | None:
     """The highest semantic version that is not deleted or, with none, the last one published."""
     living = (row for row in rows if row.status != "deleted")
     return max(living, key=lambda row: (_precedence(row.version), row.published_at), default=None)

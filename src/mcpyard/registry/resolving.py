@@ -11,7 +11,7 @@ from mcpyard.config.model import ServerEntry
 from mcpyard.core.faults import Invalid
 from mcpyard.core.secrets import is_secret_name
 from mcpyard.registry.document import Argument, Package, Pair, ServerJson, Templated, Transport
-from mcpyard.registry.inputs import Form, Word
+from mcpyard.registry.inputs import InputForm, Word
 from mcpyard.wire.headers import TOKEN
 
 _RUNNERS = {"npm": ["npx", "-y"], "pypi": ["uvx"], "oci": ["docker", "run", "-i", "--rm"]}
@@ -71,7 +71,7 @@ def obstacle(way: Package | Transport) -> str | None:
     return None
 
 
-def resolve(server: ServerJson, via: str | None, form: Form) -> Resolved:
+def resolve(server: ServerJson, via: str | None, form: InputForm) -> Resolved:
     """Without `via`, by the first way that the hub can start."""
     ways = ways_of(server)
     if not ways:
@@ -91,7 +91,7 @@ def resolve(server: ServerJson, via: str | None, form: Form) -> Resolved:
     return resolved
 
 
-def _mark_secrets(entry: ServerEntry, form: Form) -> None:
+def _mark_secrets(entry: ServerEntry, form: InputForm) -> None:
     """The hub keeps out of its logs the values of variables whose names sound secret."""
     known = {value for name, value in entry.env.items() if is_secret_name(name)}
     values = {word.configured for words in form.secrets.values() for word in words}
@@ -99,7 +99,7 @@ def _mark_secrets(entry: ServerEntry, form: Form) -> None:
         entry.env[f"MCPYARD_SECRET_{number}"] = value
 
 
-def _pairs(pairs: list[Pair], form: Form) -> dict[str, Word]:
+def _pairs(pairs: list[Pair], form: InputForm) -> dict[str, Word]:
     return {pair.name: word for pair in pairs for word in form.words(pair.name, pair)}
 
 
@@ -111,7 +111,7 @@ def _shown(words: dict[str, Word]) -> dict[str, str]:
     return {name: word.shown for name, word in words.items()}
 
 
-def _address(via: str, remote: Transport, form: Form) -> Resolved:
+def _address(via: str, remote: Transport, form: InputForm) -> Resolved:
     template = Templated(value=remote.url, variables=remote.variables, is_required=True)
     [url] = form.words("url", template)
     headers = _pairs(remote.headers, form)
@@ -124,7 +124,7 @@ def _address(via: str, remote: Transport, form: Form) -> Resolved:
     return Resolved(via, entry, url.shown, {}, _shown(headers), cautions)
 
 
-def _command(via: str, package: Package, form: Form) -> Resolved:
+def _command(via: str, package: Package, form: InputForm) -> Resolved:
     kind = package.registry_type
     runner = _RUNNERS[kind]
     options = _arguments(package.runtime_arguments, form)
@@ -163,7 +163,7 @@ def _target(package: Package, *, names_source: bool) -> str:
     return f"{name}:{version}" if version and ":" not in name.rpartition("/")[2] else name
 
 
-def _arguments(arguments: list[Argument], form: Form) -> list[Word]:
+def _arguments(arguments: list[Argument], form: InputForm) -> list[Word]:
     words = []
     for argument in arguments:
         name = argument.value_hint or argument.name.lstrip("-") or "argument"

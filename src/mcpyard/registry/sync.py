@@ -15,7 +15,7 @@ from msgspec import Struct, field
 from mcpyard.core.faults import Conflict, Invalid, SourceFailed, converted
 from mcpyard.registry.document import OFFICIAL_KEY
 from mcpyard.registry.entries import MAX_PAGE, Moment, Status
-from mcpyard.registry.fetching import Fetcher, Refusal
+from mcpyard.registry.fetching import Fetcher, FetchRefused
 from mcpyard.registry.history import History
 from mcpyard.registry.validation import check_text, checked_document, read_document
 from mcpyard.store import versions
@@ -65,14 +65,14 @@ class _Page(Struct):
     metadata: _PageMeta = field(default_factory=_PageMeta)
 
 
-class _Standing(Struct, rename="camel"):
+class _Status(Struct, rename="camel"):
     status: Status = "active"
     status_message: str | None = None
     published_at: Moment | None = None
 
 
 class _Meta(Struct):
-    standing: _Standing = field(default_factory=_Standing, name=OFFICIAL_KEY)
+    standing: _Status = field(default_factory=_Status, name=OFFICIAL_KEY)
 
 
 class _Item(Struct):
@@ -94,7 +94,7 @@ async def sync(
         while True:
             try:
                 page = await _fetch(source, at)
-            except Refusal as refusal:
+            except FetchRefused as refusal:
                 if cursors or not at.cursor or refusal.status not in (400, 404, 410, 422):
                     raise
                 at.cursor, report.resumed = None, False  # The saved cursor has expired.

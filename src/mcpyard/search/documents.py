@@ -18,7 +18,7 @@ _KEYWORD_CHARACTERS = 8000
 _SUMMARY_CHARACTERS = 1000
 
 
-class Document(Struct, frozen=True):
+class ToolDocument(Struct, frozen=True):
     key: bytes  # A digest of the rest.
     keywords: str  # With a space between each two.
     label: str  # The name in plain words.
@@ -26,7 +26,7 @@ class Document(Struct, frozen=True):
 
 
 @lru_cache(MAX_TOOLS)
-def document_of(tool: Searchable) -> Document:
+def document_of(tool: Searchable) -> ToolDocument:
     definition = _object(json.loads(tool.definition.decode(errors="replace")))
     server, label = spelled_out(tool.server), spelled_out(tool.own_name)
     title = _text(definition.get("title") or _object(definition.get("annotations")).get("title"))
@@ -37,7 +37,7 @@ def document_of(tool: Searchable) -> Document:
     keywords = " ".join(words(f"{tool.server} {label} {label} {listed_as} {about}"))
     label = well_formed(label[:_SUMMARY_CHARACTERS])
     summary = well_formed(f"{server} {label}: {about}"[:_SUMMARY_CHARACTERS])
-    return Document(digest(keywords, label, summary), keywords, label, summary)
+    return ToolDocument(digest(keywords, label, summary), keywords, label, summary)
 
 
 def digest(*texts: str) -> bytes:

@@ -12,13 +12,13 @@ import msgspec
 from huggingface_hub import errors, hf_hub_download
 from tqdm import tqdm
 
-from mcpyard.search.fetching import TOKENIZER, WEIGHTS, News
+from mcpyard.search.fetching import TOKENIZER, WEIGHTS, DownloadProgress
 from mcpyard.wire.types import Progress
 
 _ELSEWHERE = 'Or give "search" a "folder" or a "baseUrl".'
 
 
-def _tell(news: News) -> None:
+def _tell(news: DownloadProgress) -> None:
     sys.stdout.buffer.write(msgspec.json.encode(news) + b"\n")
     sys.stdout.buffer.flush()
 
@@ -30,7 +30,7 @@ class _Meter(tqdm):  # type: ignore[misc]
     def display(self, *args: object, **options: object) -> None:
         total = round(self.total / 1e6, 1) if self.total else None
         message = f"Downloading the search model {sys.argv[1]}, in MB"
-        _tell(News(Progress(round(self.n / 1e6, 1), total, message)))
+        _tell(DownloadProgress(Progress(round(self.n / 1e6, 1), total, message)))
 
     def update_transfer(self, *args: object, **options: object) -> None:
         """Without this method, Xet storage makes a second bar for the same file."""
@@ -47,23 +47,25 @@ def _folder(fetch: Callable[..., str], missing: type[Exception]) -> Path | None:
     return None
 
 
-def _outcome(name: str) -> News:
+def _outcome(name: str) -> DownloadProgress:
     fetch = partial(hf_hub_download, name)
     try:
         folder = _folder(partial(fetch, local_files_only=True), errors.LocalEntryNotFoundError)
         folder = folder or _folder(fetch, errors.RemoteEntryNotFoundError)
     except errors.HFValidationError:
-        return News(fault='a name has the form OWNER/MODEL. For a path, use "folder".')
+        return DownloadProgress(fault='a name has the form OWNER/MODEL. For a path, use "folder".')
     except errors.RepositoryNotFoundError:
-        return News(fault="there is no such model, or it needs HF_TOKEN.")
+        return DownloadProgress(fault="there is no such model, or it needs HF_TOKEN.")
     except errors.LocalEntryNotFoundError:
-        return News(fault=f"Hugging Face is out of reach, or refused. Try later. {_ELSEWHERE}")
+        return DownloadProgress(
+            fault=f"Hugging Face is out of reach, or refused. Try later. {_ELSEWHERE}"
+        )
     except Exception as error:  # Its text may hold a proxy's password or a signed address.
         cause = getattr(error, "strerror", None) or type(error).__name__
-        return News(fault=f"{cause}. Try later. {_ELSEWHERE}")
+        return DownloadProgress(fault=f"{cause}. Try later. {_ELSEWHERE}")
     if folder is None:
-        return News(fault=f"it must have {TOKENIZER} and one of {', '.join(WEIGHTS)}.")
-    return News(folder=str(folder))
+        return DownloadProgress(fault=f"it must have {TOKENIZER} and one of {', '.join(WEIGHTS)}.")
+    return DownloadProgress(folder=str(folder))
 
 
 if __name__ == "__main__":

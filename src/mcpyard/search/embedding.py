@@ -49,10 +49,10 @@ async def open_embedder(
         raise ConfigError(f'In "search", {fault}')
     expand, model = _Variables(home), settings.model or DEFAULT_MODEL
     if settings.base_url:
-        from mcpyard.search.endpoint import Endpoint
+        from mcpyard.search.endpoint import RemoteEmbedder
 
         url, key = expand(settings.base_url, "baseUrl"), expand(settings.api_key or "", "apiKey")
-        return await Endpoint.open(url, expand(model, "model"), key)
+        return await RemoteEmbedder.open(url, expand(model, "model"), key)
     if settings.folder:
         folder = Path(os.path.expanduser(expand(settings.folder, "folder")))  # noqa: ASYNC240
     else:

@@ -31,7 +31,7 @@ class _Reply(msgspec.Struct):
     data: list[_Embedding]
 
 
-class Endpoint:
+class RemoteEmbedder:
     def __init__(self, base_url: str, model: str, key: str) -> None:
         if not is_url(base_url):
             raise ConfigError('In "search", "baseUrl" is not a valid http(s) address.')

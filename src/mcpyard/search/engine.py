@@ -16,15 +16,15 @@ from mcpyard.config.home import Home
 from mcpyard.config.search import SearchSettings
 from mcpyard.core.background import Background, backoff
 from mcpyard.core.extras import installing
-from mcpyard.hub.finding import Found, Searchable, ToolSearch
+from mcpyard.hub.finding import Searchable, SearchResult, ToolSearch
 from mcpyard.search.documents import MAX_TOOLS
-from mcpyard.search.shelf import Shelf
+from mcpyard.search.shelf import ToolSet
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.text import well_formed
 from mcpyard.wire.types import Progress
 
 if TYPE_CHECKING:
-    from mcpyard.search.hybrid import Hybrid
+    from mcpyard.search.hybrid import HybridSearch
 
 log = logging.getLogger("mcpyard")
 
@@ -32,23 +32,23 @@ _EXTRA = ("zvec", "numpy", "onnxruntime", "tokenizers", "huggingface_hub")
 _TURNED_OFF = '"keywordsOnly" is set.'
 _NOT_YET = "The embeddings are still being prepared."
 _UNREADABLE = "The embedding model does not read this language."
-_MAX_SHELVES = 256
-_SHELF_SECONDS = 3600
+_MAX_TOOL_SETS = 256
+_TOOL_SET_SECONDS = 3600
 _GRACE_SECONDS = 2  # After a small change to the tools, the index is this close behind.
 _MAX_QUERY_CHARACTERS = 2000
 
 
 def open_search(settings: SearchSettings, home: Home) -> ToolSearch:
-    return Engine(settings, home)
+    return SearchEngine(settings, home)
 
 
 class _Held(Struct):
     tools: Sequence[Searchable]  # Kept alive, so that its id stays its own.
-    shelf: asyncio.Task[Shelf]
+    tool_set: asyncio.Task[ToolSet]
     used: float = 0
 
 
-class Engine:
+class SearchEngine:
     """Without `report`, progress is logged."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Engine:
         self._report = report or _ProgressLog()
         self._held: dict[int, _Held] = {}  # The most recently used last.
         self._background = Background()
-        self._hybrid: Hybrid | None = None
+        self._hybrid: HybridSearch | None = None
         self._indexing: asyncio.Task[None] | None = None
         self._fault: str | None = None  # Why there is no hybrid search.
         self._failures = 0
@@ -83,17 +83,17 @@ class Engine:
         self.prepare(tools)
         await self._wait_for_index(None)
 
-    async def find(self, tools: Sequence[Searchable], query: str, limit: int) -> Found:
+    async def find(self, tools: Sequence[Searchable], query: str, limit: int) -> SearchResult:
         if not tools:
-            return Found([], "keyword", "There are no tools to search.")
+            return SearchResult([], "keyword", "There are no tools to search.")
         query = well_formed(query.strip()[:_MAX_QUERY_CHARACTERS])
-        shelf = await asyncio.shield(self._hold(tools))
-        ranked = await self._by_meaning(shelf, query, limit) if query else "The query is empty."
+        tool_set = await asyncio.shield(self._hold(tools))
+        ranked = await self._by_meaning(tool_set, query, limit) if query else "The query is empty."
         if isinstance(ranked, list):
-            return Found(shelf.names(query, ranked, limit), "hybrid")
-        by_words = await asyncio.to_thread(shelf.keywords.rank, query, limit)
+            return SearchResult(tool_set.names(query, ranked, limit), "hybrid")
+        by_words = await asyncio.to_thread(tool_set.keywords.rank, query, limit)
         notice = f"Only keywords were matched. {ranked}"
-        return Found(shelf.names(query, by_words, limit), "keyword", notice)
+        return SearchResult(tool_set.names(query, by_words, limit), "keyword", notice)
 
     async def close(self) -> None:
         """Searches that are under way end with keywords."""
@@ -105,43 +105,45 @@ class Engine:
         if hybrid:
             await hybrid.close()
 
-    async def _by_meaning(self, shelf: Shelf, query: str, limit: int) -> list[int] | str:
+    async def _by_meaning(self, tool_set: ToolSet, query: str, limit: int) -> list[int] | str:
         """Positions on the shelf, or the reason why there are none."""
-        if self._hybrid and self._hybrid.has_model and not self._hybrid.covers(shelf):
-            await self._wait_for_index(max(0, shelf.created + _GRACE_SECONDS - time.monotonic()))
+        if self._hybrid and self._hybrid.has_model and not self._hybrid.covers(tool_set):
+            await self._wait_for_index(max(0, tool_set.created + _GRACE_SECONDS - time.monotonic()))
         hybrid = self._hybrid
-        if not (hybrid and hybrid.covers(shelf)):
+        if not (hybrid and hybrid.covers(tool_set)):
             return self._fault or _NOT_YET
         if not hybrid.understood(query):
             return _UNREADABLE
         try:
-            ranked = await hybrid.rank(shelf, query, limit)
+            ranked = await hybrid.rank(tool_set, query, limit)
         except Exception as error:
-            if hybrid.covers(shelf):  # Otherwise another search has met the fault already.
+            if hybrid.covers(tool_set):  # Otherwise another search has met the fault already.
                 await self._fail(error)
             return self._fault or _NOT_YET
         self._failures = 0
         return _NOT_YET if ranked is None else ranked
 
-    def _hold(self, tools: Sequence[Searchable]) -> asyncio.Task[Shelf]:
+    def _hold(self, tools: Sequence[Searchable]) -> asyncio.Task[ToolSet]:
         now = time.monotonic()
         held = self._held.pop(id(tools), None)
-        held = held or _Held(tools, self._background.spawn(asyncio.to_thread(Shelf, tools)))
+        held = held or _Held(tools, self._background.spawn(asyncio.to_thread(ToolSet, tools)))
         held.used = now
         count = len(tools) + sum(len(other.tools) for other in self._held.values())
         for key, oldest in list(self._held.items()):
-            has_room = count <= MAX_TOOLS and len(self._held) < _MAX_SHELVES
-            if has_room and now - oldest.used < _SHELF_SECONDS:
+            has_room = count <= MAX_TOOLS and len(self._held) < _MAX_TOOL_SETS
+            if has_room and now - oldest.used < _TOOL_SET_SECONDS:
                 break
             count -= len(self._held.pop(key).tools)
         self._held[id(tools)] = held
         is_idle = self._indexing is None or self._indexing.done()
         if is_idle and now >= self._retry_at and not self._covers(held):
             self._indexing = self._background.spawn(self._index())
-        return held.shelf
+        return held.tool_set
 
     def _covers(self, held: _Held) -> bool:
-        return bool(self._hybrid and held.shelf.done() and self._hybrid.covers(held.shelf.result()))
+        return bool(
+            self._hybrid and held.tool_set.done() and self._hybrid.covers(held.tool_set.result())
+        )
 
     async def _wait_for_index(self, seconds: float | None) -> None:
         if self._indexing:
@@ -158,7 +160,7 @@ class Engine:
                 if all(map(self._covers, held)):
                     self._fault = None
                     return
-                await self._hybrid.cover([await asyncio.shield(each.shelf) for each in held])
+                await self._hybrid.cover([await asyncio.shield(each.tool_set) for each in held])
         except Exception as error:
             await self._fail(error)
 

@@ -16,7 +16,7 @@ TOKENIZER = "tokenizer.json"
 WEIGHTS = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 
 
-class News(msgspec.Struct, omit_defaults=True):
+class DownloadProgress(msgspec.Struct, omit_defaults=True):
     """One line from the child."""
 
     progress: Progress | None = None
@@ -34,10 +34,10 @@ async def fetch_model(name: str, report: Callable[[Progress], None]) -> Path:
         env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"},
     )
     assert child.stdout
-    news = News()
+    news = DownloadProgress()
     try:
         async for line in child.stdout:
-            news = msgspec.json.decode(line, type=News)
+            news = msgspec.json.decode(line, type=DownloadProgress)
             if news.progress:
                 report(news.progress)
         await child.wait()

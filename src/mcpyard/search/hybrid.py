@@ -14,11 +14,11 @@ import numpy as np
 
 from mcpyard.config.home import Home
 from mcpyard.config.search import SearchSettings
-from mcpyard.search.documents import Document, digest
+from mcpyard.search.documents import ToolDocument, digest
 from mcpyard.search.embedding import Embedder, Vectors, normalized, open_embedder
-from mcpyard.search.index import Index, IndexClosed, Slot
+from mcpyard.search.index import Index, IndexClosed, IndexFolder
 from mcpyard.search.ranking import Ranking
-from mcpyard.search.shelf import Shelf
+from mcpyard.search.shelf import ToolSet
 from mcpyard.search.vector_cache import VectorCache
 from mcpyard.search.words import words
 from mcpyard.wire.types import Progress
@@ -30,7 +30,7 @@ _BATCH = 16  # Tools, of two texts each. Some endpoints take no more than 32 tex
 _LABEL_WEIGHT = 0.5  # In a long description's vector, the name alone would hardly show.
 
 
-class Hybrid:
+class HybridSearch:
     def __init__(
         self, settings: SearchSettings, home: Home, folder: Path, report: Callable[[Progress], None]
     ) -> None:
@@ -40,10 +40,10 @@ class Hybrid:
         self._report = report
         self._cache = VectorCache(folder / "vectors.db")
         self._embedder: Embedder | None = None
-        self._slot: Slot | None = None
+        self._slot: IndexFolder | None = None
         self._indexes: list[Index] = []  # The newest last. An older one serves until it is ready.
         self._indexed_with = ""
-        self._rankings: WeakKeyDictionary[Shelf, Ranking] = WeakKeyDictionary()
+        self._rankings: WeakKeyDictionary[ToolSet, Ranking] = WeakKeyDictionary()
         # All that changes the slot or the index runs here, so closing comes after the rest.
         self._writer = ThreadPoolExecutor(1, "mcpyard-search")
         self._closing = threading.Event()
@@ -52,8 +52,8 @@ class Hybrid:
     def has_model(self) -> bool:
         return self._embedder is not None
 
-    def covers(self, shelf: Shelf) -> bool:
-        return shelf in self._rankings
+    def covers(self, tool_set: ToolSet) -> bool:
+        return tool_set in self._rankings
 
     def understood(self, query: str) -> float:
         """The share of the query's words that the model can read."""
@@ -61,12 +61,12 @@ class Hybrid:
         count = len(words(query))
         return len(words(self._embedder.readable(query))) / count if count else 1.0
 
-    async def rank(self, shelf: Shelf, query: str, limit: int) -> list[int] | None:
+    async def rank(self, tool_set: ToolSet, query: str, limit: int) -> list[int] | None:
         """None if the shelf is no longer covered when its turn comes."""
         assert self._embedder
         embedder, understood = self._embedder, self.understood(query)
         vector = normalized(await embedder.embed_query(embedder.readable(query)))
-        ranking = self._rankings.get(shelf)
+        ranking = self._rankings.get(tool_set)
         if ranking is None or embedder is not self._embedder:
             return None
         try:
@@ -78,11 +78,13 @@ class Hybrid:
             await self._write(ranking.index.discard)
             raise
 
-    async def cover(self, shelves: list[Shelf]) -> None:
+    async def cover(self, tool_sets: list[ToolSet]) -> None:
         """Afterwards these are covered, and perhaps no others. One call at a time."""
         embedder = self._embedder or await open_embedder(self._settings, self._home, self._report)
         self._embedder = embedder
-        wanted = {document.key: document for shelf in shelves for document in shelf.documents}
+        wanted = {
+            document.key: document for tool_set in tool_sets for document in tool_set.documents
+        }
         if (
             self._indexed_with == embedder.identity
             and wanted.keys() <= self._indexes[-1].rows.keys()
@@ -91,7 +93,9 @@ class Hybrid:
         else:
             self._indexed_with = ""
             index = await self._index_of([wanted[key] for key in sorted(wanted)], embedder)
-        rankings = await self._write(lambda: {shelf: Ranking(index, shelf) for shelf in shelves})
+        rankings = await self._write(
+            lambda: {tool_set: Ranking(index, tool_set) for tool_set in tool_sets}
+        )
         self._indexed_with = embedder.identity
         if embedder is self._embedder:
             self._rankings = WeakKeyDictionary(rankings)
@@ -110,7 +114,7 @@ class Hybrid:
         await self._write(self._release)
         self._writer.shutdown(wait=False)
 
-    async def _index_of(self, documents: list[Document], embedder: Embedder) -> Index:
+    async def _index_of(self, documents: list[ToolDocument], embedder: Embedder) -> Index:
         name = digest(_FORMAT, embedder.identity, *(d.key.hex() for d in documents)).hex()
         path = await self._write(self._claim) / name
         with suppress(RuntimeError, ValueError):  # It is not there, or it is damaged.
@@ -118,7 +122,7 @@ class Hybrid:
         vectors = await self._vectors(documents, embedder)
         return await self._open(lambda: Index.build(path, documents, vectors, self._closing))
 
-    async def _vectors(self, documents: list[Document], embedder: Embedder) -> Vectors:
+    async def _vectors(self, documents: list[ToolDocument], embedder: Embedder) -> Vectors:
         keys = await self._write(
             lambda: [digest(_FORMAT, embedder.identity, d.summary, d.label) for d in documents]
         )
@@ -145,7 +149,7 @@ class Hybrid:
         return self._indexes[-1]
 
     def _claim(self) -> Path:
-        self._slot = self._slot or Slot(self._folder)
+        self._slot = self._slot or IndexFolder(self._folder)
         return self._slot.folder
 
     def _close_all_but(self, kept: Index) -> None:
@@ -161,7 +165,7 @@ class Hybrid:
             self._slot.release()
 
 
-async def _embed(embedder: Embedder, documents: list[Document]) -> Vectors:
+async def _embed(embedder: Embedder, documents: list[ToolDocument]) -> Vectors:
     texts = [d.summary for d in documents] + [d.label for d in documents]
     # Endpoints refuse an empty text.
     vectors = normalized(await embedder.embed([embedder.readable(t) or "tool" for t in texts]))

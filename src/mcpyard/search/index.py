@@ -16,7 +16,7 @@ import numpy as np
 import zvec
 from filelock import FileLock, Timeout
 
-from mcpyard.search.documents import Document
+from mcpyard.search.documents import ToolDocument
 from mcpyard.search.embedding import Vectors
 from mcpyard.wire.errors import MCPError
 
@@ -26,7 +26,7 @@ with suppress(RuntimeError):  # The program around us has set Zvec up already.
     zvec.init(log_level=zvec.LogLevel.FATAL, query_threads=1, optimize_threads=1)
 
 
-class Slot:
+class IndexFolder:
     """The first folder that no living engine has claimed."""
 
     def __init__(self, parent: Path) -> None:
@@ -55,7 +55,7 @@ class IndexClosed(MCPError):
 class Index:
     """Its methods block, and any thread may call them. Zvec's faults are RuntimeError."""
 
-    def __init__(self, path: Path, documents: Sequence[Document]) -> None:
+    def __init__(self, path: Path, documents: Sequence[ToolDocument]) -> None:
         self.path = path
         self._lock = threading.Lock()
         collection = zvec.open(str(path), zvec.CollectionOption(read_only=True))
@@ -68,7 +68,7 @@ class Index:
 
     @classmethod
     def build(
-        cls, path: Path, documents: Sequence[Document], vectors: Vectors, stop: threading.Event
+        cls, path: Path, documents: Sequence[ToolDocument], vectors: Vectors, stop: threading.Event
     ) -> Self:
         draft = path.with_name("draft")
         for leftover in (draft, path):
@@ -125,7 +125,7 @@ def _schema(width: int) -> zvec.CollectionSchema:
     )
 
 
-def _entry(document: Document, vector: Vectors) -> zvec.Doc:
+def _entry(document: ToolDocument, vector: Vectors) -> zvec.Doc:
     return zvec.Doc(
         document.key.hex(),
         vectors={"meaning": vector.tolist()},

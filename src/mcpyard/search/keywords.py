@@ -5,14 +5,14 @@ import threading
 import weakref
 from collections.abc import Sequence
 
-from mcpyard.search.documents import Document
+from mcpyard.search.documents import ToolDocument
 from mcpyard.search.words import words
 
 
 class KeywordIndex:
     """Built in memory by its first search. Any thread may search."""
 
-    def __init__(self, documents: Sequence[Document]) -> None:
+    def __init__(self, documents: Sequence[ToolDocument]) -> None:
         self._documents = documents
         self._database: sqlite3.Connection | None = None
         self._lock = threading.Lock()

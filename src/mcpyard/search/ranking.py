@@ -4,7 +4,7 @@ import numpy as np
 
 from mcpyard.search.embedding import Vectors
 from mcpyard.search.index import Index
-from mcpyard.search.shelf import Shelf
+from mcpyard.search.shelf import ToolSet
 from mcpyard.search.words import words
 
 _KEYWORD_WEIGHT = 0.6
@@ -14,11 +14,13 @@ _SERVER_SHARE = 0.25  # A terse tool is known by the company that it keeps.
 class Ranking:
     """Scores are scaled among the shelf's own tools, so the weights hold for any model."""
 
-    def __init__(self, index: Index, shelf: Shelf) -> None:
+    def __init__(self, index: Index, tool_set: ToolSet) -> None:
         self.index = index
-        self._rows = np.array([index.rows[document.key] for document in shelf.documents])
+        self._rows = np.array([index.rows[document.key] for document in tool_set.documents])
         numbers: dict[str, int] = {}
-        self._servers = np.array([numbers.setdefault(t.server, len(numbers)) for t in shelf.tools])
+        self._servers = np.array(
+            [numbers.setdefault(t.server, len(numbers)) for t in tool_set.tools]
+        )
         self._server_sizes = np.bincount(self._servers)
 
     def best(self, query: str, vector: Vectors, understood: float, limit: int) -> list[int]:

@@ -8,7 +8,7 @@ from mcpyard.search.documents import document_of
 from mcpyard.search.keywords import KeywordIndex
 
 
-class Shelf:
+class ToolSet:
     def __init__(self, tools: Sequence[Searchable]) -> None:
         self.tools = tools
         self.documents = [document_of(tool) for tool in tools]

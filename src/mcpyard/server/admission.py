@@ -12,7 +12,7 @@ from mcpyard.core.caller import Identity
 from mcpyard.server.threads import in_thread
 from mcpyard.server.users import Auth, Check, Issuer, User
 from mcpyard.transport.http.app import McpApp
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard
 
@@ -80,9 +80,9 @@ class _Tokens:
         url, self._check = auth.resource or f"{origin}/mcp", auth.check
         self.resource = ProtectedResource(url, auth.url, auth.scopes, auth.audience)
         if auth.check is None:
-            from mcpyard.auth.jwts import Jwts
+            from mcpyard.auth.jwts import JwtVerifier
 
-            self._jwts = Jwts(auth.url, auth.jwks_url)
+            self._jwts = JwtVerifier(auth.url, auth.jwks_url)
 
     def advice(self, *, has_token: bool) -> str:
         if has_token:
@@ -111,4 +111,4 @@ async def _ask(check: Check, token: str) -> Identity | None:
     except Exception as error:
         # Not its traceback, nor its text as it stands: either may quote the token.
         log.error("Checking a token failed: %s", repr(error).replace(token, "***"))
-        raise Refused(503, "The token could not be checked. See the server's log.") from None
+        raise HttpError(503, "The token could not be checked. See the server's log.") from None

@@ -13,7 +13,7 @@ from mcpyard.core.paging import read_list
 from mcpyard.server.lifespan import Lifespan
 from mcpyard.server.prompts import PromptHandler, complete_from_schema
 from mcpyard.server.resources import ResourceHandler
-from mcpyard.server.runs import Runner
+from mcpyard.server.runs import FunctionRunner
 from mcpyard.server.tools import ToolHandler, with_prefix
 from mcpyard.server.visibility import Visible, shows
 from mcpyard.wire import methods
@@ -56,7 +56,11 @@ class Mount(Struct):
 
 class Components:
     def __init__(
-        self, runner: Runner, lifespan: Lifespan, timeout: float | None, page_size: int | None
+        self,
+        runner: FunctionRunner,
+        lifespan: Lifespan,
+        timeout: float | None,
+        page_size: int | None,
     ) -> None:
         self.tools: dict[str, ToolHandler] = {}
         self.prompts: dict[str, PromptHandler] = {}

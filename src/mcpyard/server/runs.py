@@ -21,7 +21,7 @@ from mcpyard.core.questions import refusal
 from mcpyard.core.sealing import Sealer
 from mcpyard.era.inbound.service import as_error
 from mcpyard.server.context import Context
-from mcpyard.server.tasks import Task, TaskTable
+from mcpyard.server.tasks import ServerTask, TaskTable
 from mcpyard.wire.errors import CallTimeout, MCPError, ToolError, needs_tasks
 from mcpyard.wire.fields import Fields, encode, encode_sorted
 from mcpyard.wire.methods import CALL_TOOL, TASKS_EXTENSION
@@ -36,8 +36,8 @@ class _Entry(Struct, array_like=True):
     reply: Fields | str | None = None
 
 
-class Run:
-    def __init__(self, runner: "Runner", call: Call, record: dict[str, _Entry]) -> None:
+class FunctionRun:
+    def __init__(self, runner: "FunctionRunner", call: Call, record: dict[str, _Entry]) -> None:
         self.record = record
         self.live = LiveCall(call, self._stop)
         self._runner = runner
@@ -66,7 +66,7 @@ class Run:
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._clock = None
         self.live.settle(MCPError("The call was cancelled."))
-        if isinstance(self.live, Task):
+        if isinstance(self.live, ServerTask):
             self._runner.tasks.retire(self.live)
 
     def _stop(self) -> None:
@@ -101,7 +101,7 @@ class Run:
         answer = self.live.ask(question, name)
         self._set_clock(running=False)
         try:
-            if isinstance(self.live, Task):  # Nothing else ends a task whose client has left.
+            if isinstance(self.live, ServerTask):  # Nothing else ends a task whose client has left.
                 return await within(self._runner.question_timeout, answer)
             return await answer
         except MCPError as error:
@@ -122,7 +122,7 @@ class Run:
         clock.reschedule(now + self._time_left if running else None)
 
     def become_task(self, *, required: bool) -> bool:
-        if isinstance(self.live, Task):
+        if isinstance(self.live, ServerTask):
             return True
         if self.call.method != CALL_TOOL or self.live.open:
             raise RuntimeError("Only a tool with no question open can become a task.")
@@ -130,7 +130,7 @@ class Run:
             if required:
                 raise needs_tasks()
             return False
-        task = Task(self.call, self._stop)
+        task = ServerTask(self.call, self._stop)
         self._runner.tasks.add(task)
         self.live.settle({"resultType": "task", **task.describe()})
         self.live = task
@@ -156,7 +156,7 @@ async def _within(
     return tool_error(reason)
 
 
-class Runner:
+class FunctionRunner:
     def __init__(self, sealer: Sealer | None, question_timeout: float) -> None:
         """With a sealer, runs are replayed; without one, parked."""
         self.tasks = TaskTable()
@@ -174,7 +174,7 @@ class Runner:
     async def run(self, call: Call, work: Work, state: Any, timeout: float | None) -> Outcome:
         if self._sealer is None and call.state is not None:
             return await self._parking.resume(call)
-        run = Run(self, call, self._recorded(call))
+        run = FunctionRun(self, call, self._recorded(call))
         live = run.live
         run.start(work, state, timeout)
         if self._sealer is None:

@@ -18,7 +18,7 @@ from mcpyard.server.components import Components, Mount
 from mcpyard.server.lifespan import Lifespan
 from mcpyard.server.prompts import Completer, PromptHandler
 from mcpyard.server.resources import ResourceHandler, ResourceOptions
-from mcpyard.server.runs import Runner
+from mcpyard.server.runs import FunctionRunner
 from mcpyard.server.threads import on_loop
 from mcpyard.server.tools import Described, ToolHandler, ToolOptions, check_options
 from mcpyard.server.users import Auth, checked_auth
@@ -90,7 +90,7 @@ class Server:
         self._auth = checked_auth(auth)
         self._author_lifespan = lifespan
         self._ttl_ms = int(cache_seconds * 1000)
-        self._runner = Runner(Sealer(secret) if stateless else None, question_timeout)
+        self._runner = FunctionRunner(Sealer(secret) if stateless else None, question_timeout)
         self._lifespan = Lifespan(self._life)
         self._components = components = Components(self._runner, self._lifespan, timeout, page_size)
         self._broadcast = Broadcast()
@@ -225,11 +225,11 @@ class Server:
         tls_key: str | Path | None = None,
     ) -> None:
         """Serve on stdio, or over HTTP if given a port, until stopped."""
-        from mcpyard.server.serving import OnHttp, run
+        from mcpyard.server.serving import HttpServing, run
 
         if port is not None and not isinstance(port, int):
             raise TypeError(f"Write run() for stdio or run(port=8000) for HTTP, not run({port!r}).")
-        http = OnHttp(host, port or 0, _listed(allowed_hosts), self._auth, tls_cert, tls_key)
+        http = HttpServing(host, port or 0, _listed(allowed_hosts), self._auth, tls_cert, tls_key)
         run(self.name, self._serving, None if port is None else http)
 
     def asgi(self, *, allowed_hosts: Iterable[str] = ()) -> "MountedApp":

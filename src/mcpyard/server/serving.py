@@ -19,7 +19,7 @@ importing = ContextVar("importing", default=False)
 """True while a file is imported to find its server, which is then run in the way asked for."""
 
 
-class OnHttp(Struct):
+class HttpServing(Struct):
     host: str
     port: int
     allowed_hosts: Iterable[str]
@@ -28,7 +28,7 @@ class OnHttp(Struct):
     tls_key: str | Path | None
 
 
-def run(name: str, serving: Serving, http: OnHttp | None) -> None:
+def run(name: str, serving: Serving, http: HttpServing | None) -> None:
     if importing.get():
         return
     with suppress(KeyboardInterrupt):
@@ -50,7 +50,7 @@ async def _on_stdio(serving: Serving) -> None:
         await serve_stdio(service)
 
 
-async def _on_http(name: str, serving: Serving, http: OnHttp) -> None:
+async def _on_http(name: str, serving: Serving, http: HttpServing) -> None:
     from mcpyard.server.admission import guarded_app
     from mcpyard.transport.http.endpoint import Endpoint
     from mcpyard.transport.http.guard import is_loopback

@@ -20,7 +20,7 @@ def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
-class Task(LiveCall):
+class ServerTask(LiveCall):
     """A live call whose caller comes by to look, instead of waiting."""
 
     __slots__ = ("age", "cancelled", "created", "id", "message", "started", "updated")
@@ -74,12 +74,12 @@ class Task(LiveCall):
 
 class TaskTable:
     def __init__(self) -> None:
-        self._tasks: dict[str, Task] = {}
+        self._tasks: dict[str, ServerTask] = {}
 
     def __contains__(self, task_id: str) -> bool:
         return task_id in self._tasks
 
-    def add(self, task: Task) -> None:
+    def add(self, task: ServerTask) -> None:
         if len(self._tasks) >= MAX_TASKS:
             ended = [t for t in self._tasks.values() if t.outcome is not None]
             if not ended:
@@ -91,7 +91,7 @@ class TaskTable:
         task.begin()
         self._tasks[task.id] = task
 
-    def retire(self, task: Task) -> None:
+    def retire(self, task: ServerTask) -> None:
         loop = asyncio.get_running_loop()
         task.age = loop.time() - task.started
         loop.call_later(KEPT_SECONDS, self._tasks.pop, task.id, None)

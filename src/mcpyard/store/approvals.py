@@ -20,7 +20,7 @@ MAX_WAITING = 100  # For each principal.
 Status = Literal["waiting", "approved", "denied", "used"]
 
 
-class Request(Struct, rename="camel", kw_only=True):
+class ApprovalRequest(Struct, rename="camel", kw_only=True):
     method: str
     server: str
     name: str  # The server's own name for the tool, prompt or resource.
@@ -32,7 +32,7 @@ class Request(Struct, rename="camel", kw_only=True):
     lifetime: float  # Seconds for which an approval holds.
 
 
-class Approval(Request, kw_only=True):
+class Approval(ApprovalRequest, kw_only=True):
     id: str
     status: Status
     principal: str
@@ -72,7 +72,11 @@ def _row(connection: sa.Connection, approval_id: str) -> sa.Row[Any] | None:
 
 
 def ask(
-    connection: sa.Connection, principal: str, fingerprint: str, request: Request, claimant: str
+    connection: sa.Connection,
+    principal: str,
+    fingerprint: str,
+    request: ApprovalRequest,
+    claimant: str,
 ) -> Approval:
     """A call that is made again takes over its earlier request, whose caller has likely left."""
     now = _begin(connection)

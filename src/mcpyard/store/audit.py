@@ -27,7 +27,7 @@ _ADVANCE = (
 _HEAD = sa.select(audit_head.c.seq, audit_head.c.position)
 
 
-class Row(Struct, gc=False):
+class AuditRow(Struct, gc=False):
     """In the order of the table's columns. Text holds no NUL, which PostgreSQL would refuse."""
 
     time: int
@@ -47,12 +47,12 @@ class Row(Struct, gc=False):
     seq: int = 0
 
 
-def size_of(rows: Sequence[Row]) -> int:
+def size_of(rows: Sequence[AuditRow]) -> int:
     texts = "".join([f"{r.name}{r.client}{r.reason}{r.arguments}{r.details}" for r in rows])
     return _ROW_BYTES * len(rows) + len(texts.encode())
 
 
-def append(connection: sa.Connection, rows: Sequence[Row]) -> None:
+def append(connection: sa.Connection, rows: Sequence[AuditRow]) -> None:
     """Gives each row its `seq`. Strangers' rows have a limit of their own, and add no size."""
     if rows[0].seq and _holds(connection, rows[0]):
         return  # The last attempt was committed, and only the answer was lost.
@@ -69,12 +69,12 @@ def append(connection: sa.Connection, rows: Sequence[Row]) -> None:
     insert_rows(connection, audit_records, list(map(astuple, rows)))
 
 
-def _holds(connection: sa.Connection, row: Row) -> bool:
+def _holds(connection: sa.Connection, row: AuditRow) -> bool:
     same = sa.select(_column.seq).filter_by(seq=row.seq, id=row.id, time=row.time)
     return connection.scalar(same) is not None
 
 
-def remove(connection: sa.Connection, rows: Sequence[Row]) -> None:
+def remove(connection: sa.Connection, rows: Sequence[AuditRow]) -> None:
     if rows:
         places, ids = _column.seq.in_([r.seq for r in rows]), _column.id.in_([r.id for r in rows])
         connection.execute(audit_records.delete().where(places, ids))
@@ -86,7 +86,7 @@ def extent(connection: sa.Connection) -> range:
     return range(connection.scalar(sa.select(sa.func.min(_column.seq))) or last + 1, last + 1)
 
 
-class Filter(Struct, kw_only=True):
+class RowFilter(Struct, kw_only=True):
     equal: dict[str, str] = {}
     name: str = ""  # A pattern with * and ?.
     text: str = ""
@@ -94,15 +94,17 @@ class Filter(Struct, kw_only=True):
     until: int | None = None
 
 
-def read(connection: sa.Connection, wanted: Filter, stretch: range, limit: int) -> list[Row]:
+def read(
+    connection: sa.Connection, wanted: RowFilter, stretch: range, limit: int
+) -> list[AuditRow]:
     """In the order of the stretch, which may run backwards."""
     order = _column.seq if stretch.step > 0 else _column.seq.desc()
     within = _column.seq.between(min(stretch[0], stretch[-1]), max(stretch[0], stretch[-1]))
     rows = audit_records.select().filter_by(**wanted.equal).where(within, *_conditions(wanted))
-    return [Row(*row) for row in connection.execute(rows.order_by(order).limit(limit))]
+    return [AuditRow(*row) for row in connection.execute(rows.order_by(order).limit(limit))]
 
 
-def _conditions(wanted: Filter) -> list[sa.ColumnElement[bool]]:
+def _conditions(wanted: RowFilter) -> list[sa.ColumnElement[bool]]:
     found: list[sa.ColumnElement[bool]] = []
     if wanted.name:
         like = wanted.name.translate(_AS_LIKE)

@@ -13,7 +13,7 @@ from mcpyard.store.tables.hub import catalogues
 MAX_ROWS = 2000
 
 
-class Shelf(Struct, frozen=True):
+class CacheKey(Struct, frozen=True):
     """Where one listing is kept."""
 
     settings: str
@@ -22,8 +22,8 @@ class Shelf(Struct, frozen=True):
     with_roots: bool
 
 
-class Stored(Struct):
-    shelf: Shelf
+class StoredCatalogue(Struct):
+    cache_key: CacheKey
     listing: bytes
     stored_at: float
 
@@ -32,20 +32,20 @@ class Catalogues:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    async def nearest(self, wanted: Iterable[Shelf]) -> list[Stored | None]:
+    async def nearest(self, wanted: Iterable[CacheKey]) -> list[StoredCatalogue | None]:
         """For each shelf its own listing or else the same server's, for the same principal."""
 
-        def read(connection: sa.Connection) -> list[Stored | None]:
-            rows = (connection.execute(_nearest(shelf)).first() for shelf in wanted)
-            return [Stored(Shelf(*row[:4]), *row[4:]) if row else None for row in rows]
+        def read(connection: sa.Connection) -> list[StoredCatalogue | None]:
+            rows = (connection.execute(_nearest(cache_key)).first() for cache_key in wanted)
+            return [StoredCatalogue(CacheKey(*row[:4]), *row[4:]) if row else None for row in rows]
 
         return await self._database.read(read)
 
-    async def put(self, listings: Mapping[Shelf, bytes]) -> None:
+    async def put(self, listings: Mapping[CacheKey, bytes]) -> None:
         def write(connection: sa.Connection) -> None:
             begin_writing(connection)
-            for shelf, listing in listings.items():
-                key = structs.asdict(shelf)
+            for cache_key, listing in listings.items():
+                key = structs.asdict(cache_key)
                 connection.execute(catalogues.delete().filter_by(**key))
                 connection.execute(
                     catalogues.insert().values(listing=listing, stored_at=time.time(), **key)
@@ -57,29 +57,32 @@ class Catalogues:
         await self._database.run(write)
 
 
-def nearest_of(shelf: Shelf, candidates: Iterable[Stored]) -> Stored | None:
+def nearest_of(
+    cache_key: CacheKey, candidates: Iterable[StoredCatalogue]
+) -> StoredCatalogue | None:
     """The choice that `Catalogues.nearest` makes, among listings in memory."""
     return max(
         (
             stored
             for stored in candidates
-            if (stored.shelf.settings, stored.shelf.principal) == (shelf.settings, shelf.principal)
+            if (stored.cache_key.settings, stored.cache_key.principal)
+            == (cache_key.settings, cache_key.principal)
         ),
         key=lambda stored: (
-            stored.shelf.with_roots == shelf.with_roots,
-            stored.shelf.project == shelf.project,
+            stored.cache_key.with_roots == cache_key.with_roots,
+            stored.cache_key.project == cache_key.project,
             stored.stored_at,
         ),
         default=None,
     )
 
 
-def _nearest(shelf: Shelf) -> sa.Executable:
+def _nearest(cache_key: CacheKey) -> sa.Executable:
     column = catalogues.c
-    likeness = (column.with_roots == shelf.with_roots), (column.project == shelf.project)
+    likeness = (column.with_roots == cache_key.with_roots), (column.project == cache_key.project)
     return (
         catalogues.select()
-        .filter_by(settings=shelf.settings, principal=shelf.principal)
+        .filter_by(settings=cache_key.settings, principal=cache_key.principal)
         .order_by(*(sa.desc(alike) for alike in likeness), column.stored_at.desc())
         .limit(1)
     )

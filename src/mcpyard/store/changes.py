@@ -35,7 +35,7 @@ def _revisions(connection: sa.Connection) -> dict[str, int]:
     return {row.name: row.revision for row in connection.execute(topics.select())}
 
 
-class Changes:
+class ChangeFeed:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._followers: list[tuple[str, Follower]] = []

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from msgspec import Struct
 
 from mcpyard.auth.oauth.encryption import KEY_VARIABLE, Cipher
-from mcpyard.auth.oauth.storage import LOCK_SECONDS, Unreadable
+from mcpyard.auth.oauth.storage import LOCK_SECONDS, UnreadableLogin
 from mcpyard.store.changes import announce
 from mcpyard.store.clock import begin_writing
 from mcpyard.store.database import Database, StoreError
@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.1
 _INSIST_SECONDS = LOCK_SECONDS - 10  # The rest of the lease allows for clocks that differ.
 
 
-class Row(Struct):
+class CredentialRow(Struct):
     """In the order of the table's columns."""
 
     principal: str
@@ -40,9 +40,9 @@ def _place(principal: str, server: str, address: str) -> bytes:
     return ascii((principal, server, address)).encode()
 
 
-def read_rows(connection: sa.Connection, **wanted: str) -> list[Row]:
+def read_rows(connection: sa.Connection, **wanted: str) -> list[CredentialRow]:
     rows = credentials.select().filter_by(**wanted).order_by(*credentials.primary_key)
-    return [Row(*row) for row in connection.execute(rows)]
+    return [CredentialRow(*row) for row in connection.execute(rows)]
 
 
 def login_times(connection: sa.Connection) -> set[tuple[str, str, int | None]]:
@@ -87,7 +87,7 @@ class Credentials:
         rows = await self._database.read(lambda c: read_rows(c, address=key, **self._whose))
         text = rows[0].decrypted(self._cipher) if rows else None
         if rows and text is None:
-            raise Unreadable(self._unreadable())
+            raise UnreadableLogin(self._unreadable())
         return text
 
     def _unreadable(self) -> str:

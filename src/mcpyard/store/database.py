@@ -217,8 +217,8 @@ class Database:
 
 def _create(connection: sa.Connection, revision: str) -> None:
     """What the migrations would build, which a test checks, without the wait for Alembic."""
-    stamp = sa.Column("version_num", sa.String(32), primary_key=True)
-    version = sa.Table("alembic_version", sa.MetaData(), stamp)
+    replica_id = sa.Column("version_num", sa.String(32), primary_key=True)
+    version = sa.Table("alembic_version", sa.MetaData(), replica_id)
     version.create(connection, checkfirst=True)
     metadata.create_all(connection)
     connection.execute(version.insert().values(version_num=revision))

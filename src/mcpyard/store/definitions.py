@@ -35,7 +35,7 @@ _KIND_MARK = b"\xff"
 _LISTED = "listed"  # A row of this kind says that the first list of the kind it names is known.
 
 
-class Change(Struct, rename="camel"):
+class DefinitionChange(Struct, rename="camel"):
     id: str
     server: str
     kind: Kind
@@ -103,7 +103,7 @@ def review(
     complete: Collection[Kind],
     *,
     pinned: bool,
-) -> list[Change]:
+) -> list[DefinitionChange]:
     """A server's first list of each kind is trusted. Of the `complete` kinds, even an empty one."""
     current = _by_id(server, listed, complete)
     begin_writing(connection)
@@ -161,14 +161,16 @@ def accepted(connection: sa.Connection, server: str) -> frozenset[str]:
     return frozenset(connection.scalars(query))
 
 
-def changes(connection: sa.Connection, limit: int, *, only_withheld: bool) -> list[Change]:
+def changes(
+    connection: sa.Connection, limit: int, *, only_withheld: bool
+) -> list[DefinitionChange]:
     """The newest first."""
     wanted = _column.status == "withheld" if only_withheld else _column.status != "first"
     query = definitions.select().where(wanted).order_by(_column.seen_at.desc(), _column.tool)
     return list(map(_read, connection.execute(query.limit(limit))))
 
 
-def accept(connection: sa.Connection, change_id: str) -> Change:
+def accept(connection: sa.Connection, change_id: str) -> DefinitionChange:
     begin_writing(connection)
     change = definitions.update().filter_by(id=change_id, status="withheld")
     accepting = change.values(status="accepted").returning(definitions)
@@ -179,7 +181,7 @@ def accept(connection: sa.Connection, change_id: str) -> Change:
     return _read(row)
 
 
-def _read(row: sa.Row[Any]) -> Change:
+def _read(row: sa.Row[Any]) -> DefinitionChange:
     before, after = _lines(row.previous), _lines(row.definition)
     if len(before) + len(after) > _MAX_DIFFED_LINES:  # Matching them up takes quadratic time.
         lines = [*(f"-{line}" for line in before), *(f"+{line}" for line in after)]
@@ -187,7 +189,9 @@ def _read(row: sa.Row[Any]) -> Change:
         lines = list(difflib.unified_diff(before, after, lineterm=""))[2:]
     seen_at = datetime.fromtimestamp(row.seen_at, UTC)
     kind, name = _kind_and_name(row.tool)
-    return Change(row.id, row.server, cast(Kind, kind), name, row.status, seen_at, "\n".join(lines))
+    return DefinitionChange(
+        row.id, row.server, cast(Kind, kind), name, row.status, seen_at, "\n".join(lines)
+    )
 
 
 def _lines(definition: bytes | None) -> list[str]:

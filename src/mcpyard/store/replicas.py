@@ -13,19 +13,19 @@ RENEWAL_SECONDS = 600
 _FORGOTTEN_SECONDS = 6 * RENEWAL_SECONDS
 
 
-def enlist(connection: sa.Connection, stamp: str, url: str) -> None:
+def enlist(connection: sa.Connection, replica_id: str, url: str) -> None:
     """The list says where to look. Whether one is alive is found out by asking it."""
     begin_writing(connection)
     now, column = time.time(), replicas.c
-    stale = (column.stamp == stamp) | (column.seen_at < now - _FORGOTTEN_SECONDS)
+    stale = (column.stamp == replica_id) | (column.seen_at < now - _FORGOTTEN_SECONDS)
     connection.execute(replicas.delete().where(stale))
-    connection.execute(replicas.insert().values(stamp=stamp, url=url, seen_at=now))
+    connection.execute(replicas.insert().values(stamp=replica_id, url=url, seen_at=now))
     announce(connection, REPLICAS)
 
 
-def leave(connection: sa.Connection, stamp: str) -> None:
+def leave(connection: sa.Connection, replica_id: str) -> None:
     begin_writing(connection)
-    connection.execute(replicas.delete().filter_by(stamp=stamp))
+    connection.execute(replicas.delete().filter_by(stamp=replica_id))
     announce(connection, REPLICAS)
 
 

@@ -132,8 +132,8 @@ def _refuse_if_open(file: Path) -> None:
 
 
 def _replace(drafts: dict[str, Path], targets: dict[str, Path], home: Home) -> Path | None:
-    stamp = time.strftime("before-restore-%Y%m%d-%H%M%S-")
-    kept = Path(tempfile.mkdtemp(prefix=stamp, dir=home.state))
+    replica_id = time.strftime("before-restore-%Y%m%d-%H%M%S-")
+    kept = Path(tempfile.mkdtemp(prefix=replica_id, dir=home.state))
     old = dict(targets)
     if database := targets.get(DATABASE):
         old |= {DATABASE + ending: Path(f"{database}{ending}") for ending in _JOURNALS}

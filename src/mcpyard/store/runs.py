@@ -57,7 +57,7 @@ class RunQuery(Struct, rename="camel", forbid_unknown_fields=True):
     limit: Annotated[int, Meta(ge=1, le=500)] = 50
 
 
-class Stored(Struct):
+class StoredRun(Struct):
     run: Run
     job: Job
     memos: Memos = {}
@@ -102,7 +102,7 @@ def _run_in(row: Any) -> Run:
     return run
 
 
-def _read(connection: sa.Connection, run_id: str, *, with_memos: bool = False) -> Stored:
+def _read(connection: sa.Connection, run_id: str, *, with_memos: bool = False) -> StoredRun:
     root = sa.select(runs.c.root).filter_by(id=run_id).scalar_subquery()
     is_id = run_id.isascii() and run_id.isalnum()
     rows = connection.execute(runs.select().where(runs.c.root == root)).all() if is_id else []
@@ -110,7 +110,7 @@ def _read(connection: sa.Connection, run_id: str, *, with_memos: bool = False) -
         raise NotFound(f"There is no run {run_id[:64]!r}. `mcpyard agent list` shows the runs.")
     jobs = {row.id: msgspec.json.decode(row.job, type=Job) for row in rows}
     tree = {row.id: replace(_run_in(row), prompt=jobs[row.id].prompt) for row in rows}
-    stored = Stored(tree[run_id], jobs[run_id])
+    stored = StoredRun(tree[run_id], jobs[run_id])
     columns = [column for column in steps.c if with_memos or column is not steps.c.memo]
     query = sa.select(*columns).where(steps.c.root == root).order_by(steps.c.position)
     for row in connection.execute(query):
@@ -201,10 +201,10 @@ class Runs:
         await self.add(run, job, queue=queue)
         return run
 
-    async def claim(self, run_id: str, runner: str) -> Stored:
+    async def claim(self, run_id: str, runner: str) -> StoredRun:
         """From now on, whoever ran it before can write to it no more."""
 
-        def write(connection: sa.Connection) -> Stored:
+        def write(connection: sa.Connection) -> StoredRun:
             begin_writing(connection)
             change = runs.update().filter_by(id=run_id).values(runner=runner, seen_at=time.time())
             connection.execute(change)
@@ -299,7 +299,7 @@ class Runs:
 
         return await self._database.run(write)
 
-    async def get(self, run_id: str) -> Stored:
+    async def get(self, run_id: str) -> StoredRun:
         return await self._database.read(lambda connection: _read(connection, run_id))
 
     async def is_of(self, run_id: str, **columns: str) -> bool:

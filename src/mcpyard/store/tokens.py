@@ -114,16 +114,16 @@ class Tokens:
         """Each new row is later than all others, so the count and the latest time tell a change."""
 
         def work(connection: sa.Connection) -> tuple[object, dict[bytes, Grant] | None]:
-            stamp = tuple(connection.execute(_STAMP).one())
-            if stamp == known:
-                return stamp, None
+            replica_id = tuple(connection.execute(_REPLICA_ID).one())
+            if replica_id == known:
+                return replica_id, None
             rows = connection.execute(tokens.select())
-            return stamp, {bytes.fromhex(row.digest): _grant(_token(row)) for row in rows}
+            return replica_id, {bytes.fromhex(row.digest): _grant(_token(row)) for row in rows}
 
         return await self._database.read(work)
 
 
-_STAMP = sa.select(sa.func.count(), sa.func.max(tokens.c.created_at))
+_REPLICA_ID = sa.select(sa.func.count(), sa.func.max(tokens.c.created_at))
 
 
 def _find(connection: sa.Connection, name: str) -> Token:

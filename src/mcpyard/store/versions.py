@@ -8,7 +8,7 @@ from mcpyard.store.tables.registry import registry_syncs, registry_versions
 _column = registry_versions.c
 
 
-class Row(Struct):
+class VersionRow(Struct):
     """In the order of the table's columns."""
 
     name: str
@@ -25,7 +25,7 @@ class Row(Struct):
     document: bytes
 
 
-class Filter(Struct, kw_only=True):
+class VersionFilter(Struct, kw_only=True):
     after: tuple[str, str] | None = None
     in_name: str = ""
     words: list[str] = []
@@ -34,15 +34,15 @@ class Filter(Struct, kw_only=True):
     with_deleted: bool = False
 
 
-def page(connection: sa.Connection, wanted: Filter, limit: int) -> list[Row]:
+def page(connection: sa.Connection, wanted: VersionFilter, limit: int) -> list[VersionRow]:
     """By name and version, so that a cursor keeps its place whatever is written meanwhile."""
     key = (_column.name, _column.version)
     keys = sa.select(*key).where(*_conditions(wanted)).order_by(*key).limit(limit)
     rows = registry_versions.select().where(sa.tuple_(*key).in_(keys)).order_by(*key)
-    return [Row(*row) for row in connection.execute(rows)]
+    return [VersionRow(*row) for row in connection.execute(rows)]
 
 
-def _conditions(wanted: Filter) -> list[sa.ColumnElement[bool]]:
+def _conditions(wanted: VersionFilter) -> list[sa.ColumnElement[bool]]:
     words = [wanted.in_name, *wanted.words]  # The name is among them, and they are quicker to test.
     found = [_column.words.contains(word.casefold(), autoescape=True) for word in words if word]
     if wanted.in_name:
@@ -60,17 +60,17 @@ def _conditions(wanted: Filter) -> list[sa.ColumnElement[bool]]:
     return found
 
 
-def versions_of(connection: sa.Connection, name: str) -> list[Row]:
+def versions_of(connection: sa.Connection, name: str) -> list[VersionRow]:
     """The most recently published comes first."""
     rows = registry_versions.select().filter_by(name=name).order_by(_column.published_at.desc())
-    return [Row(*row) for row in connection.execute(rows)]
+    return [VersionRow(*row) for row in connection.execute(rows)]
 
 
-def insert(connection: sa.Connection, row: Row) -> None:
+def insert(connection: sa.Connection, row: VersionRow) -> None:
     connection.execute(registry_versions.insert(), structs.asdict(row))
 
 
-def update(connection: sa.Connection, row: Row) -> None:
+def update(connection: sa.Connection, row: VersionRow) -> None:
     one = registry_versions.update().filter_by(name=row.name, version=row.version)
     connection.execute(one.values(structs.asdict(row)))
 

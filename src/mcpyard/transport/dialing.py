@@ -12,8 +12,8 @@ from msgspec import Struct, field
 
 from mcpyard.core.masking import Masker
 from mcpyard.era.outbound.channel import Channel, HttpRefusal, StartTimeout
-from mcpyard.era.outbound.connection import Connection, Introduction
-from mcpyard.era.outbound.memory import EraMemory
+from mcpyard.era.outbound.connection import ClientOptions, Connection
+from mcpyard.era.outbound.memory import EraCache
 from mcpyard.era.outbound.negotiation import Negotiation
 from mcpyard.transport.authorizing import Authorizer
 from mcpyard.transport.memory import MemoryChannel, Serving
@@ -36,7 +36,7 @@ class Address(Struct, frozen=True):
     transport: Literal["http", "sse"] | None = None
 
 
-class Target(Struct, frozen=True):
+class Destination(Struct, frozen=True):
     name: str  # What messages call it.
     place: Command | Address | Serving
     protocol: str | None = None
@@ -46,13 +46,13 @@ class Target(Struct, frozen=True):
     on_stderr: Callable[[str], None] | None = None  # For a command. Each line comes masked.
 
 
-async def dial(target: Target, introduction: Introduction, cache: Path | None) -> Connection:
+async def dial(target: Destination, options: ClientOptions, cache: Path | None) -> Connection:
     """`cache` is the folder in which what was detected is remembered."""
     memory = _memory(target, cache)
     opened: list[Channel] = []
     try:
         async with asyncio.timeout(target.start_timeout):
-            transport, connection = await _try_transports(target, introduction, memory, opened)
+            transport, connection = await _try_transports(target, options, memory, opened)
     except (MCPError, TimeoutError) as error:
         if memory:
             memory.forget()
@@ -70,10 +70,10 @@ async def dial(target: Target, introduction: Introduction, cache: Path | None) -
     return connection
 
 
-def _memory(target: Target, cache: Path | None) -> EraMemory | None:
+def _memory(target: Destination, cache: Path | None) -> EraCache | None:
     if cache is None or target.protocol or callable(target.place):
         return None
-    return EraMemory(cache, ascii(_identity(target.place)).encode())
+    return EraCache(cache, ascii(_identity(target.place)).encode())
 
 
 def _identity(place: Command | Address) -> object:
@@ -83,7 +83,7 @@ def _identity(place: Command | Address) -> object:
 
 
 async def _try_transports(
-    target: Target, introduction: Introduction, memory: EraMemory | None, opened: list[Channel]
+    target: Destination, options: ClientOptions, memory: EraCache | None, opened: list[Channel]
 ) -> tuple[str, Connection]:
     def open_channel(transport: str) -> Channel:
         opened.append(channels[transport]())
@@ -93,7 +93,7 @@ async def _try_transports(
     channels = _channels(target)
     refusals: list[HttpRefusal] = []
     for transport in sorted(channels, key=lambda name: name != known_transport):
-        negotiation = Negotiation(partial(open_channel, transport), target.name, introduction)
+        negotiation = Negotiation(partial(open_channel, transport), target.name, options)
         remembered = known_revision if transport == known_transport else None
         try:
             return transport, await negotiation.connect(target.protocol, remembered)
@@ -105,7 +105,7 @@ async def _try_transports(
     raise refusals[0]
 
 
-def _channels(target: Target) -> dict[str, Callable[[], Channel]]:
+def _channels(target: Destination) -> dict[str, Callable[[], Channel]]:
     place, name = target.place, target.name
     if isinstance(place, Command):
         output = target.masker.text, target.on_stderr

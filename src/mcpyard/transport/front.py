@@ -5,7 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from mcpyard.era.replay import Replay
+from mcpyard.era.replay import SessionReplay
 from mcpyard.transport.pipes import DRAIN_SECONDS, MAX_UNREAD_BYTES
 from mcpyard.transport.stdio import Stdio
 from mcpyard.wire.errors import MCPError
@@ -23,10 +23,10 @@ _MAX_WAITING_LINES = 256
 _LOST = "The hub stopped during this call, which may or may not have had its effect."
 
 
-class Front:
+class StdioProxy:
     def __init__(self, join: Join) -> None:
         self._join = join
-        self._replay = Replay()
+        self._replay = SessionReplay()
         self._input = LineSplitter()
         self._waiting: asyncio.Queue[bytes | None] = asyncio.Queue()  # Bounded by holding stdin.
         self._stdio = Stdio(self._take_input)

@@ -40,7 +40,7 @@ def _reaper(owner: int) -> tuple[int | None, str]:
     return ours, mark
 
 
-class Lineage:
+class ProcessTree:
     """One child and its descendants."""
 
     def __init__(self) -> None:

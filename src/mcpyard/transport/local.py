@@ -22,54 +22,54 @@ from mcpyard.wire.fields import encode
 from mcpyard.wire.jsonrpc import decode
 from mcpyard.wire.lines import LineSplitter
 
-_MAX_GREETING_BYTES = 64 * 1024
-_GREETING_SECONDS = 5
+_MAX_REQUEST_BYTES = 64 * 1024
+_REQUEST_SECONDS = 5
 _MAX_CONNECTIONS = 1024
 
 
 Purpose = Literal["join", "status", "refresh", "stop", "link"]
 
 
-class Greeting(Struct):
+class ControlRequest(Struct):
     secret: str
     purpose: Purpose
     project: bytes | None = None  # A path need not be text.
     bundle: str | None = None
 
 
-class LocalDoor:
-    """`errands` answers the purposes other than joining."""
+class ControlServer:
+    """`commands` answers the purposes other than joining."""
 
-    def __init__(self, service: Service, errands: dict[str, Callable[[], Awaitable[Any]]]) -> None:
+    def __init__(self, service: Service, commands: dict[str, Callable[[], Awaitable[Any]]]) -> None:
         self.secret = os.urandom(32).hex()
         self.service = service
-        self.errands = errands
-        self.visitors: set[_Visitor] = set()
+        self.commands = commands
+        self.connections: set[_ControlConnection] = set()
         self.background = Background()
 
     @property
     def joined(self) -> int:
-        return sum(visitor.duplex is not None for visitor in self.visitors)
+        return sum(connection.duplex is not None for connection in self.connections)
 
     async def open(self) -> int:
         """Returns the port."""
         loop = asyncio.get_running_loop()
-        self._server = await loop.create_server(lambda: _Visitor(self), "127.0.0.1", 0)
+        self._server = await loop.create_server(lambda: _ControlConnection(self), "127.0.0.1", 0)
         port: int = self._server.sockets[0].getsockname()[1]
         return port
 
     async def drain(self, seconds: float) -> None:
         self._server.close()
-        await asyncio.gather(*(visitor.drain(seconds) for visitor in list(self.visitors)))
+        await asyncio.gather(*(connection.drain(seconds) for connection in list(self.connections)))
         await self.background.join()
 
 
-class _Visitor(asyncio.Protocol):
-    def __init__(self, door: LocalDoor) -> None:
+class _ControlConnection(asyncio.Protocol):
+    def __init__(self, control: ControlServer) -> None:
         self.duplex: Duplex | None = None
         self.congested = False
-        self._door = door
-        self._greeting = b""
+        self._control = control
+        self._request = b""
         self._lines = LineSplitter()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -77,9 +77,9 @@ class _Visitor(asyncio.Protocol):
         self._socket.set_write_buffer_limits(MAX_UNREAD_BYTES)
         self._writer = LineWriter(self._write)
         self.send = self._writer.send
-        patience = _GREETING_SECONDS if len(self._door.visitors) < _MAX_CONNECTIONS else 0
+        patience = _REQUEST_SECONDS if len(self._control.connections) < _MAX_CONNECTIONS else 0
         self._deadline = asyncio.get_running_loop().call_later(patience, self._socket.abort)
-        self._door.visitors.add(self)
+        self._control.connections.add(self)
 
     def _write(self, data: bytes) -> None:
         if not self._socket.is_closing():
@@ -87,9 +87,9 @@ class _Visitor(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         if self.duplex is None:
-            line, complete, data = (self._greeting + data).partition(b"\n")
-            self._greeting = line
-            if complete or len(line) > _MAX_GREETING_BYTES:
+            line, complete, data = (self._request + data).partition(b"\n")
+            self._request = line
+            if complete or len(line) > _MAX_REQUEST_BYTES:
                 self._greet(line)
         if self.duplex is not None:
             for item in self._lines.feed(data):
@@ -97,27 +97,27 @@ class _Visitor(asyncio.Protocol):
 
     def _greet(self, line: bytes) -> None:
         try:
-            greeting = msgspec.json.decode(line, type=Greeting)
+            request = msgspec.json.decode(line, type=ControlRequest)
         except (ValueError, RecursionError):
-            greeting = None
+            request = None
         if not (
-            greeting and hmac.compare_digest(greeting.secret.encode(), self._door.secret.encode())
+            request and hmac.compare_digest(request.secret.encode(), self._control.secret.encode())
         ):
             self._socket.abort()
             return
         self._deadline.cancel()
-        if greeting.purpose == "join":
-            project = os.fsdecode(greeting.project) if greeting.project else None
-            identity = msgspec.structs.replace(OWNER, project=project, bundle=greeting.bundle)
-            self.duplex = Duplex(self._door.service, identity, self)
+        if request.purpose == "join":
+            project = os.fsdecode(request.project) if request.project else None
+            identity = msgspec.structs.replace(OWNER, project=project, bundle=request.bundle)
+            self.duplex = Duplex(self._control.service, identity, self)
             self._write(b"{}\n")
         else:
             self._socket.pause_reading()
-            self._door.background.spawn(self._run_errand(greeting.purpose))
+            self._control.background.spawn(self._run_command(request.purpose))
 
-    async def _run_errand(self, purpose: str) -> None:
+    async def _run_command(self, purpose: str) -> None:
         try:
-            self._write(encode(await self._door.errands[purpose]()) + b"\n")
+            self._write(encode(await self._control.commands[purpose]()) + b"\n")
         finally:
             self._socket.close()
 
@@ -125,7 +125,7 @@ class _Visitor(asyncio.Protocol):
         """The client's input has ended, but it still wants the answers to what it sent."""
         if self.duplex:
             self.duplex.end_input()
-        self._door.background.spawn(self.drain(DRAIN_SECONDS))
+        self._control.background.spawn(self.drain(DRAIN_SECONDS))
         return True
 
     async def drain(self, seconds: float) -> None:
@@ -144,19 +144,19 @@ class _Visitor(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._deadline.cancel()
-        self._door.visitors.discard(self)
+        self._control.connections.discard(self)
         if self.duplex:
-            self._door.background.spawn(self.duplex.close())
+            self._control.background.spawn(self.duplex.close())
 
 
-async def knock(
-    port: int, greeting: Greeting
+async def open_control(
+    port: int, request: ControlRequest
 ) -> tuple[bytes, asyncio.StreamReader, asyncio.StreamWriter]:
     """The hub's reply, and the connection. Raises OSError if the hub is not there."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=MAX_UNREAD_BYTES)
     try:
-        writer.write(encode(greeting) + b"\n")
-        reply = await within(3 * _GREETING_SECONDS, reader.readline())
+        writer.write(encode(request) + b"\n")
+        reply = await within(3 * _REQUEST_SECONDS, reader.readline())
         if not reply:
             raise ConnectionResetError("The hub hung up.")
     except BaseException:

@@ -13,7 +13,7 @@ from mcpyard.wire.jsonrpc import RequestId, decode
 Serving = Callable[[], AbstractAsyncContextManager[Service]]
 
 
-class _Outlet:
+class _Sink:
     congested = False
 
     def __init__(self, receiver: Receiver) -> None:
@@ -30,7 +30,7 @@ class MemoryChannel(Channel):
 
     async def open(self, receiver: Receiver) -> None:
         service = await self._resources.enter_async_context(self._serving())
-        self._duplex = Duplex(service, OWNER, _Outlet(receiver))
+        self._duplex = Duplex(service, OWNER, _Sink(receiver))
         self._resources.push_async_callback(self._duplex.close)
 
     def send(

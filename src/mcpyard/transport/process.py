@@ -10,11 +10,11 @@ from contextlib import suppress
 from typing import cast
 
 from mcpyard.core.background import within
-from mcpyard.core.warnings import Warnings
+from mcpyard.core.warnings import WarningLimiter
 from mcpyard.era.outbound.channel import Channel, ProcessEnded, Receiver
 from mcpyard.transport.descriptors import child_setup, remedy_for
 from mcpyard.transport.environment import child_environment, locate
-from mcpyard.transport.lineage import Lineage
+from mcpyard.transport.lineage import ProcessTree
 from mcpyard.transport.pacing import PacedReader
 from mcpyard.transport.pipes import LineWriter
 from mcpyard.transport.stderr import OnLine, StderrReader
@@ -43,7 +43,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         self._cwd = cwd
         self.redact = redact
         self._lines = LineSplitter()
-        self._warnings = Warnings(name, redact)
+        self._warnings = WarningLimiter(name, redact)
         self._stderr = StderrReader(name, redact, on_stderr)
         self._process: asyncio.SubprocessTransport | None = None
         self._exited = asyncio.Event()
@@ -58,13 +58,13 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         except ConnectionFailed as error:
             raise ConnectionFailed(self.redact(error.message), sent=False) from None
         try:
-            self._lineage = Lineage()
+            self._process_tree = ProcessTree()
             # A session of its own lets us end the child's children with it.
             await asyncio.get_running_loop().subprocess_exec(
                 lambda: self,
                 program,
                 *self._argv[1:],
-                env=env | self._lineage.environment,
+                env=env | self._process_tree.environment,
                 cwd=self._cwd,
                 start_new_session=os.name == "posix",
                 preexec_fn=child_setup(),
@@ -80,7 +80,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
             cast(asyncio.ReadTransport, self._process.get_pipe_transport(fd)) for fd in (1, 2)
         )
         self._stdout = PacedReader(stdout, self._read_stdout)
-        self._lineage.begin(self._process.get_pid())
+        self._process_tree.begin(self._process.get_pid())
 
     def send(
         self,
@@ -176,7 +176,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
             self._receiver.closed(ProcessEnded(self._how_it_ended(), self.last_output()))
         finally:
             self._signal(force=True)
-            self._lineage.end()
+            self._process_tree.end()
             self._process.close()
 
     async def _exits_within(self, seconds: float) -> bool:

@@ -9,11 +9,11 @@ from mcpyard.auth.admission import ProtectedApp
 from mcpyard.auth.bearer import bearer_token
 from mcpyard.auth.owner import as_owner
 from mcpyard.core.caller import Identity
-from mcpyard.transport.http.asgi import App, Refused, Request
+from mcpyard.transport.http.asgi import App, HttpError, Request
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard, is_loopback
 from mcpyard.web.metrics import serve_metrics
-from mcpyard.web.page import Page
+from mcpyard.web.page import InspectorPage
 from mcpyard.wire.fields import encode
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class HubApp(ProtectedApp):
         hub.access.open(origin, guard)
         if is_open:
             self._authenticate = self._identify_if_able
-        self.page = Page()
+        self.page = InspectorPage()
         self._hub = hub
         self._peers = peers
 
@@ -93,7 +93,7 @@ class HubApp(ProtectedApp):
     def check_bundle(self, identity: Identity, bundle: str) -> None:
         self._hub.access.require_bundle(identity, bundle)
 
-    async def _send_refusal(self, request: Request, refusal: Refused) -> None:
+    async def _send_refusal(self, request: Request, refusal: HttpError) -> None:
         if refusal.status in (401, 403):
             principal = request.identity.principal if request.identity else None
             self._hub.audit.refused(principal, _address(request), request.path, refusal.message)

@@ -9,14 +9,14 @@ from mcpyard.hub.catalogue.bundles import Selection
 from mcpyard.hub.catalogue.patterns import Spellings
 from mcpyard.hub.rules import Policy
 from mcpyard.monitor.statistics import OTHER, Tallies
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 
 
 async def serve_metrics(hub: Runtime, request: Request, identity: Identity) -> None:
     from mcpyard.monitor.metrics import Metrics
 
     if request.scope["method"] not in ("GET", "HEAD"):
-        raise Refused(405, "Metrics are read with GET.", headers=[(b"allow", b"GET, HEAD")])
+        raise HttpError(405, "Metrics are read with GET.", headers=[(b"allow", b"GET, HEAD")])
     tallies = hub.monitor.statistics.totals()
     if not identity.admin:
         tallies = _seen_by(identity, hub.config, tallies)
@@ -36,8 +36,8 @@ def _seen_by(identity: Identity, config: Config, tallies: Tallies) -> Tallies:
         if name in ("", OTHER):
             return selection is None
         spellings = Spellings.of_name(name)
-        ruling = policy.ruling(server, spellings)
-        is_denied = ruling is not None and ruling.always_denies
+        matched_rules = policy.matched_rules(server, spellings)
+        is_denied = matched_rules is not None and matched_rules.always_denies
         return not is_denied and (selection is None or selection.has(server, spellings))
 
     return {series: tally for series, tally in tallies.items() if is_offered(*series[1:])}

@@ -5,8 +5,8 @@ from functools import cache
 from pathlib import Path
 
 from mcpyard.core.caller import OWNER, Identity
-from mcpyard.transport.http.asgi import Refused, Request
-from mcpyard.web.signing_in import CODE_SECONDS, SESSION_PREFIX, SESSION_SECONDS, Passes
+from mcpyard.transport.http.asgi import HttpError, Request
+from mcpyard.web.signing_in import CODE_SECONDS, SESSION_PREFIX, SESSION_SECONDS, SignInCodes
 from mcpyard.wire.fields import encode
 
 _FOLDER = Path(__file__).with_name("inspector")
@@ -34,17 +34,17 @@ _ELSEWHERE = "MCP is served at /mcp, and at /sse for clients of HTTP+SSE. The in
 _FOR_A_LINK = "`mcpyard inspect` gives a new link."
 
 
-class Page:
+class InspectorPage:
     def __init__(self) -> None:
         self.target: str | None = None  # What `mcpyard inspect` started this hub for.
-        self._codes = Passes(CODE_SECONDS)
-        self._sessions = Passes(SESSION_SECONDS, SESSION_PREFIX)
+        self._codes = SignInCodes(CODE_SECONDS)
+        self._sessions = SignInCodes(SESSION_SECONDS, SESSION_PREFIX)
 
     def link(self, origin: str) -> str:
         """A browser sends a fragment to no server, so no proxy's log gets the code."""
         return f"{origin}/#code={self._codes.issue()}"
 
-    def greeting(self, origin: str, *, with_code: bool = False) -> str:
+    def request(self, origin: str, *, with_code: bool = False) -> str:
         """A line for whoever started the hub."""
         if not with_code:
             return "To open the inspector: mcpyard inspect"
@@ -59,7 +59,7 @@ class Page:
         if not secret.startswith(SESSION_PREFIX):
             return None
         if not self._sessions.is_valid(secret):
-            raise Refused(401, f"This session has ended. {_FOR_A_LINK}")
+            raise HttpError(401, f"This session has ended. {_FOR_A_LINK}")
         return _SIGNED_IN
 
     async def serve(self, request: Request, path: str) -> None:
@@ -71,7 +71,7 @@ class Page:
             self._sessions.take(_bearer(request))
             await request.reply(200, b"{}", _HEADERS)
         elif verb not in ("GET", "HEAD") or file is None or _is_mcp_client(request):
-            raise Refused(404, _ELSEWHERE)
+            raise HttpError(404, _ELSEWHERE)
         else:
             body = await asyncio.to_thread(file.read_bytes)
             head = [(b"content-type", _TYPES[file.suffix]), (b"content-length", b"%d" % len(body))]

@@ -18,7 +18,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route as StarletteRoute
 
 from mcpyard.app.runtime import Runtime
-from mcpyard.audit.admin import Change
+from mcpyard.audit.admin import AdminChange
 from mcpyard.core.faults import Conflict, Invalid, NotFound, SourceFailed, converted, parsed
 from mcpyard.store.database import StoreError
 from mcpyard.version import VERSION
@@ -56,7 +56,7 @@ class Problem(Struct, omit_defaults=True):
     field: str | None = None
 
 
-class Route:
+class ApiRoute:
     """The function takes the path's parameters by name, and perhaps a typed `query` or `body`, and
     the `caller`. One that yields, or returns an async iterator, gives a stream of JSON Lines.
     """
@@ -123,7 +123,7 @@ class Route:
             f"{self.verb} {request.scope['path']}",
             {"address": request.scope["address"]},
         )
-        change = Change(request.scope["identity"].principal, "api", name, given, details)
+        change = AdminChange(request.scope["identity"].principal, "api", name, given, details)
         return hub.audit.changing(change)
 
 
@@ -164,7 +164,7 @@ def _json(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, _HEADERS, "application/json")
 
 
-def application(routes: list[Route], hub: Runtime) -> Starlette:
+def application(routes: list[ApiRoute], hub: Runtime) -> Starlette:
     description = describe(routes)
 
     async def openapi(request: Request) -> Response:
@@ -186,7 +186,7 @@ def application(routes: list[Route], hub: Runtime) -> Starlette:
     return app
 
 
-def describe(routes: list[Route]) -> dict[str, Any]:
+def describe(routes: list[ApiRoute]) -> dict[str, Any]:
     parts = ("query", "body", "return")
     kinds = [Problem, *{r.hints[part]: None for r in routes for part in parts if part in r.hints}]
     references, components = msgspec.json.schema_components(

@@ -19,17 +19,17 @@ from mcpyard.store.database import StoreError
 from mcpyard.transport.http.asgi import Receive, Scope, Send
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard
-from mcpyard.transport.local import LocalDoor
+from mcpyard.transport.local import ControlServer
 from mcpyard.transport.stdio import serve_stdio
 from mcpyard.version import VERSION
 from mcpyard.web.app import HubApp
-from mcpyard.web.page import Page
+from mcpyard.web.page import InspectorPage
 
 if TYPE_CHECKING:
     from mcpyard.transport.http.tls import Certificate
     from mcpyard.web.replicas.peers import Peers
 
-Greet = Callable[[str, Page, bool], None]
+Greet = Callable[[str, InspectorPage, bool], None]
 """Gets the origin, the inspector, and whether the user's commands will find this hub."""
 
 
@@ -43,7 +43,7 @@ class Site(Struct):
     inspected: str | None = None  # What `inspect` made it for. The user's commands do not find it.
 
 
-class Mount:
+class HubMount:
     """The hub's paths as an ASGI application, for a program that has its own HTTP server."""
 
     def __init__(self, hub: Runtime, allowed_hosts: list[str]) -> None:
@@ -93,7 +93,7 @@ async def run_on_http(hub: Runtime, site: Site, greet: Greet) -> None:
             "databaseError": hub.probe.fault and await hub.probe.check(),
             "auditError": hub.audit.fault,
             "log": site.log_file and str(site.log_file),
-            "joined": door.joined,
+            "joined": control.joined,
             "servers": hub.dispatcher.statuses(),
         }
 
@@ -109,15 +109,15 @@ async def run_on_http(hub: Runtime, site: Site, greet: Greet) -> None:
 
     async def drain(seconds: float) -> None:
         hub.stopping.set()
-        await asyncio.gather(endpoint.drain(seconds), door.drain(seconds))
+        await asyncio.gather(endpoint.drain(seconds), control.drain(seconds))
 
     app = HubApp(hub, endpoint, site.guard, origin, is_open=site.is_open, peers=peers)
     app.page.target = site.inspected
     server: HttpServer = HttpServer(app, drain, site.certificate)
-    door: LocalDoor = LocalDoor(
+    control: ControlServer = ControlServer(
         hub.service, {"status": status, "refresh": refresh, "stop": stop, "link": link}
     )
-    record = RunningHub(local_origin, os.getpid(), await door.open(), door.secret)
+    record = RunningHub(local_origin, os.getpid(), await control.open(), control.secret)
     announcing = nullcontext(False) if is_private else announced(hub.home, record)
     async with announcing as is_the_one:
         if site.log_file and not is_the_one:

@@ -13,7 +13,7 @@ SESSION_PREFIX = "mcpyi_"
 _MAX_KEPT = 64
 
 
-class Passes:
+class SignInCodes:
     """Random secrets that expire. They are kept as digests, so a lookup's timing tells nothing."""
 
     def __init__(self, seconds: float, prefix: str = "") -> None:

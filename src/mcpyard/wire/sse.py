@@ -14,7 +14,7 @@ def frame(data: bytes, *, name: bytes = b"message", event_id: bytes | None = Non
     return b"".join((head, b"data: ", one_line(data), b"\n\n"))
 
 
-class Event(Struct):
+class SseEvent(Struct):
     name: str
     data: bytes
 
@@ -38,12 +38,12 @@ class EventParser:
         self._after_cr = False
         self._first_line = True
 
-    def feed(self, chunk: bytes) -> list[Event]:
+    def feed(self, chunk: bytes) -> list[SseEvent]:
         if not chunk:
             return []
         skip_lf = self._after_cr and chunk.startswith(b"\n")
         self._after_cr = chunk.endswith(b"\r")
-        events: list[Event] = []
+        events: list[SseEvent] = []
         for piece in (chunk[1:] if skip_lf else chunk).splitlines(keepends=True):
             self._size += len(piece)
             if self._size > self._limit:
@@ -55,14 +55,14 @@ class EventParser:
                 self._read_line(line, events)
         return events
 
-    def _read_line(self, line: bytes, events: list[Event]) -> None:
+    def _read_line(self, line: bytes, events: list[SseEvent]) -> None:
         if self._first_line:
             self._first_line = False
             line = line.removeprefix(b"\xef\xbb\xbf")
         if not line:
             self.last_id = self._id
             if data := b"\n".join(self._data):
-                events.append(Event(self._name or "message", data))
+                events.append(SseEvent(self._name or "message", data))
             self._data, self._name, self._size = [], "", 0
             return
         key, _, value = line.partition(b":")

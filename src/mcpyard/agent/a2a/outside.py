@@ -25,7 +25,7 @@ from msgspec import Struct
 
 from mcpyard.agent.a2a.parts import DEPTH, all_text
 from mcpyard.agent.models.endpoint import Expand
-from mcpyard.agent.tree import Node
+from mcpyard.agent.tree import RunNode
 from mcpyard.config.agents import AgentEntry
 from mcpyard.core.background import backoff
 from mcpyard.core.masking import Masker
@@ -68,7 +68,7 @@ async def _bound(response: httpx.Response) -> None:
     response.stream = _Bounded(response.stream)
 
 
-class Outside:
+class RemoteAgent:
     def __init__(self, name: str, entry: AgentEntry, expand: Expand) -> None:
         where = f'agent "{name}"'
         self._name = name
@@ -115,7 +115,7 @@ class Outside:
             about = f"{card.description} Skills: {skills}" if skills else card.description
             return about[:_DESCRIPTION_CHARACTERS]
 
-    async def do(self, node: Node) -> str:
+    async def do(self, node: RunNode) -> str:
         """The task's id is recorded, so that a resumed run waits for it and sends no second."""
         sent = node.recall("1", _Sent)
         if sent and sent.answer is not None:
@@ -138,7 +138,7 @@ class Outside:
             await node.end(step, _Sent(answer=step.text))
         return step.text
 
-    async def _answer(self, client: Client, node: Node, step: Step, task_id: str | None) -> str:
+    async def _answer(self, client: Client, node: RunNode, step: Step, task_id: str | None) -> str:
         task = Task(id=task_id, status={"state": _WORKING[0]})
         if task_id is None:
             parts = [Part(text=node.run.prompt)]

@@ -17,14 +17,14 @@ from a2a.utils import errors
 from starlette.requests import Request as StarletteRequest
 
 from mcpyard.agent.a2a.parts import DEPTH, all_text, text_of
-from mcpyard.agent.hosting.dispatcher import Runner
-from mcpyard.agent.hosting.offering import Submission
+from mcpyard.agent.hosting.dispatcher import AgentRunner
+from mcpyard.agent.hosting.offering import RunRequest
 from mcpyard.client.results import tool_result
 from mcpyard.core.call import Call, result_of
 from mcpyard.core.caller import Caller, Identity
 from mcpyard.store.runs import MAX_KEPT, MAX_UNFINISHED, RunQuery
 from mcpyard.store.transcripts import UNFINISHED, Run
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.version import VERSION
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import encode
@@ -46,14 +46,14 @@ _STATES = {
 }
 
 
-async def serve(dispatcher: Runner, request: Request, identity: Identity) -> None:
+async def serve(dispatcher: AgentRunner, request: Request, identity: Identity) -> None:
     name, _, rest = request.path.removeprefix("/a2a/").partition("/")
     tool = await _tool_for(dispatcher, identity, name)
     if tool is None or rest not in ("", _CARD):  # Another's agent looks like none at all.
-        raise Refused(404, f"You have no agent at this path. A card is at /a2a/NAME/{_CARD}.")
+        raise HttpError(404, f"You have no agent at this path. A card is at /a2a/NAME/{_CARD}.")
     verb = "GET" if rest else "POST"
     if request.scope["method"] != verb:
-        raise Refused(405, f"Use {verb} here.", headers=[(b"allow", verb.encode())])
+        raise HttpError(405, f"Use {verb} here.", headers=[(b"allow", verb.encode())])
     if rest:
         description = dispatcher.hub.config.settings.agents[name].description
         await request.reply(200, encode(agent_card_to_dict(_card(name, description, request))))
@@ -68,7 +68,7 @@ async def serve(dispatcher: Runner, request: Request, identity: Identity) -> Non
     await response(request.scope, receive, request.send)
 
 
-async def _tool_for(dispatcher: Runner, identity: Identity, name: str) -> str | None:
+async def _tool_for(dispatcher: AgentRunner, identity: Identity, name: str) -> str | None:
     """A caller may use an agent if the hub would show them its tool."""
     endpoint = await dispatcher.hub.endpoint(Caller(identity))
     await endpoint.settle(TOOLS)
@@ -131,7 +131,7 @@ def _history_length(params: Any) -> int | None:
 class _Tasks(RequestHandler):
     """One caller's tasks with one agent."""
 
-    def __init__(self, dispatcher: Runner, identity: Identity, name: str, tool: str) -> None:
+    def __init__(self, dispatcher: AgentRunner, identity: Identity, name: str, tool: str) -> None:
         self._hub = dispatcher.hub
         self._service = dispatcher.service
         self._runs = dispatcher.runs
@@ -160,7 +160,7 @@ class _Tasks(RequestHandler):
             raise errors.InvalidParamsError(f"A contextId has up to {_LONGEST_CONTEXT} characters.")
         depth = params.metadata.fields[DEPTH].number_value
         fields = {"name": self._tool, "arguments": {"prompt": all_text(message.parts)}}
-        submission = Submission(context, int(min(depth, 100)) if depth > 0 else 0)
+        submission = RunRequest(context, int(min(depth, 100)) if depth > 0 else 0)
         call = Call(CALL_TOOL, fields, Caller(self._identity, info=_INFO), origin=submission)
         try:
             reason = tool_result(await result_of(self._service.handler, call)).text

@@ -7,9 +7,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mcpyard.agent.extra import load
-from mcpyard.agent.hosting.dispatcher import Runner
-from mcpyard.agent.hosting.offering import Offering
-from mcpyard.agent.models.endpoint import Endpoint
+from mcpyard.agent.hosting.dispatcher import AgentRunner
+from mcpyard.agent.hosting.offering import AgentTools
+from mcpyard.agent.models.endpoint import ModelClient
 from mcpyard.config.agents import AgentEntry
 from mcpyard.config.model import usable_agent
 from mcpyard.core.background import Background, backoff, within
@@ -18,11 +18,11 @@ from mcpyard.era.inbound.service import Service
 from mcpyard.hub.dispatcher import Dispatcher
 from mcpyard.hub.finding import ToolSearch
 from mcpyard.store.runs import RUNS
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.wire.errors import MCPError
 
 if TYPE_CHECKING:
-    from mcpyard.agent.hosting.queue import Queue
+    from mcpyard.agent.hosting.queue import RunQueue
 
 log = logging.getLogger("mcpyard")
 
@@ -31,16 +31,16 @@ _HEALTH_SECONDS = 30.0
 _FIRST_CHECK_SECONDS = 3.0  # For which the list of tools waits, to have the cards' descriptions.
 
 
-class Crew:
+class AgentService:
     def __init__(
         self, hub: Dispatcher, service: Service, search_engine: Callable[[], ToolSearch]
     ) -> None:
-        self.dispatcher = Runner(hub, service, search_engine)
-        self.offering = Offering(self.dispatcher, self._descriptions)
+        self.dispatcher = AgentRunner(hub, service, search_engine)
+        self.offering = AgentTools(self.dispatcher, self._descriptions)
         self._faults: dict[str, str | None] = {}  # From each outside agent's latest check.
         self._hub = hub
         self._cards: dict[str, str] = {}  # Their own descriptions.
-        self._queue: Queue | None = None
+        self._queue: RunQueue | None = None
         self._news = asyncio.Event()
         self._checked = asyncio.Event()
         self._checking = Background()
@@ -72,7 +72,7 @@ class Crew:
         try:
             serving = await load("mcpyard.agent.a2a.serving")
         except MCPError as error:
-            raise Refused(501, error) from None
+            raise HttpError(501, error) from None
         await serving.serve(self.dispatcher, request, identity)
 
     async def _keep_tending(self) -> None:
@@ -115,7 +115,7 @@ class Crew:
         config = self._hub.config
         try:
             if model := usable_agent(config, name).model:
-                Endpoint(model, config.settings.models[model], self.dispatcher.expand).check()
+                ModelClient(model, config.settings.models[model], self.dispatcher.expand).check()
         except MCPError as error:
             return error.message
         return self._faults.get(name)

@@ -15,12 +15,12 @@ from msgspec.structs import replace
 
 from mcpyard.agent import sampling
 from mcpyard.agent.extra import load
-from mcpyard.agent.hosting.turns import Turns
+from mcpyard.agent.hosting.turns import RunSlots
 from mcpyard.agent.library import INFO
-from mcpyard.agent.loop import Loop, capabilities
-from mcpyard.agent.models.endpoint import Endpoint
+from mcpyard.agent.loop import AgentLoop, capabilities
+from mcpyard.agent.models.endpoint import ModelClient
 from mcpyard.agent.toolbox import Toolbox
-from mcpyard.agent.tree import Node, Tree
+from mcpyard.agent.tree import RunNode, RunTree
 from mcpyard.config.agents import AgentEntry
 from mcpyard.config.launch import Launch
 from mcpyard.config.model import ServerEntry, usable_agent
@@ -39,7 +39,7 @@ from mcpyard.wire.fields import Fields
 from mcpyard.wire.types import SamplingMessage, Text
 
 if TYPE_CHECKING:
-    from mcpyard.agent.a2a.outside import Outside
+    from mcpyard.agent.a2a.outside import RemoteAgent
 
 log = logging.getLogger("mcpyard")
 
@@ -48,14 +48,14 @@ _LONGEST_RETRY_SECONDS = 2
 _DRAIN_POLL_SECONDS = 0.05
 
 
-class Conversation(Struct):
+class ChatSession(Struct):
     """What the runs of a chat share."""
 
     toolbox: Toolbox
     history: list[SamplingMessage] = []
 
 
-class Runner:
+class AgentRunner:
     def __init__(
         self, hub: Dispatcher, service: Service, search_engine: Callable[[], ToolSearch]
     ) -> None:
@@ -65,8 +65,8 @@ class Runner:
         self.runs = Runs(hub.database)
         self.queue = queue_of(hub.config.path)
         self.runner = os.urandom(8).hex()
-        self._turns = Turns()
-        self._roots: dict[str, Node] = {}
+        self._turns = RunSlots()
+        self._roots: dict[str, RunNode] = {}
         self._resumed: dict[str, asyncio.Event] = {}  # Those of the queue.
         self._working = Background()
         self._renewing = Background()
@@ -80,7 +80,7 @@ class Runner:
         launch.where = f"{path}: {where}"
         return launch.expand(text, key)
 
-    async def converse(self, entry: AgentEntry, identity: Identity, tree: Tree) -> Conversation:
+    async def converse(self, entry: AgentEntry, identity: Identity, tree: RunTree) -> ChatSession:
         """The agent acts as its caller, but within its own bundle and never as an administrator."""
         if entry.bundle:
             granted = frozenset([entry.bundle])
@@ -91,19 +91,19 @@ class Runner:
             await asyncio.gather(*(u.settled() for u in upstreams if u and u.unsettled))
         caller = Caller(identity, capabilities(entry, tree), INFO)
         hub = self.service.handler if entry.bundle else None
-        return Conversation(Toolbox(hub, caller, entry, self._search_engine, is_hub=bool(hub)))
+        return ChatSession(Toolbox(hub, caller, entry, self._search_engine, is_hub=bool(hub)))
 
-    async def outside(self, name: str, entry: AgentEntry) -> "Outside":
+    async def outside(self, name: str, entry: AgentEntry) -> "RemoteAgent":
         module = await load("mcpyard.agent.a2a.outside")
-        outside: Outside = module.Outside(name, entry, self.expand)
+        outside: RemoteAgent = module.Outside(name, entry, self.expand)
         return outside
 
     async def run(
-        self, name: str, job: Job, tree: Tree, conversation: Conversation | None = None
+        self, name: str, job: Job, tree: RunTree, conversation: ChatSession | None = None
     ) -> Run:
         """For a caller who waits. The run ends with the wait, and is never resumed."""
         run = Run(name, job.prompt, job.identity.principal)
-        node = Node(run, job, usable_agent(self.hub.config, name), tree)
+        node = RunNode(run, job, usable_agent(self.hub.config, name), tree)
         await self.runs.add(run, job, runner=self.runner)
         return await self._root(node, conversation)
 
@@ -114,11 +114,11 @@ class Runner:
         await self._hold_if_closing()
         self._resumed[run_id] = asyncio.Event()
         try:
-            stored, tree = await self.runs.claim(run_id, self.runner), Tree()
+            stored, tree = await self.runs.claim(run_id, self.runner), RunTree()
             await self._hold_if_closing()
             tree.memos = stored.memos
             entry = self.hub.config.settings.agents.get(stored.run.agent, AgentEntry())
-            await self._root(Node(stored.run, stored.job, entry, tree))
+            await self._root(RunNode(stored.run, stored.job, entry, tree))
         finally:
             self._resumed.pop(run_id).set()
         await self._hold_if_closing()
@@ -128,12 +128,12 @@ class Runner:
         if self._is_closing:
             await asyncio.Future()
 
-    async def delegate(self, parent: Node, step: Step, name: str, prompt: str) -> Run:
+    async def delegate(self, parent: RunNode, step: Step, name: str, prompt: str) -> Run:
         node = parent.below(step, name, prompt, usable_agent(self.hub.config, name))
         await parent.record(step)
         return await self._execute(node)
 
-    async def _root(self, node: Node, conversation: Conversation | None = None) -> Run:
+    async def _root(self, node: RunNode, conversation: ChatSession | None = None) -> Run:
         is_queued = node.run.id in self._resumed
         node.tree.save = self._save_patiently if is_queued else self._save
         self._roots[node.run.id] = node
@@ -173,7 +173,7 @@ class Runner:
                     raise
             await asyncio.sleep(backoff(failures, longest=_LONGEST_RETRY_SECONDS))
 
-    async def _execute(self, node: Node, conversation: Conversation | None = None) -> Run:
+    async def _execute(self, node: RunNode, conversation: ChatSession | None = None) -> Run:
         """In a task of its own, so that cancelling the run leaves its caller with an answer."""
         run, parent = node.run, node.parent
         turn = self._turns.turn(
@@ -192,7 +192,7 @@ class Runner:
             close_below(run)
         return run
 
-    async def _work(self, node: Node, conversation: Conversation | None) -> str:
+    async def _work(self, node: RunNode, conversation: ChatSession | None) -> str:
         config, name = self.hub.config, node.run.agent
         usable_agent(config, name)  # The file may have changed while the run waited.
         if node.entry.url:
@@ -202,11 +202,11 @@ class Runner:
             conversation = await self.converse(node.entry, node.job.identity, node.tree)
             conversation.history = await self._said_before(node)
         models = config.settings.models
-        return await Loop(
+        return await AgentLoop(
             node, conversation.toolbox, models, self.expand, conversation.history
         ).run()
 
-    async def _said_before(self, node: Node) -> list[SamplingMessage]:
+    async def _said_before(self, node: RunNode) -> list[SamplingMessage]:
         run, history = node.run, []
         if node.job.context:
             query = RunQuery(run.agent, "completed", run.id, _REMEMBERED_RUNS)
@@ -222,7 +222,7 @@ class Runner:
         entry = self.hub.config.settings.models.get(name)
         if entry is None or not entry.model:
             raise MCPError(f'"samplingModel" names "{name}", which "models" does not define.')
-        async with Endpoint(name, entry, self.expand) as endpoint:
+        async with ModelClient(name, entry, self.expand) as endpoint:
             reply = await endpoint.reply(sampling.requested(question))
             return sampling.as_answer(reply, endpoint.entry.model)
 

@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 from msgspec import Struct
 
 from mcpyard.agent import delegation
-from mcpyard.agent.hosting.dispatcher import Runner
+from mcpyard.agent.hosting.dispatcher import AgentRunner
 from mcpyard.agent.toolbox import Delegation
-from mcpyard.agent.tree import Tree
+from mcpyard.agent.tree import RunTree
 from mcpyard.client.results import tool_result
 from mcpyard.config.model import usable_agent
 from mcpyard.core.call import Call
@@ -27,7 +27,7 @@ from mcpyard.wire.types import ToolResult
 _PROGRESS_SECONDS = 10  # A call that shows no progress is given up.
 
 
-class Submission(Struct):
+class RunRequest(Struct):
     """The `origin` of a call that queues its job, and does not wait for it."""
 
     context: str | None = None
@@ -35,9 +35,9 @@ class Submission(Struct):
     run: Run | None = None
 
 
-class Offering:
+class AgentTools:
     def __init__(
-        self, dispatcher: Runner, descriptions: Callable[[], Awaitable[dict[str, str | None]]]
+        self, dispatcher: AgentRunner, descriptions: Callable[[], Awaitable[dict[str, str | None]]]
     ) -> None:
         self._dispatcher = dispatcher
         self._hub = dispatcher.hub
@@ -58,7 +58,7 @@ class Offering:
         async def tool(prompt: str, context: Context) -> ToolResult:
             call = context._conversation.call
             try:
-                if isinstance(call.origin, Submission):
+                if isinstance(call.origin, RunRequest):
                     return await self._submit(name, prompt, call.caller.identity, call.origin)
                 return tool_result(
                     delegation.as_result(await self._run(name, prompt, call, context))
@@ -69,7 +69,7 @@ class Offering:
         return tool
 
     async def _submit(
-        self, name: str, prompt: str, identity: Identity, call: Submission
+        self, name: str, prompt: str, identity: Identity, call: RunRequest
     ) -> ToolResult:
         dispatcher = self._dispatcher
         usable_agent(self._hub.config, name)
@@ -94,7 +94,7 @@ class Offering:
         try:
             if isinstance(origin := call.origin, Delegation):
                 return await self._dispatcher.delegate(origin.node, origin.step, name, prompt)
-            tree = Tree()
+            tree = RunTree()
             tree.on_step = report
             if isinstance(modes := context.caller.capabilities.get("elicitation"), dict):
                 tree.modes = modes

@@ -15,7 +15,7 @@ from pathlib import Path
 from dbos import DBOS, SetWorkflowID, WorkflowStatus
 from filelock import FileLock, Timeout
 
-from mcpyard.agent.hosting.dispatcher import Runner
+from mcpyard.agent.hosting.dispatcher import AgentRunner
 from mcpyard.config.agents import AgentEntry
 from mcpyard.core.faults import NotFound
 from mcpyard.store.database import StoreError
@@ -28,10 +28,10 @@ _SETTLE_SECONDS = 0.03  # For DBOS to record an end. If it takes longer, its own
 _LIVE = ("ENQUEUED", "PENDING", "DELAYED")
 
 
-class Queue:
+class RunQueue:
     """DBOS blocks, and runs workflows on a loop of its own, so it is used from threads."""
 
-    def __init__(self, dispatcher: Runner, locks: Path, on_end: Callable[[], object]) -> None:
+    def __init__(self, dispatcher: AgentRunner, locks: Path, on_end: Callable[[], object]) -> None:
         """`on_end` is called, on the hub's loop, when a run has left its place to the next."""
         self._dispatcher = dispatcher
         self._locks = locks

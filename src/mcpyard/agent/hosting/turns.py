@@ -4,19 +4,19 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from mcpyard.hub.upstream.gate import Gate
+from mcpyard.hub.upstream.gate import ConcurrencyLimit
 from mcpyard.wire.errors import MCPError
 
 
-class Turns:
+class RunSlots:
     def __init__(self) -> None:
-        self._gates: dict[str, Gate] = {}
+        self._gates: dict[str, ConcurrencyLimit] = {}
         self._waits: Counter[tuple[str | None, str]] = Counter()  # Which agent waits for which.
 
     @asynccontextmanager
     async def turn(self, agent: str, slots: int, waiter: str | None) -> AsyncIterator[None]:
         """`waiter` is the agent that delegates, and that keeps its own place meanwhile."""
-        gate = self._gates.setdefault(agent, Gate(agent, slots))
+        gate = self._gates.setdefault(agent, ConcurrencyLimit(agent, slots))
         gate.resize(slots)
         self._waits[waiter, agent] += 1
         try:
@@ -38,7 +38,7 @@ class Turns:
         return last in reached
 
 
-async def _wait_at(gate: Gate, agent: str) -> None:
+async def _wait_at(gate: ConcurrencyLimit, agent: str) -> None:
     try:
         await gate.wait_to_enter()
     except MCPError:

@@ -4,8 +4,8 @@ from anthropic import AsyncAnthropic
 
 from mcpyard.agent.models.api import (
     OWN,
+    ModelReply,
     OnText,
-    Reply,
     Stop,
     base64_of,
     blocks_of,
@@ -53,7 +53,7 @@ class AnthropicApi:
     async def close(self) -> None:
         await self._client.close()
 
-    async def reply(self, request: SamplingRequest, on_text: OnText) -> Reply:
+    async def reply(self, request: SamplingRequest, on_text: OnText) -> ModelReply:
         draft = _Draft()
         stream = await self._messages.create(stream=True, **self._body(request))
         async with stream:
@@ -128,7 +128,7 @@ class _Draft:
                     block[key] = (block.get(key) or "") + well_formed(delta[key])
         return well_formed(delta.get("text") or "")
 
-    def finished(self) -> Reply:
+    def finished(self) -> ModelReply:
         if self._stop in _UNFINISHED:
             raise EOFError(self._stop or "")
         blocks: list[SamplingContent] = []
@@ -141,7 +141,7 @@ class _Draft:
                 thinking.append(block)
             elif block.get("text"):
                 blocks.append(Text(block["text"]))
-        return Reply(
+        return ModelReply(
             SamplingMessage("assistant", blocks, meta={OWN: thinking} if thinking else None),
             _STOPS.get(self._stop or "", "endTurn"),
             sum(self._usage.get(key, 0) for key in _READ),

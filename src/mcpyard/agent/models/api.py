@@ -35,7 +35,7 @@ class ModelFailed(MCPError):
     """A model gave no usable reply. The message names the cause."""
 
 
-class Reply(Struct):
+class ModelReply(Struct):
     message: SamplingMessage
     stop: Stop
     input_tokens: int = 0
@@ -46,8 +46,8 @@ class Reply(Struct):
         return [block for block in blocks_of(self.message) if isinstance(block, ToolUse)]
 
 
-class Api(Protocol):
-    async def reply(self, request: SamplingRequest, on_text: OnText) -> Reply:
+class ModelApi(Protocol):
+    async def reply(self, request: SamplingRequest, on_text: OnText) -> ModelReply:
         """A `max_tokens` of 0 sets no limit. Raises EOFError if the stream stops short."""
 
     async def close(self) -> None: ...

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from mcpyard.agent.extra import load, require
-from mcpyard.agent.models.api import Api, ModelFailed, OnText, Reply
+from mcpyard.agent.models.api import ModelApi, ModelFailed, ModelReply, OnText
 from mcpyard.config.agents import ModelEntry
 from mcpyard.core.background import backoff
 from mcpyard.core.masking import Masker
@@ -31,12 +31,12 @@ _OVERFULL = re.compile(
 )
 
 
-class Endpoint:
+class ModelClient:
     def __init__(self, name: str, entry: ModelEntry, expand: Expand | None = None) -> None:
         self.name = name
         self.entry = entry
         self._expand = expand
-        self._api: Api | None = None
+        self._api: ModelApi | None = None
         self._opening = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
@@ -46,7 +46,7 @@ class Endpoint:
         if self._api:
             await self._api.close()
 
-    async def reply(self, request: SamplingRequest, on_text: OnText = len) -> Reply:
+    async def reply(self, request: SamplingRequest, on_text: OnText = len) -> ModelReply:
         """The packages retry a request that fails, but not a stream that breaks."""
         api, entry = await self._opened(), self.entry
         limits = filter(None, [request.max_tokens, entry.max_output_tokens])
@@ -81,7 +81,7 @@ class Endpoint:
         require(self.entry.api)
         self._resolved()
 
-    async def _opened(self) -> Api:
+    async def _opened(self) -> ModelApi:
         async with self._opening:
             if self._api is None:
                 entry = self.entry = self._resolved()
@@ -160,7 +160,7 @@ def _detail(error: BaseException) -> str:
     return str(error.__cause__ or "") or str(error)
 
 
-def _counted(reply: Reply, request: SamplingRequest) -> Reply:
+def _counted(reply: ModelReply, request: SamplingRequest) -> ModelReply:
     """An endpoint that reports no usage must not make the budget endless."""
     if not (reply.input_tokens or reply.output_tokens):
         reply.input_tokens = len(encode(request)) // _BYTES_PER_TOKEN

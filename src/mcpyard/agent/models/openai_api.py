@@ -7,8 +7,8 @@ from openai import AsyncOpenAI
 
 from mcpyard.agent.models.api import (
     OWN,
+    ModelReply,
     OnText,
-    Reply,
     Stop,
     base64_of,
     blocks_of,
@@ -52,7 +52,7 @@ class OpenAiApi:
     async def close(self) -> None:
         await self._client.close()
 
-    async def reply(self, request: SamplingRequest, on_text: OnText) -> Reply:
+    async def reply(self, request: SamplingRequest, on_text: OnText) -> ModelReply:
         draft = _Draft()
         stream = await self._completions.create(stream=True, **self._body(request))
         async with stream:
@@ -166,7 +166,7 @@ class _Draft:
         call["arguments"] += arguments if isinstance(arguments, str) else encode(arguments).decode()
         call["own"] = piece.get("extra_content") or call["own"]
 
-    def finished(self) -> Reply:
+    def finished(self) -> ModelReply:
         if self._finish in _UNFINISHED:
             raise EOFError(self._finish or "")
         blocks: list[SamplingContent] = [Text(self._text)] if self._text else []
@@ -175,7 +175,7 @@ class _Draft:
             blocks.append(tool_use(call["id"], name, arguments, call["own"]))
         meta = {OWN: well_formed(self._reasoning)} if self._reasoning else None
         stop = _STOPS.get(self._finish or "", "toolUse" if self._calls else "endTurn")
-        return Reply(
+        return ModelReply(
             SamplingMessage("assistant", blocks, meta=meta),
             "refusal" if self._is_refusal else stop,
             self._usage.get("prompt_tokens") or 0,

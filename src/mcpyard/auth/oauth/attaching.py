@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 from yarl import URL
 
-from mcpyard.auth.oauth.keeper import Advice, Keeper
+from mcpyard.auth.oauth.keeper import Advice, TokenManager
 from mcpyard.auth.oauth.options import OAuth
 from mcpyard.config.oauth import OAuthSettings
 from mcpyard.core.caller import OWNER
-from mcpyard.transport.dialing import Address, Target
+from mcpyard.transport.dialing import Address, Destination
 from mcpyard.transport.http.fence import shown
 
 # A server's words end up in a command that a person or a model may paste into any shell.
@@ -20,7 +20,7 @@ _PLAIN_SCOPE = re.compile(r"\w[\w:/.+=@*-]{0,199}", re.ASCII)
 _MOST_SCOPES = 32
 
 
-def wants_login(target: Target, settings: OAuthSettings | None) -> bool:
+def wants_login(target: Destination, settings: OAuthSettings | None) -> bool:
     """Any address does that has no credentials of its own."""
     place = target.place
     if not isinstance(place, Address) or urlsplit(place.url).username is not None:
@@ -28,15 +28,17 @@ def wants_login(target: Target, settings: OAuthSettings | None) -> bool:
     return settings is not None or "authorization" not in map(str.lower, place.headers)
 
 
-def keeper_of(target: Target, options: OAuth, advice: Advice | None = None) -> Keeper:
+def token_manager_of(
+    target: Destination, options: OAuth, advice: Advice | None = None
+) -> TokenManager:
     if not isinstance(target.place, Address) or not wants_login(target, OAuthSettings()):
         raise ValueError("OAuth is for a URL that has no user name in it.")
-    return Keeper(target.name, target.place.url, options, target.masker, advice)
+    return TokenManager(target.name, target.place.url, options, target.masker, advice)
 
 
-def attached(target: Target, options: OAuth, advice: Advice) -> Target:
+def attached(target: Destination, options: OAuth, advice: Advice) -> Destination:
     """It uses and renews the stored login, and otherwise fails with the advice."""
-    return replace(target, authorizer=keeper_of(target, options, advice))
+    return replace(target, authorizer=token_manager_of(target, options, advice))
 
 
 def stored_name(url: str) -> str:

@@ -9,7 +9,7 @@ from yarl import URL
 from mcpyard.auth.issuers import metadata_places
 from mcpyard.auth.oauth.records import Authority, Metadata
 from mcpyard.transport.authorizing import Challenge
-from mcpyard.transport.http.fence import Fence, OutOfBounds, same_origin, shown
+from mcpyard.transport.http.fence import AddressRefused, SsrfGuard, same_origin, shown
 from mcpyard.wire.errors import MCPError
 
 T = TypeVar("T")
@@ -29,10 +29,10 @@ async def discover(url: str, challenge: Challenge, pinned: str | None) -> Author
     """`pinned` is the issuer that the user named, if any."""
     server = URL(url).with_user(None).with_query(None).with_fragment(None)
     origin = str(server.origin())
-    fence = Fence(server, challenge.zone)
+    ssrf_guard = SsrfGuard(server, challenge.zone)
     places = [challenge.metadata_url] if challenge.metadata_url else []
     places += [f"{origin}/.well-known/oauth-protected-resource{p}" for p in (_path(server), "")]
-    published = await _first(fence, places, _Resource)
+    published = await _first(ssrf_guard, places, _Resource)
     if published and not _covers(published.resource, server):
         raise MCPError(
             f"The server wants a token for {published.resource[:_QUOTED]!r}, which is not "
@@ -43,28 +43,28 @@ async def discover(url: str, challenge: Challenge, pinned: str | None) -> Author
     if pinned and named and pinned.rstrip("/") not in [name.rstrip("/") for name in named]:
         raise MCPError(f"The server's issuer is {named[0][:_QUOTED]!r}, and not {pinned}.")
     if pinned:
-        fence = Fence(pinned)
+        ssrf_guard = SsrfGuard(pinned)
     stated = pinned or next(iter(named), None)
     try:
-        metadata = await _issuer(fence, stated or origin, is_stated=bool(stated))
-    except OutOfBounds as error:
+        metadata = await _issuer(ssrf_guard, stated or origin, is_stated=bool(stated))
+    except AddressRefused as error:
         if pinned or not stated:
             raise
         remedy = "If you trust that issuer, name it in the server's OAuth settings."
-        raise OutOfBounds(f"{error.message} {remedy}", sent=False) from None
+        raise AddressRefused(f"{error.message} {remedy}", sent=False) from None
     return Authority(
         metadata or _customary(origin),
         about.resource,
         pinned or origin,
-        fence.zone,
+        ssrf_guard.zone,
         about.scopes_supported or [],
         is_guessed=metadata is None,
     )
 
 
-async def _issuer(fence: Fence, name: str, *, is_stated: bool) -> Metadata | None:
-    url = fence.checked(name)
-    metadata = await _first(fence, metadata_places(str(url.origin()), _path(url)), Metadata)
+async def _issuer(ssrf_guard: SsrfGuard, name: str, *, is_stated: bool) -> Metadata | None:
+    url = ssrf_guard.checked(name)
+    metadata = await _first(ssrf_guard, metadata_places(str(url.origin()), _path(url)), Metadata)
     if metadata is None and is_stated:
         raise MCPError(f"The issuer {shown(url)} publishes no metadata that can be used.")
     # Nobody spelled an issuer that we derived from the server's origin, so a slash may end it.
@@ -83,9 +83,9 @@ def _customary(origin: str) -> Metadata:
     return Metadata(origin, token, authorize, register, code_challenge_methods_supported=["S256"])
 
 
-async def _first(fence: Fence, places: list[str], kind: type[T]) -> T | None:
+async def _first(ssrf_guard: SsrfGuard, places: list[str], kind: type[T]) -> T | None:
     for place in dict.fromkeys(places):
-        answer = await fence.get(place)
+        answer = await ssrf_guard.get(place)
         if answer.status >= 500 or answer.status == 429:  # Not a sign that it has no such thing.
             raise MCPError(f"{shown(URL(place))} answered HTTP {answer.status}. Try again later.")
         if answer.status == 200:

@@ -15,7 +15,7 @@ from yarl import URL
 from mcpyard.auth.oauth.options import OAuth, is_local_redirect
 from mcpyard.auth.oauth.records import Authority, Login, Registration
 from mcpyard.core.masking import Masker
-from mcpyard.transport.http.fence import Fence, Fetched, shown
+from mcpyard.transport.http.fence import Fetched, SsrfGuard, shown
 from mcpyard.version import VERSION
 from mcpyard.wire.errors import MCPError
 
@@ -30,7 +30,7 @@ _REGISTER_BY_HAND = (
 )
 
 
-class Declined(MCPError):
+class IssuerRefused(MCPError):
     """The issuer said no. `error` is its code, such as `invalid_grant`, or else empty."""
 
     def __init__(self, message: str, error: str) -> None:
@@ -69,7 +69,7 @@ async def register(authority: Authority, redirect_uri: str, scopes: list[str]) -
     }
     if scopes:
         about["scope"] = " ".join(scopes)
-    answer = await fence_of(authority).post(
+    answer = await ssrf_guard_of(authority).post(
         metadata.registration_endpoint,
         {"content-type": "application/json"},
         msgspec.json.encode(about),
@@ -134,7 +134,7 @@ async def _post(login: Login, options: OAuth, endpoint: str, form: dict[str, str
         form["client_secret"] = secret
     if "authorization" not in headers:
         form["client_id"] = client.client_id
-    return await fence_of(login.authority).post(endpoint, headers, urlencode(form).encode())
+    return await ssrf_guard_of(login.authority).post(endpoint, headers, urlencode(form).encode())
 
 
 def _read(
@@ -149,17 +149,17 @@ def _read(
         raise MCPError(f"{failure}: it answered HTTP {answer.status}.")
     if fields.get("error"):  # Some issuers send one with status 200.
         said = Masker(secrets).known(f"{fields['error']} {fields.get('error_description') or ''}")
-        raise Declined(f"{failure}: {one_line(said)}.", str(fields["error"]))
+        raise IssuerRefused(f"{failure}: {one_line(said)}.", str(fields["error"]))
     if answer.status // 100 != 2:
-        raise Declined(f"{failure}: it answered HTTP {answer.status}.", "")
+        raise IssuerRefused(f"{failure}: it answered HTTP {answer.status}.", "")
     try:
         return msgspec.convert(fields, kind, strict=False)
     except msgspec.ValidationError as error:
         raise MCPError(f"{failure}: its answer cannot be used ({error}).") from None
 
 
-def fence_of(authority: Authority) -> Fence:
-    return Fence(authority.fenced_by, authority.zone)
+def ssrf_guard_of(authority: Authority) -> SsrfGuard:
+    return SsrfGuard(authority.fenced_by, authority.zone)
 
 
 def one_line(text: str) -> str:

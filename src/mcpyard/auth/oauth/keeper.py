@@ -14,7 +14,7 @@ from mcpyard.auth.oauth import issuing
 from mcpyard.auth.oauth.discovery import discover
 from mcpyard.auth.oauth.options import OAuth
 from mcpyard.auth.oauth.records import Authority, Login
-from mcpyard.auth.oauth.storage import FolderStorage, Unreadable
+from mcpyard.auth.oauth.storage import FolderStorage, UnreadableLogin
 from mcpyard.core.masking import Masker
 from mcpyard.era.outbound.channel import HttpRefusal
 from mcpyard.transport.authorizing import Challenge, LoginRequired
@@ -27,7 +27,7 @@ Advice = Callable[[tuple[str, ...]], str]
 _PASSING_ERRORS = ("temporarily_unavailable", "server_error", "slow_down", "too_many_requests")
 
 
-class _Errands:
+class _SharedAttempts:
     """Those who meet the same challenge share one attempt, which none of them can cancel."""
 
     def __init__(self, work: Callable[[Challenge], Awaitable[None]]) -> None:
@@ -57,7 +57,7 @@ class _Errands:
             await asyncio.wait(self.tasks.values(), timeout=timeout)
 
 
-class Keeper:
+class TokenManager:
     """An `Authorizer`. Only `log_in` involves a person, and no channel calls it."""
 
     def __init__(
@@ -77,8 +77,8 @@ class Keeper:
         self._stored: str | None = None  # What was last read or saved.
         self._renew_at: float | None = None
         self._masker = masker
-        self._renewals = _Errands(self._renew)
-        self._logins = _Errands(self._log_in)
+        self._renewals = _SharedAttempts(self._renew)
+        self._logins = _SharedAttempts(self._log_in)
 
     async def token(self) -> str | None:
         if not self._is_loaded:
@@ -98,7 +98,7 @@ class Keeper:
             await self._renewals.run(challenge)
         except MCPError as error:
             reason = f"{self._name} needs a token, and none could be had. {error.message}"
-            if isinstance(error, Unreadable) and self._advice:
+            if isinstance(error, UnreadableLogin) and self._advice:
                 reason += f" If that key is lost, a new login is needed. {self._advice(())}"
             raise HttpRefusal(reason, challenge.status) from None
         if not self._has_better(challenge):
@@ -201,7 +201,7 @@ class Keeper:
             return await issuing.with_tokens(
                 login, self._options, "refresh_token", refresh_token=token
             )
-        except issuing.Declined as declined:
+        except issuing.IssuerRefused as declined:
             # A secret that the user can correct is no reason to lose the login.
             is_mendable = declined.error == "invalid_client" and self._options.client_id
             if is_mendable or declined.error in _PASSING_ERRORS:

@@ -17,7 +17,7 @@ _ANY_PORT = "http://127.0.0.1:0/callback"
 _HEADERS = {"cache-control": "no-store", "referrer-policy": "no-referrer", "connection": "close"}
 
 
-class Landing:
+class RedirectListener:
     def __init__(self, uri: str) -> None:
         self.uri = uri
         self.state = secrets.token_urlsafe(24)
@@ -42,18 +42,20 @@ class Landing:
 
 
 @asynccontextmanager
-async def open_landing(required: str | None) -> AsyncIterator[Landing]:
+async def listen_for_redirect(required: str | None) -> AsyncIterator[RedirectListener]:
     """At the `required` URI, or else on any free port."""
     if required and not is_local_redirect(required):
-        yield Landing(required)
+        yield RedirectListener(required)
         return
     with _bind(URL(required or _ANY_PORT)) as listening:
-        landing = Landing(required or str(URL(_ANY_PORT).with_port(listening.getsockname()[1])))
-        runner = web.ServerRunner(web.Server(landing.greet, access_log=None), shutdown_timeout=1)
+        redirect = RedirectListener(
+            required or str(URL(_ANY_PORT).with_port(listening.getsockname()[1]))
+        )
+        runner = web.ServerRunner(web.Server(redirect.greet, access_log=None), shutdown_timeout=1)
         await runner.setup()
         try:
             await web.SockSite(runner, listening).start()
-            yield landing
+            yield redirect
         finally:
             await runner.cleanup()
 

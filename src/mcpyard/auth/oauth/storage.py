@@ -12,7 +12,7 @@ from mcpyard.wire.errors import MCPError
 LOCK_SECONDS = 60  # Longer than any request that is made under a lock.
 
 
-class Unreadable(MCPError):
+class UnreadableLogin(MCPError):
     """A login is stored, but cannot be read. A new one would mend that."""
 
 

@@ -6,7 +6,7 @@ import time
 
 from mcpyard.core.caller import Identity
 from mcpyard.era.inbound import stateless
-from mcpyard.era.inbound.service import CUT_SHORT, DRAIN_POLL_SECONDS, Outlet, Service
+from mcpyard.era.inbound.service import CUT_SHORT, DRAIN_POLL_SECONDS, MessageSink, Service
 from mcpyard.era.inbound.session import Session
 from mcpyard.era.vocabulary import INITIALIZE
 from mcpyard.wire.errors import INVALID_REQUEST, MCPError
@@ -18,9 +18,9 @@ _YOUNG_SECONDS = 0.25
 
 
 class Duplex:
-    def __init__(self, service: Service, identity: Identity, outlet: Outlet) -> None:
-        self.session = Session(service, identity, outlet)
-        self._outlet = outlet
+    def __init__(self, service: Service, identity: Identity, sink: MessageSink) -> None:
+        self.session = Session(service, identity, sink)
+        self._sink = sink
         self._listens: set[RequestId] = set()
         self._young: set[RequestId] = set()  # Those that started a moment ago.
         self._queue = asyncio.Lock()
@@ -36,7 +36,7 @@ class Duplex:
             if incoming.method is None or request_id is None:
                 self.session.accept(incoming)
             elif error := self.session.admit(request_id, incoming):
-                self._outlet.send(self.session.turn_away(incoming, request_id, error))
+                self._sink.send(self.session.turn_away(incoming, request_id, error))
             else:
                 task = asyncio.create_task(self._serve(request_id, incoming, self._handshake))
                 self.session.running[request_id] = task
@@ -52,7 +52,7 @@ class Duplex:
         elif incoming.is_response:
             self.session.accept(incoming)
         else:
-            self._outlet.send(self.session.turn_away(incoming, incoming.request_id, incoming.error))
+            self._sink.send(self.session.turn_away(incoming, incoming.request_id, incoming.error))
 
     async def _serve(
         self, request_id: RequestId, request: Message, handshake: asyncio.Task[None] | None
@@ -61,15 +61,15 @@ class Duplex:
         try:
             if handshake is not None and not handshake.done():
                 await asyncio.wait([handshake])  # A script may pipe in all its lines at once.
-            if self._outlet.congested or len(self._young) >= _MAX_YOUNG or self._queue.locked():
+            if self._sink.congested or len(self._young) >= _MAX_YOUNG or self._queue.locked():
                 await self._wait_for_room()
             self._young.add(request_id)
             if stateless.is_stateless(request):
                 response, _ = await stateless.respond(
-                    session.service, request_id, request, session.caller.identity, self._outlet
+                    session.service, request_id, request, session.caller.identity, self._sink
                 )
             else:
-                response = await session.respond(request_id, request, self._outlet)
+                response = await session.respond(request_id, request, self._sink)
         finally:
             self._young.discard(request_id)
             self._room.set()
@@ -77,7 +77,7 @@ class Duplex:
             if wanted:
                 del session.running[request_id]
         if wanted:
-            self._outlet.send(response)
+            self._sink.send(response)
 
     async def _wait_for_room(self) -> None:
         """Requests start in waves, so that a client that reads no results soon gets no more.
@@ -85,7 +85,7 @@ class Duplex:
         Calls that take a while stop counting, or they would keep others out.
         """
         async with self._queue:
-            while self._outlet.congested or len(self._young) >= _MAX_YOUNG:
+            while self._sink.congested or len(self._young) >= _MAX_YOUNG:
                 self._room.clear()
                 try:
                     async with asyncio.timeout(_YOUNG_SECONDS):
@@ -99,9 +99,9 @@ class Duplex:
         if handshake is not None:
             await asyncio.wait([handshake])
         if refused := batch_refusal(self.session):
-            self._outlet.send(self.session.turn_away(batch[0], None, refused))
-        elif response := await respond_to_batch(self.session, batch, self._outlet):
-            self._outlet.send(response)
+            self._sink.send(self.session.turn_away(batch[0], None, refused))
+        elif response := await respond_to_batch(self.session, batch, self._sink):
+            self._sink.send(response)
 
     async def drain(self, seconds: float) -> None:
         """End the listens in good order, let calls finish for a while, then close."""
@@ -110,7 +110,7 @@ class Duplex:
         await asyncio.sleep(0)  # Lets a listen that has only just arrived be acknowledged.
         for request_id in self._listens & session.running.keys():
             session.running.pop(request_id).cancel()
-            self._outlet.send(stateless.listen_ended(service, request_id))
+            self._sink.send(stateless.listen_ended(service, request_id))
         while time.monotonic() < self._deadline:
             if running := [t for t in (*session.running.values(), *self._batches) if not t.done()]:
                 await asyncio.wait(running, timeout=DRAIN_POLL_SECONDS)
@@ -119,7 +119,7 @@ class Duplex:
             else:
                 break
         for request_id in session.running:
-            self._outlet.send(encode_error(request_id, MCPError(CUT_SHORT)))
+            self._sink.send(encode_error(request_id, MCPError(CUT_SHORT)))
         await self.close()
 
     def end_input(self) -> None:
@@ -146,7 +146,7 @@ def batch_refusal(session: Session | None) -> MCPError | None:
 
 
 async def respond_to_batch(
-    session: Session, batch: list[Message | Malformed], outlet: Outlet
+    session: Session, batch: list[Message | Malformed], sink: MessageSink
 ) -> bytes | None:
     responses: list[bytes] = []
     started: dict[RequestId, asyncio.Task[bytes]] = {}
@@ -162,7 +162,7 @@ async def respond_to_batch(
         elif refused := session.admit(request_id, member):
             responses.append(session.turn_away(member, request_id, refused))
         else:
-            task = asyncio.create_task(session.respond(request_id, member, outlet))
+            task = asyncio.create_task(session.respond(request_id, member, sink))
             started[request_id] = session.running[request_id] = task
     try:
         finished = await asyncio.gather(*started.values(), return_exceptions=True)

@@ -43,7 +43,7 @@ class Service:
         """With `wants_roots`, a local client with a session is asked for `Caller.roots`."""
         self.draining = False
         self.unanswered = UnansweredCalls()
-        self.stamp = ""  # Marks what only this replica can continue, such as its sessions.
+        self.replica_id = ""  # Marks what only this replica can continue, such as its sessions.
         self.handler = handler
         self.info = info
         self.wants_roots = wants_roots
@@ -69,7 +69,7 @@ DRAIN_POLL_SECONDS = 0.05
 CUT_SHORT = "The server shut down during this call, which may or may not have had its effect."
 
 
-class Outlet(Protocol):
+class MessageSink(Protocol):
     """Where the messages that belong to one request, or to none, are written."""
 
     @property
@@ -79,27 +79,27 @@ class Outlet(Protocol):
     def send(self, data: bytes) -> None: ...
 
 
-class TappedOutlet(Struct):
-    outlet: Outlet
+class TappedSink(Struct):
+    sink: MessageSink
     exchange: Exchange
 
     @property
     def congested(self) -> bool:
-        return self.outlet.congested
+        return self.sink.congested
 
     def send(self, data: bytes) -> None:
         self.exchange.add("toClient", data)
-        self.outlet.send(data)
+        self.sink.send(data)
 
 
-def exchange_of(outlet: Outlet) -> Exchange | None:
-    return outlet.exchange if type(outlet) is TappedOutlet else None
+def exchange_of(sink: MessageSink) -> Exchange | None:
+    return sink.exchange if type(sink) is TappedSink else None
 
 
 class Notifier(Struct):
     """Turns what a call emits into what this client asked to hear."""
 
-    outlet: Outlet
+    sink: MessageSink
     progress_token: Any
     log_level: str | None
     unread: set[bytes] | None = None  # Changes announced since the client fell behind.
@@ -111,15 +111,15 @@ class Notifier(Struct):
             params = {**params, PROGRESS_TOKEN: self.progress_token}
         elif method == LOG and self.log_level is None:
             return
-        if not self.outlet.congested:
+        if not self.sink.congested:
             self.unread = None
-            self.outlet.send(encode_notification(method, params))
+            self.sink.send(encode_notification(method, params))
         elif method in CHANGE_FILTERS or method in (RESOURCE_UPDATED, ACKNOWLEDGED):
             # Progress and logs can be done without. A change must be told, but only once.
             data, self.unread = encode_notification(method, params), self.unread or set()
             if data not in self.unread and len(self.unread) < _MAX_UNREAD_CHANGES:
                 self.unread.add(data)
-                self.outlet.send(data)
+                self.sink.send(data)
 
 
 def checked_level(level: Any) -> str:

@@ -19,10 +19,10 @@ from mcpyard.core.tasks import carry_through
 from mcpyard.era import vocabulary as words
 from mcpyard.era.downgrade import downgrade_result
 from mcpyard.era.inbound.service import (
+    MessageSink,
     Notifier,
-    Outlet,
     Service,
-    TappedOutlet,
+    TappedSink,
     as_error,
     checked_level,
     exchange_of,
@@ -42,7 +42,7 @@ _STATELESS_ONLY = methods.TASK_METHODS | {methods.DISCOVER, methods.LISTEN}
 
 
 class _Announcing:
-    def __init__(self, standing: Outlet, send: Callable[[bytes], None]) -> None:
+    def __init__(self, standing: MessageSink, send: Callable[[bytes], None]) -> None:
         self._standing = standing
         self._send = send
 
@@ -57,7 +57,7 @@ class _Announcing:
 class Session:
     """`standing` takes the messages that belong to no request."""
 
-    def __init__(self, service: Service, identity: Identity, standing: Outlet) -> None:
+    def __init__(self, service: Service, identity: Identity, standing: MessageSink) -> None:
         self.service = service
         self.caller = Caller(identity)
         self.revision: Revision | None = None
@@ -65,7 +65,7 @@ class Session:
         self._client: str | None = None
         self._standing = standing
         self._log_level = "debug"  # Until the client chooses, it hears all that a server says.
-        self._asked: dict[RequestId, tuple[asyncio.Future[Fields | MCPError], Outlet]] = {}
+        self._asked: dict[RequestId, tuple[asyncio.Future[Fields | MCPError], MessageSink]] = {}
         # A late answer that was meant for an earlier session must not fit a question of this one.
         self._last_question = int.from_bytes(os.urandom(3)) * 64
         self._listens: dict[str | None, Subscription] = {}  # By URI; None is for list changes.
@@ -82,16 +82,16 @@ class Session:
             return MCPError(f"{MAX_RUNNING} requests are already running, which is the limit.")
         return self.service.refusal(request)
 
-    async def respond(self, request_id: RequestId, request: Message, outlet: Outlet) -> bytes:
+    async def respond(self, request_id: RequestId, request: Message, sink: MessageSink) -> bytes:
         method = request.method or ""
         params: Fields = request.params or {}
         if exchange := self._transcribe(request.data):
-            outlet = TappedOutlet(outlet, exchange)
+            sink = TappedSink(sink, exchange)
         try:
             if method in words.SESSION_ONLY_METHODS or self.revision is None:
-                result = await self._manage(method, params, outlet)
+                result = await self._manage(method, params, sink)
             else:
-                result = await self._forward(method, params, outlet)
+                result = await self._forward(method, params, sink)
                 result = downgrade_result(self.revision, method, result)
             response, failed = jsonrpc.encode_result(request_id, result), False
         except (Exception, asyncio.CancelledError) as failure:
@@ -152,11 +152,11 @@ class Session:
             self.running.popitem()[1].cancel()
         self.service.on_leave(self.caller.identity)
 
-    async def _manage(self, method: str, params: Fields, outlet: Outlet) -> Result:
+    async def _manage(self, method: str, params: Fields, sink: MessageSink) -> Result:
         if method == words.PING:
             return {}
         if method == words.INITIALIZE:
-            return await self._initialize(params, exchange_of(outlet))
+            return await self._initialize(params, exchange_of(sink))
         if self.revision is None:
             raise MCPError(
                 f"Send `initialize` first, or put `{words.PROTOCOL_VERSION}` ({NEWEST.name}) and "
@@ -167,7 +167,7 @@ class Session:
             self._log_level = checked_level(field(params, "level", str))
             await self._listen_for_changes()
         elif method == words.SUBSCRIBE:
-            await self._learn_roots(outlet)
+            await self._learn_roots(sink)
             await self._subscribe(required(params, "uri", str))
         elif method == words.UNSUBSCRIBE:
             if listen := self._listens.pop(required(params, "uri", str), None):
@@ -208,11 +208,11 @@ class Session:
             instructions=field(found, "instructions", str),
         )
 
-    async def _forward(self, method: str, params: Fields, outlet: Outlet) -> Result:
+    async def _forward(self, method: str, params: Fields, sink: MessageSink) -> Result:
         if method in _STATELESS_ONLY:
             raise errors.unknown_method(method)
         if not self._roots_known or self._learning:
-            await self._learn_roots(outlet)
+            await self._learn_roots(sink)
         self._has_forwarded = True
         meta = token = None
         if "_meta" in params:
@@ -222,12 +222,12 @@ class Session:
         if not words.CONTINUATIONS.isdisjoint(params):
             # We declare no tasks, and a new server would take the rest for answers that we checked.
             params = {key: value for key, value in params.items() if key not in words.CONTINUATIONS}
-        emit = Notifier(outlet, token, self._log_level).emit
+        emit = Notifier(sink, token, self._log_level).emit
         call = Call(method, params, self.caller, meta or None, emit, self._log_level)
-        call.exchange = exchange_of(outlet)
-        return await carry_through(self.service.handler, call, partial(self._ask, outlet))
+        call.exchange = exchange_of(sink)
+        return await carry_through(self.service.handler, call, partial(self._ask, sink))
 
-    async def _ask(self, outlet: Outlet, question: Question) -> Fields:
+    async def _ask(self, sink: MessageSink, question: Question) -> Fields:
         assert self.revision is not None
         if reason := refusal(self.caller, question):
             raise reason
@@ -235,12 +235,12 @@ class Session:
         question_id = self._last_question
         params = pushed_params(self.revision, question)
         reply: asyncio.Future[Fields | MCPError] = asyncio.get_running_loop().create_future()
-        self._asked[question_id] = reply, outlet
-        outlet.send(jsonrpc.encode_request(question_id, question.method, params))
+        self._asked[question_id] = reply, sink
+        sink.send(jsonrpc.encode_request(question_id, question.method, params))
         try:
             answer = await reply
         except asyncio.CancelledError:
-            outlet.send(jsonrpc.encode_notification(methods.CANCELLED, {"requestId": question_id}))
+            sink.send(jsonrpc.encode_notification(methods.CANCELLED, {"requestId": question_id}))
             raise
         finally:
             del self._asked[question_id]
@@ -253,8 +253,8 @@ class Session:
             if exchange := self._transcribe(message.data):
                 exchange.end()
             return
-        reply, outlet = self._asked[message.request_id]
-        if exchange := exchange_of(outlet):
+        reply, sink = self._asked[message.request_id]
+        if exchange := exchange_of(sink):
             exchange.add("fromClient", message.data)
         if not reply.done():
             reply.set_result(answer)
@@ -298,21 +298,21 @@ class Session:
         wanted = self.service.wants_roots and self.caller.identity.local
         return wanted and supports(self.caller, "roots")
 
-    async def _learn_roots(self, outlet: Outlet) -> None:
+    async def _learn_roots(self, sink: MessageSink) -> None:
         """Requests wait a moment for the answer. One that comes later still counts."""
         if not self._roots_known:
             self._roots_known = True
             if self._learning:
                 self._learning.cancel()
-            self._learning = asyncio.create_task(self._adopt_roots(outlet))
+            self._learning = asyncio.create_task(self._adopt_roots(sink))
             self._learning_until = time.monotonic() + _ROOTS_SECONDS
         if self._learning and not self._learning.done():
             await asyncio.wait([self._learning], timeout=self._learning_until - time.monotonic())
 
-    async def _adopt_roots(self, outlet: Outlet) -> None:
+    async def _adopt_roots(self, sink: MessageSink) -> None:
         roots = self.caller.roots
         with suppress(MCPError):
-            answer = await self._ask(outlet, Question(methods.LIST_ROOTS))
+            answer = await self._ask(sink, Question(methods.LIST_ROOTS))
             roots = tuple((r.uri, r.name) for r in field(answer, "roots", list[Root], []))
         if roots != self.caller.roots:
             self._become(replace(self.caller, roots=roots))

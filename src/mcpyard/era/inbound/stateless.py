@@ -10,10 +10,10 @@ from mcpyard.core.exchange import client_label
 from mcpyard.core.questions import refusal
 from mcpyard.era import vocabulary as words
 from mcpyard.era.inbound.service import (
+    MessageSink,
     Notifier,
-    Outlet,
     Service,
-    TappedOutlet,
+    TappedSink,
     as_error,
     checked_level,
     exchange_of,
@@ -65,16 +65,16 @@ async def respond(
     request_id: RequestId,
     request: Message,
     identity: Identity,
-    outlet: Outlet,
+    sink: MessageSink,
     headers: Mapping[str, str] | None = None,
 ) -> tuple[bytes, int]:
     """The response, and the status that it takes on HTTP."""
     exchange = call = None
     if service.tap and not service.tap.is_paused:
         exchange = service.tap.begin(identity, None, None, request.data)
-        outlet = TappedOutlet(outlet, exchange)
+        sink = TappedSink(sink, exchange)
     try:
-        call = _read_call(request_id, request, identity, outlet, headers)
+        call = _read_call(request_id, request, identity, sink, headers)
         if call.state is not None:
             service.unanswered.resumed(call.state)
         outcome = await asking_for_urls(service.handler, call)
@@ -110,7 +110,7 @@ def _read_call(
     request_id: RequestId,
     request: Message,
     identity: Identity,
-    outlet: Outlet,
+    sink: MessageSink,
     headers: Mapping[str, str] | None,
 ) -> Call:
     method = request.method or ""
@@ -121,7 +121,7 @@ def _read_call(
     info = meta.pop(words.CLIENT_INFO, None)
     if not isinstance(version, str):
         raise _lacks(words.PROTOCOL_VERSION, "a string")
-    if exchange := exchange_of(outlet):
+    if exchange := exchange_of(sink):
         exchange.client, exchange.revision = client_label(info), version[:_LONGEST_VERSION]
     if headers is not None and headers.get(words.VERSION_HEADER) != version:
         raise mismatch(f"MCP-Protocol-Version must be {version!r}, as in `_meta`")
@@ -140,9 +140,9 @@ def _read_call(
         level = checked_level(level)
     token = meta.pop(words.PROGRESS_TOKEN, None)
     if method == LISTEN:
-        level, emit = None, _tagging(Notifier(outlet, None, None).emit, request_id)
+        level, emit = None, _tagging(Notifier(sink, None, None).emit, request_id)
     else:
-        emit = _without_session_notices(Notifier(outlet, token, level))
+        emit = _without_session_notices(Notifier(sink, token, level))
     caller = Caller(identity, capabilities, info if isinstance(info, dict) else None)
     call = Call(method, params, caller, meta or None, emit, level, param_headers=param_headers)
     call.exchange = exchange

@@ -20,7 +20,7 @@ from mcpyard.wire.jsonrpc import RequestId, encode_notification, id_in
 log = logging.getLogger("mcpyard")
 
 
-class Introduction(Struct):
+class ClientOptions(Struct):
     """How we present ourselves to a server."""
 
     info: dict[str, Any]
@@ -36,9 +36,9 @@ class Connection(ABC):
     revision: Revision
     discovery: Result  # What `server/discover` returns, or would.
 
-    def __init__(self, link: Link, introduction: Introduction) -> None:
+    def __init__(self, link: Link, options: ClientOptions) -> None:
         self.link = link
-        self._introduction = introduction
+        self._options = options
         self._heirs: dict[RequestId, RequestId] = {}  # By the token that outlives its own request.
 
     @abstractmethod

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from mcpyard.core.call import Call, Result
 from mcpyard.core.exchange import Direction
 from mcpyard.core.parking import LiveCall
-from mcpyard.core.warnings import Warnings
+from mcpyard.core.warnings import WarningLimiter
 from mcpyard.core.wire_log import wire_log
 from mcpyard.era.outbound.abandoned import AbandonedCalls
 from mcpyard.era.outbound.channel import Channel, ProcessEnded, message_for
@@ -60,7 +60,7 @@ class Link:
         self.on_expiry: Callable[[], None] = lambda: None
         self.on_settled: Callable[[], None] = lambda: None
         self.revision: str | None = None  # Set once it is agreed.
-        self._warnings = Warnings(name, channel.redact)
+        self._warnings = WarningLimiter(name, channel.redact)
         self._echo = wire_log(channel.redact)
         self._last_id = 0
         self._alarm: asyncio.TimerHandle | None = None

@@ -11,7 +11,7 @@ from pathlib import Path
 _LIFETIME_SECONDS = 7 * 24 * 3600  # After that, a server that was upgraded is noticed.
 
 
-class EraMemory:
+class EraCache:
     def __init__(self, folder: Path, settings: bytes) -> None:
         self._path = folder / hashlib.sha256(settings).hexdigest()[:32]
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from mcpyard.core.call import Call, Result
 from mcpyard.core.caller import Caller
 from mcpyard.era.outbound.channel import Channel, HttpRefusal
-from mcpyard.era.outbound.connection import Connection, Introduction
+from mcpyard.era.outbound.connection import ClientOptions, Connection
 from mcpyard.era.outbound.link import Link
 from mcpyard.era.outbound.session import SessionConnection
 from mcpyard.era.outbound.stateless import StatelessConnection
@@ -34,10 +34,10 @@ class _Spoiled(MCPError):
 
 
 class Negotiation:
-    def __init__(self, dial: Callable[[], Channel], name: str, introduction: Introduction) -> None:
+    def __init__(self, dial: Callable[[], Channel], name: str, options: ClientOptions) -> None:
         self._dial = dial
         self._name = name
-        self._introduction = introduction
+        self._options = options
         self._link: Link | None = None
 
     async def connect(self, pinned: str | None, remembered: str | None) -> Connection:
@@ -61,17 +61,17 @@ class Negotiation:
     async def _connect_as(self, revision: Revision, link: Link) -> Connection:
         if revision.stateless:
             return await self._discover(link, revision)
-        connection = SessionConnection(link, self._introduction, revision)
+        connection = SessionConnection(link, self._options, revision)
         await connection.handshake()
         return connection
 
     async def _discover(self, link: Link, revision: Revision) -> Connection:
-        connection = StatelessConnection(link, self._introduction, revision)
+        connection = StatelessConnection(link, self._options, revision)
         connection.adopt(await self._probe(connection))
         return connection
 
     async def _probe(self, connection: StatelessConnection) -> Result:
-        call = Call(DISCOVER, {}, Caller(capabilities=self._introduction.capabilities))
+        call = Call(DISCOVER, {}, Caller(capabilities=self._options.capabilities))
         name = connection.revision.name
         try:
             found = await connection.send(call)
@@ -109,7 +109,7 @@ class Negotiation:
         return await self._discover(link, NEWEST)  # It was new after all, only very slow.
 
     async def _probe_first(self, link: Link, patience: float) -> Connection:
-        new = StatelessConnection(link, self._introduction, NEWEST)
+        new = StatelessConnection(link, self._options, NEWEST)
         probe = asyncio.create_task(self._probe(new))
         try:
             await asyncio.wait([probe], timeout=_GLANCE_SECONDS)
@@ -152,7 +152,7 @@ class Negotiation:
         self, probe: asyncio.Task[Result], new: StatelessConnection
     ) -> Connection:
         link = new.link
-        old = SessionConnection(link, self._introduction, NEWEST_WITH_SESSIONS)
+        old = SessionConnection(link, self._options, NEWEST_WITH_SESSIONS)
         try:
             await old.handshake(_WEDGED_SECONDS)
         except MCPError as error:

@@ -14,7 +14,7 @@ from mcpyard.core.paging import read_list
 from mcpyard.core.subscriptions import ALL_CHANGES, Broadcast, Interests
 from mcpyard.era import vocabulary as words
 from mcpyard.era.outbound.channel import SessionExpired
-from mcpyard.era.outbound.connection import Connection, Introduction, strip_meta
+from mcpyard.era.outbound.connection import ClientOptions, Connection, strip_meta
 from mcpyard.era.outbound.link import Link, OpenRequest
 from mcpyard.era.outbound.pushed import PushedQuestions
 from mcpyard.era.questions import usable_capabilities
@@ -31,10 +31,10 @@ _TASK_NOTICE = "notifications/tasks/status"
 
 
 class SessionConnection(Connection):
-    def __init__(self, link: Link, introduction: Introduction, proposal: Revision) -> None:
-        super().__init__(link, introduction)
+    def __init__(self, link: Link, options: ClientOptions, proposal: Revision) -> None:
+        super().__init__(link, options)
         self.revision = proposal
-        self._parking = introduction.parking
+        self._parking = options.parking
         self._pushed = PushedQuestions(link)
         self._broadcast = Broadcast()
         self._watchers: Counter[str] = Counter()
@@ -53,14 +53,14 @@ class SessionConnection(Connection):
         link.ended.add_done_callback(self._end)
 
     async def handshake(self, timeout: float | None = None) -> None:
-        introduction = self._introduction
-        declared = usable_capabilities(self.revision, introduction.capabilities)
-        if introduction.roots:
+        options = self._options
+        declared = usable_capabilities(self.revision, options.capabilities)
+        if options.roots:
             declared["roots"] = {}
         params = {
             "protocolVersion": self.revision.name,
             "capabilities": declared,
-            "clientInfo": introduction.info,
+            "clientInfo": options.info,
         }
         self.link.on_cancel = self.link.drop  # `initialize` must not be cancelled.
         reply = await self.link.request(Call(words.INITIALIZE, {}, timeout=timeout), params, {})
@@ -307,7 +307,7 @@ class SessionConnection(Connection):
     def _receive_request(
         self, request_id: RequestId, question: Question, related: RequestId | None, data: bytes
     ) -> None:
-        roots = self._introduction.roots
+        roots = self._options.roots
         if question.method == words.PING:
             self.link.send(encode_result(request_id, {}))
         elif question.method == methods.LIST_ROOTS and roots is not None:

@@ -10,7 +10,7 @@ from mcpyard.core.questions import for_the_wire
 from mcpyard.core.roots import answering_roots
 from mcpyard.era import vocabulary as words
 from mcpyard.era.outbound.channel import HttpRefusal
-from mcpyard.era.outbound.connection import Connection, Introduction, strip_meta
+from mcpyard.era.outbound.connection import ClientOptions, Connection, strip_meta
 from mcpyard.era.outbound.link import Link
 from mcpyard.era.revisions import Revision
 from mcpyard.wire import errors, headers, methods
@@ -25,8 +25,8 @@ _MAX_MIRRORING_TOOLS = 100_000
 
 
 class StatelessConnection(Connection):
-    def __init__(self, link: Link, introduction: Introduction, revision: Revision) -> None:
-        super().__init__(link, introduction)
+    def __init__(self, link: Link, options: ClientOptions, revision: Revision) -> None:
+        super().__init__(link, options)
         self.revision = revision
         self._mirrored: dict[str, headers.ParamPaths] = {}  # By tool.
 
@@ -38,7 +38,7 @@ class StatelessConnection(Connection):
             self.link.on_cancel = self._announce_cancellation
 
     async def __call__(self, call: Call) -> Outcome:
-        roots = self._introduction.roots
+        roots = self._options.roots
         if roots is None:
             return await self._round(call)
         return await answering_roots(self._round, call, roots)
@@ -64,7 +64,7 @@ class StatelessConnection(Connection):
         meta = self._meta(call, request_id)
         meta[words.PROTOCOL_VERSION] = self.revision.name
         meta[words.CLIENT_CAPABILITIES] = call.caller.capabilities
-        meta[words.CLIENT_INFO] = self._introduction.info
+        meta[words.CLIENT_INFO] = self._options.info
         if call.log_level and call.method != methods.LISTEN:
             meta[words.LOG_LEVEL] = call.log_level
         params = {**call.params, "_meta": meta}

@@ -26,7 +26,7 @@ MAX_LINKS = 4096
 _MAX_LINK_LENGTH = 2048
 
 
-class Shared:
+class SharedParts:
     """Whatever is built from equal parts exists once in a hub, for as long as anyone holds it."""
 
     def __init__(self) -> None:
@@ -59,7 +59,7 @@ class Catalogue:
         listings: Mapping[str, Listing | None],
         links: Links,
         pins: Pins,
-        shared: Shared,
+        shared: SharedParts,
     ) -> None:
         self.shared = shared
         self.prefixes = {key: config.prefix_of(key) for key in listings}

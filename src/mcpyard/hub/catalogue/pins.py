@@ -20,9 +20,9 @@ from mcpyard.core.exchange import Event
 from mcpyard.hub.upstream.listing import Items, Listing
 from mcpyard.hub.upstream.supervisor import Upstream
 from mcpyard.store import definitions
-from mcpyard.store.changes import Changes
+from mcpyard.store.changes import ChangeFeed
 from mcpyard.store.database import Database, StoreError
-from mcpyard.store.definitions import DEFINITIONS, Change, Definition, Kind
+from mcpyard.store.definitions import DEFINITIONS, Definition, DefinitionChange, Kind
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import RawFields, field
 from mcpyard.wire.methods import PROMPTS, SEPARATOR, TEMPLATES, TOOLS, ListKind
@@ -56,7 +56,7 @@ class Pins:
     def __init__(
         self,
         database: Database,
-        changes: Changes,
+        changes: ChangeFeed,
         announce: Callable[[Event], None],
         config: Callable[[], Config],
         on_change: Callable[[], None],
@@ -99,7 +99,7 @@ class Pins:
             key, pinned = upstream.key, upstream.entry.pin
             snapshot = _Snapshot.of(upstream)
             try:
-                found: list[Change] = []
+                found: list[DefinitionChange] = []
                 if await self._database.read(partial(_has_news, key, snapshot)):
                     found = await self._database.run(partial(_review, key, snapshot))
                 if pinned:
@@ -132,7 +132,7 @@ class Pins:
         await self.settled()
         self._postponed.clear()
 
-    def _report(self, change: Change) -> None:
+    def _report(self, change: DefinitionChange) -> None:
         subject = change.server + SEPARATOR + change.tool
         details = {
             "server": change.server,
@@ -158,7 +158,7 @@ def _has_news(key: str, snapshot: _Snapshot, connection: sa.Connection) -> bool:
     return definitions.has_news(connection, key, listed, snapshot.complete, pinned=snapshot.pinned)
 
 
-def _review(key: str, snapshot: _Snapshot, connection: sa.Connection) -> list[Change]:
+def _review(key: str, snapshot: _Snapshot, connection: sa.Connection) -> list[DefinitionChange]:
     listed = _listed(snapshot)
     return definitions.review(connection, key, listed, snapshot.complete, pinned=snapshot.pinned)
 

@@ -13,7 +13,7 @@ from mcpyard.hub.catalogue.patterns import Pattern, Spellings
 from mcpyard.hub.catalogue.section import Note, Offer, Section
 from mcpyard.hub.finding import Searchable
 from mcpyard.hub.links import relink
-from mcpyard.hub.rules import Policy, Ruling
+from mcpyard.hub.rules import MatchedRules, Policy
 from mcpyard.wire.fields import present
 from mcpyard.wire.methods import BASIC_CAPABILITIES, RESOURCES, SEPARATOR, TEMPLATES, ListKind
 
@@ -28,7 +28,7 @@ class _Part:
     def __init__(self, section: Section, view: "View") -> None:
         self.section = section
         self.offers = section.offers
-        self.rules: dict[str, Ruling] = {}  # Also of those that are always denied.
+        self.rules: dict[str, MatchedRules] = {}  # Also of those that are always denied.
         self._matches: dict[tuple[str, str | None], bool] = {}
         server, selection = section.key.server, view.selection
         if not view.is_limited(server):
@@ -39,7 +39,9 @@ class _Part:
             names = view.spellings(server, offer.name) if is_uri else Spellings.of_name(offer.name)
             if selection and not selection.has(server, names):
                 continue
-            if rules := view.policy.ruling(server, names, offer.takes, offer.argument_schema):
+            if rules := view.policy.matched_rules(
+                server, names, offer.takes, offer.argument_schema
+            ):
                 self.rules[public] = rules
             if not (rules and rules.always_denies):
                 self.offers[public] = offer
@@ -59,7 +61,7 @@ class _Part:
         return self._matches[pattern.text, argument]
 
 
-class Offers(Mapping[str, Offer]):
+class OfferList(Mapping[str, Offer]):
     """All of one kind that a view shows, by public name. Nothing is merged until it is listed."""
 
     def __init__(self, parts: tuple[_Part, ...]) -> None:
@@ -76,16 +78,16 @@ class Offers(Mapping[str, Offer]):
     def __len__(self) -> int:
         return sum(len(part.offers) for part in self.parts)
 
-    def find(self, name: str) -> tuple[Offer, Ruling | None] | None:
+    def find(self, name: str) -> tuple[Offer, MatchedRules | None] | None:
         for part in self.parts:
             if name in part.offers:
                 return part.offers[name], part.rules.get(name)
         return None
 
-    def rules(self, name: str) -> Ruling | None:
+    def rules(self, name: str) -> MatchedRules | None:
         return next((part.rules[name] for part in self.parts if name in part.rules), None)
 
-    def differs_from(self, other: "Offers") -> bool:
+    def differs_from(self, other: "OfferList") -> bool:
         ours, theirs = ([part.text for part in o.parts if part.offers] for o in (self, other))
         return ours != theirs
 
@@ -124,10 +126,10 @@ class View:
         self.prefixes = {key: catalogue.prefixes[key] for key in self.servers}
         self.markers = {key: catalogue.markers[key] for key in self.servers}
         self._restricted = {key for key in self.servers if policy.restricts(key)}
-        self.offers: dict[ListKind, Offers] = {}
+        self.offers: dict[ListKind, OfferList] = {}
         for kind, sections in catalogue.sections.items():
             parts = tuple(self._part(sections[key]) for key in self.servers if key in sections)
-            self.offers[kind] = catalogue.shared.get(parts, partial(Offers, parts))
+            self.offers[kind] = catalogue.shared.get(parts, partial(OfferList, parts))
         contributing = {part.section.key.server for part in self._parts() if part.offers}
         self.heard = (
             contributing if selection else contributing | {*self.servers} - self._restricted
@@ -159,10 +161,10 @@ class View:
     def in_bundle(self, key: str, uri: str) -> bool:
         return self.selection is None or self.selection.has(key, self.spellings(key, uri))
 
-    def resource_rules(self, key: str, uri: str) -> Ruling | None:
+    def resource_rules(self, key: str, uri: str) -> MatchedRules | None:
         if key not in self._restricted:
             return None
-        return self.policy.ruling(key, self.spellings(key, uri), takes=lambda *_: False)
+        return self.policy.matched_rules(key, self.spellings(key, uri), takes=lambda *_: False)
 
     def has_resource(self, key: str, uri: str) -> bool:
         rules = self.resource_rules(key, uri)

@@ -38,8 +38,8 @@ class _Job:
 
 
 class Handles:
-    def __init__(self, stamp: str) -> None:
-        self._stamp = stamp
+    def __init__(self, replica_id: str) -> None:
+        self._replica_id = replica_id
         self._jobs: dict[str, _Job] = {}
         self._background = Background()
 
@@ -58,7 +58,7 @@ class Handles:
             raise
         if attempt.done():
             return _outcome(attempt)
-        handle = self._stamp + os.urandom(12).hex()
+        handle = self._replica_id + os.urandom(12).hex()
         self._jobs[handle] = job
         if call.exchange:
             call.exchange.continues = attempt

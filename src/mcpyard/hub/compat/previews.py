@@ -18,8 +18,8 @@ KEPT_SECONDS = 3600
 
 
 class Previews:
-    def __init__(self, stamp: str = "") -> None:
-        self._stamp = stamp
+    def __init__(self, replica_id: str = "") -> None:
+        self._replica_id = replica_id
         self._kept: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
 
     def __len__(self) -> int:
@@ -40,7 +40,7 @@ class Previews:
             if len(structured) <= limit:
                 return result
             whole = b"\n".join(filter(None, [whole, structured]))
-        name = self._stamp + os.urandom(12).hex()
+        name = self._replica_id + os.urandom(12).hex()
         self._keep(name, whole)
         link = {"type": "resource_link", "uri": SCHEME + name, "name": "The whole result"}
         others = [block for block in blocks if _text_of(block) is None]

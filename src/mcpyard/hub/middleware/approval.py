@@ -26,7 +26,7 @@ from mcpyard.hub.middleware.record import exchange_of
 from mcpyard.hub.router import Route, route_of
 from mcpyard.hub.rules import Refusal, decision_of
 from mcpyard.store import approvals
-from mcpyard.store.approvals import APPROVALS, Approval, Request
+from mcpyard.store.approvals import APPROVALS, Approval, ApprovalRequest
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import encode, field
 from mcpyard.wire.methods import ELICIT, PROGRESS, READ_RESOURCE, SEPARATOR
@@ -195,17 +195,17 @@ def _fingerprint(call: Call, route: Route, needs_admin: bool) -> str:
     return hashlib.sha256(_canonical(subject)).hexdigest()
 
 
-def _name(request: Request) -> str:
+def _name(request: ApprovalRequest) -> str:
     return visible(request.server + SEPARATOR + request.name)
 
 
 def _request(
     call: Call, key: str, params: dict[str, object], rule: Rule, settings: ApprovalSettings
-) -> Request:
+) -> ApprovalRequest:
     rest = {k: v for k, v in params.items() if k not in ("name", "uri")}
     shown = rest.get("arguments", {}) if rest.keys() <= {"arguments"} else rest
     project, client = call.caller.identity.project, (call.caller.info or {}).get("name")
-    return Request(
+    return ApprovalRequest(
         method=call.method,
         server=key,
         name=str(params["uri" if call.method == READ_RESOURCE else "name"]),

@@ -45,7 +45,7 @@ def exchange_of(call: Call) -> Exchange:
     return call.exchange
 
 
-class Record:
+class Recorder:
     def __init__(
         self,
         inner: Handler,

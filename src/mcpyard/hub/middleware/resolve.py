@@ -14,7 +14,7 @@ from mcpyard.core.call import Call, Handler, InputRequired, Outcome, Result
 from mcpyard.core.exchange import LONGEST_NAME
 from mcpyard.core.roots import other_than_roots
 from mcpyard.core.sealing import invalid_state
-from mcpyard.core.stamps import unstamped
+from mcpyard.core.stamps import without_replica_id
 from mcpyard.core.tasks import is_task
 from mcpyard.era.vocabulary import SESSION_ONLY_METHODS
 from mcpyard.hub.dispatcher import Dispatcher
@@ -43,7 +43,7 @@ class _Continuation(Struct, omit_defaults=True):
     kept: Fields = {}
 
 
-class Resolve:
+class Resolver:
     def __init__(self, inner: Handler, dispatcher: Dispatcher) -> None:
         self._inner = inner
         self._dispatcher = dispatcher
@@ -77,16 +77,16 @@ class Resolve:
         after = _Continuation(
             exchange.id, exchange.round, route.server, outcome.state, outcome.kept
         )
-        stamp, seconds = self._dispatcher.stamp, route.upstream.entry.question_timeout
+        replica_id, seconds = self._dispatcher.replica_id, route.upstream.entry.question_timeout
         if isinstance(outcome, ApprovalNeeded):  # No server has seen it, so any replica may go on.
-            stamp, seconds = "", self._dispatcher.config.settings.approvals.expiry
-        sealed = stamp + self._dispatcher.sealer.seal(encode(after), call, seconds)
+            replica_id, seconds = "", self._dispatcher.config.settings.approvals.expiry
+        sealed = replica_id + self._dispatcher.sealer.seal(encode(after), call, seconds)
         return InputRequired(outcome.questions, sealed, outcome.extra, outcome.waiting)
 
     def _continuation(self, call: Call) -> _Continuation | None:
         if call.state is None:
             return None
-        content = self._dispatcher.sealer.open(replace(call, state=unstamped(call.state)))
+        content = self._dispatcher.sealer.open(replace(call, state=without_replica_id(call.state)))
         before, exchange = msgspec.json.decode(content, type=_Continuation), exchange_of(call)
         exchange.id, exchange.round = before.exchange, before.round + 1
         return before

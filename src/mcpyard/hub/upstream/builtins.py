@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from mcpyard.core.call import Call, Handler, Outcome, as_request, as_response, result_of
 from mcpyard.era.outbound.channel import Channel, Receiver
-from mcpyard.era.outbound.connection import Connection, Introduction
+from mcpyard.era.outbound.connection import ClientOptions, Connection
 from mcpyard.era.outbound.link import Link
 from mcpyard.era.revisions import NEWEST
 from mcpyard.server.server import Server
@@ -42,7 +42,7 @@ class DirectConnection(Connection):
     revision = NEWEST
 
     def __init__(self, name: str, handler: Handler, resources: AsyncExitStack) -> None:
-        super().__init__(Link(_NoChannel(), name), Introduction({}))
+        super().__init__(Link(_NoChannel(), name), ClientOptions({}))
         self._handler = handler
         self._resources = resources
         self._calls = 0

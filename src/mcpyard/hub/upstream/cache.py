@@ -9,7 +9,7 @@ import msgspec
 from mcpyard.core.background import Background
 from mcpyard.hub.upstream.launch import LaunchSpec
 from mcpyard.hub.upstream.listing import Listing
-from mcpyard.store.catalogues import MAX_ROWS, Catalogues, Shelf, Stored, nearest_of
+from mcpyard.store.catalogues import MAX_ROWS, CacheKey, Catalogues, StoredCatalogue, nearest_of
 from mcpyard.store.database import Database, StoreError
 from mcpyard.wire.methods import PROMPTS, RESOURCES, TOOLS
 
@@ -24,7 +24,7 @@ Cached = tuple[Listing | None, bool]
 class ListingCache:
     def __init__(self, database: Database) -> None:
         self._catalogues = Catalogues(database)
-        self._unwritten: dict[Shelf, Stored] = {}
+        self._unwritten: dict[CacheKey, StoredCatalogue] = {}
         self._writer: asyncio.Task[None] | None = None
         self._background = Background()
         self._complaint: str | None = None
@@ -44,8 +44,8 @@ class ListingCache:
             for spec, stored in zip(specs, found, strict=True)
         ]
 
-    def keep(self, shelf: Shelf, listing: Listing) -> None:
-        self._unwritten[shelf] = Stored(shelf, listing.encoded(), time.time())
+    def keep(self, cache_key: CacheKey, listing: Listing) -> None:
+        self._unwritten[cache_key] = StoredCatalogue(cache_key, listing.encoded(), time.time())
         if len(self._unwritten) > MAX_ROWS:
             del self._unwritten[next(iter(self._unwritten))]
         if self._writer is None or self._writer.done():
@@ -57,13 +57,15 @@ class ListingCache:
     async def _write(self) -> None:
         while batch := dict(self._unwritten):
             try:
-                await self._catalogues.put({shelf: new.listing for shelf, new in batch.items()})
+                await self._catalogues.put(
+                    {cache_key: new.listing for cache_key, new in batch.items()}
+                )
             except StoreError as error:  # They go with the next listing.
                 self._complain(error)
                 return
-            for shelf, written in batch.items():
-                if self._unwritten.get(shelf) is written:
-                    del self._unwritten[shelf]
+            for cache_key, written in batch.items():
+                if self._unwritten.get(cache_key) is written:
+                    del self._unwritten[cache_key]
 
     def _complain(self, error: StoreError) -> None:
         if error.message != self._complaint:
@@ -71,14 +73,14 @@ class ListingCache:
             log.warning("%s Until it can, every server starts with the hub.", error.message)
 
 
-def _judge(spec: LaunchSpec, stored: Stored | None) -> Cached:
+def _judge(spec: LaunchSpec, stored: StoredCatalogue | None) -> Cached:
     if stored is None:
         return None, True
     try:
         listing = Listing.decode(stored.listing)
     except msgspec.DecodeError:
         return None, True
-    if stored.shelf == spec.cache_key:
+    if stored.cache_key == spec.cache_key:
         return listing, time.time() - stored.stored_at > _TRUSTED_SECONDS
     # It is another project's. Resources and instructions are where a server speaks of that.
     speaks_of_project = (listing.items(RESOURCES).count or listing.instructions) and (
@@ -87,5 +89,5 @@ def _judge(spec: LaunchSpec, stored: Stored | None) -> Cached:
     if speaks_of_project:
         lists = {kind.key: listing.items(kind) for kind in (TOOLS, PROMPTS)}
         return Listing(listing.capabilities, None, lists), True
-    differs = spec.uses_project or stored.shelf.with_roots != spec.cache_key.with_roots
+    differs = spec.uses_project or stored.cache_key.with_roots != spec.cache_key.with_roots
     return listing, differs or time.time() - stored.stored_at > _TRUSTED_SECONDS

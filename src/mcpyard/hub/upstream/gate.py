@@ -8,7 +8,7 @@ from mcpyard.wire.errors import MCPError
 _WAITING_PER_SLOT = 8
 
 
-class Gate:
+class ConcurrencyLimit:
     def __init__(self, name: str, slots: int) -> None:
         self.inside = 0
         self._name = name

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from mcpyard.config.launch import Launch
 from mcpyard.config.model import Config
-from mcpyard.store.catalogues import Shelf
+from mcpyard.store.catalogues import CacheKey
 from mcpyard.transport.dialing import Address, Command
 from mcpyard.wire.errors import ConfigError
 
@@ -46,7 +46,7 @@ class LaunchSpec:
     """
 
     launch: str  # A digest.
-    cache_key: Shelf = field(compare=False)
+    cache_key: CacheKey = field(compare=False)
     # Then another project's listing says little about this one's.
     uses_project: bool = field(compare=False)
     is_local: bool = field(compare=False)  # A process, which can see its working directory.
@@ -83,9 +83,11 @@ def launch_spec(config: Config, key: InstanceKey, launch: Launch) -> LaunchSpec:
     except ConfigError as error:
         further.append(error.message)
     where = ascii((key.project, *key.roots))
-    shelf = Shelf(_digest(settings + listed + further), key.principal, where, bool(key.roots))
+    cache_key = CacheKey(
+        _digest(settings + listed + further), key.principal, where, bool(key.roots)
+    )
     return LaunchSpec(
-        _digest(settings + launched + further), shelf, uses_project, bool(entry.command)
+        _digest(settings + launched + further), cache_key, uses_project, bool(entry.command)
     )
 
 

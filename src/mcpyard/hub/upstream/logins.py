@@ -9,10 +9,10 @@ from mcpyard.config.model import ServerEntry
 from mcpyard.core.caller import OWNER
 from mcpyard.hub.upstream.launch import InstanceKey
 from mcpyard.hub.upstream.supervisor import Upstream
-from mcpyard.store.changes import Changes
+from mcpyard.store.changes import ChangeFeed
 from mcpyard.store.credentials import LOGINS, Credentials, login_times
 from mcpyard.store.database import Database
-from mcpyard.transport.dialing import Target
+from mcpyard.transport.dialing import Destination
 from mcpyard.transport.pipes import DRAIN_SECONDS
 
 
@@ -20,7 +20,7 @@ class Logins:
     def __init__(
         self,
         database: Database,
-        changes: Changes,
+        changes: ChangeFeed,
         home: Home,
         upstreams: Mapping[InstanceKey, Upstream],
     ) -> None:
@@ -32,8 +32,8 @@ class Logins:
         changes.on(LOGINS, self._take_up)
 
     def authorized(
-        self, target: Target, launch: Launch, entry: ServerEntry, principal: str
-    ) -> Target:
+        self, target: Destination, launch: Launch, entry: ServerEntry, principal: str
+    ) -> Destination:
         if not entry.url:
             return target
         from mcpyard.auth.oauth.attaching import attached, login_advice, wants_login

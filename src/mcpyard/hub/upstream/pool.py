@@ -13,14 +13,14 @@ from mcpyard.core.background import Background
 from mcpyard.core.caller import Caller, Identity
 from mcpyard.core.masking import Masker
 from mcpyard.core.parking import Parking
-from mcpyard.era.outbound.connection import Connection, Introduction
+from mcpyard.era.outbound.connection import ClientOptions, Connection
 from mcpyard.hub.upstream.builtins import DirectConnection, system_server
 from mcpyard.hub.upstream.cache import ListingCache
 from mcpyard.hub.upstream.launch import InstanceKey, LaunchSpec, WorkspaceKey, launch_spec
 from mcpyard.hub.upstream.logins import Logins
 from mcpyard.hub.upstream.stderr import StderrTails
 from mcpyard.hub.upstream.supervisor import Upstream, UpstreamListener
-from mcpyard.store.changes import Changes
+from mcpyard.store.changes import ChangeFeed
 from mcpyard.store.database import Database
 from mcpyard.transport.dialing import dial
 from mcpyard.transport.memory import Serving
@@ -53,7 +53,7 @@ class Pool:
         home: Home,
         owner: WorkspaceKey,
         database: Database,
-        changes: Changes,
+        changes: ChangeFeed,
         masker: Masker,
         builtins: Mapping[str, Serving],
         listener: UpstreamListener,
@@ -139,5 +139,5 @@ class Pool:
         for other, spare in self.instances(key.server).items():
             if other != key and spare.listed_in_full and not spare.used:
                 await spare.stop()
-        options = Introduction(INFO, relayed_capabilities(entry), roots or None, parking)
+        options = ClientOptions(INFO, relayed_capabilities(entry), roots or None, parking)
         return await dial(target, options, self._home.era_cache)

@@ -22,7 +22,7 @@ from mcpyard.core.parking import Parking
 from mcpyard.core.subscriptions import ALL_CHANGES, Subscription, keep_listening
 from mcpyard.era.outbound.channel import message_for
 from mcpyard.era.outbound.connection import Connection
-from mcpyard.hub.upstream.gate import Gate
+from mcpyard.hub.upstream.gate import ConcurrencyLimit
 from mcpyard.hub.upstream.health import Health
 from mcpyard.hub.upstream.listing import Lister, Listing
 from mcpyard.transport.authorizing import LoginRequired
@@ -80,7 +80,7 @@ class Upstream(Supervisor):
         self.health = Health()
         self._caller = caller
         self._listener = listener
-        self._limit = Gate(key, entry.max_calls)
+        self._limit = ConcurrencyLimit(key, entry.max_calls)
         self._attempt = _Attempt(0.0, 0)
         self._unconfirmed = True  # Whether lists should wait for it.
         self._needed_until = 0.0

@@ -32,7 +32,7 @@ class Finding(Struct, omit_defaults=True):
     reason: str | None = None  # Why it was skipped.
 
 
-class Checker:
+class ReplayChecker:
     """Its client is to be made with `on_elicit` and `on_sample`, which give recorded answers."""
 
     def __init__(self, trace: Trace, comparer: Comparer, allowed: Sequence[str]) -> None:

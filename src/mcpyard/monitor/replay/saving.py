@@ -12,7 +12,7 @@ from mcpyard.core.exchange import Exchange, Frame
 from mcpyard.core.faults import NotFound
 from mcpyard.core.masking import Masker
 from mcpyard.era.transcripts import (
-    Conversation,
+    ParsedExchange,
     TracedStep,
     is_later_round,
     is_replayable,
@@ -21,7 +21,7 @@ from mcpyard.era.transcripts import (
 from mcpyard.hub.dispatcher import Dispatcher
 from mcpyard.hub.middleware.search import CALL, FIND, search_list
 from mcpyard.monitor.describing import is_cut, message_in
-from mcpyard.monitor.reading import Reader
+from mcpyard.monitor.reading import CaptureReader
 from mcpyard.monitor.replay.trace_file import (
     FORMAT_VERSION,
     TracedCall,
@@ -39,7 +39,7 @@ _MAX_UNFINISHED = 256
 
 
 async def trace_lines(
-    hub: Dispatcher, reader: Reader, wanted: TrafficFilter, *, follow: bool
+    hub: Dispatcher, reader: CaptureReader, wanted: TrafficFilter, *, follow: bool
 ) -> AsyncIterator[TraceLine]:
     """With a `server` in the filter they tell of its leg, and otherwise of the clients'."""
     reader.require_capture()
@@ -112,7 +112,7 @@ class _Joiner:
         self._of_server = of_server = wanted.server is not None
         self._of_whole_hub = not of_server and wanted.bundle is None
         self._ways = ("toServer", "fromServer") if of_server else ("fromClient", "toClient")
-        self._unfinished: dict[bytes, Conversation] = {}
+        self._unfinished: dict[bytes, ParsedExchange] = {}
 
     def take(self, exchange: Exchange, masker: Masker) -> TracedCall | Untraced | None:
         frames, label = list(exchange.frames), f"Exchange {exchange.number}"
@@ -126,7 +126,7 @@ class _Joiner:
         try:
             params = plain(own_params(request)) | {"_meta": None}
             call = exchange.principal, request.method, params
-            conversation = Conversation()
+            conversation = ParsedExchange()
             if is_later_round(request):
                 key = encode_sorted([call, field(request.params or {}, "requestState", str)])
                 if key not in self._unfinished:
@@ -151,7 +151,7 @@ class _Joiner:
         revision = exchange.server_revision if self._of_server else exchange.revision
         return _traced(conversation, revision, masker)
 
-    def _read(self, conversation: Conversation, frames: list[Frame]) -> None:
+    def _read(self, conversation: ParsedExchange, frames: list[Frame]) -> None:
         for frame in frames:
             if frame[1] in self._ways and (message := message_in(frame)):
                 if frame[1] == self._ways[0]:
@@ -160,7 +160,7 @@ class _Joiner:
                     conversation.from_callee(message)
 
 
-def _is_bundles_own(exchange: Exchange, conversation: Conversation) -> bool:
+def _is_bundles_own(exchange: Exchange, conversation: ParsedExchange) -> bool:
     """The whole hub has no search tools, and may have what a bundle refused."""
     is_search = conversation.method == CALL_TOOL and conversation.params.get("name") in (FIND, CALL)
     is_unresolved = exchange.verdict == "refused" and exchange.server is None
@@ -172,7 +172,7 @@ def _state_given(frames: list[Frame]) -> str | None:
     return field((response and response.result) or {}, "requestState", str)
 
 
-def _traced(conversation: Conversation, revision: str | None, masker: Masker) -> TracedCall:
+def _traced(conversation: ParsedExchange, revision: str | None, masker: Masker) -> TracedCall:
     assert conversation.method
     params: Fields = dict(conversation.params)
     # The rest of `_meta` says who called and when, and differs each time.

@@ -26,7 +26,7 @@ _EXAMPLES = 3
 _LONGEST_EXAMPLE = 300
 
 
-class StandIn:
+class ReplayServer:
     def __init__(self, trace: Trace, comparer: Comparer) -> None:
         self._trace = trace
         self._comparers = {

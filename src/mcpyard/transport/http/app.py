@@ -6,14 +6,14 @@ from collections.abc import Awaitable, Callable
 from msgspec.structs import replace
 
 from mcpyard.core.caller import Identity
-from mcpyard.transport.http.asgi import Disconnected, Receive, Refused, Request, Scope, Send
+from mcpyard.transport.http.asgi import Disconnected, HttpError, Receive, Request, Scope, Send
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.http.guard import SiteGuard
 
 PATHS = "MCP is served at /mcp, and at /sse for clients of HTTP+SSE."
 
 Authenticate = Callable[[Request], Awaitable[Identity]]
-"""Raises `Refused` for a caller that may not come in."""
+"""Raises `HttpError` for a caller that may not come in."""
 
 
 class McpApp:
@@ -35,27 +35,27 @@ class McpApp:
             finally:
                 if request.hold:
                     request.hold.release()
-        except Refused as refusal:
+        except HttpError as refusal:
             await self.refuse(request, refusal)
         except Disconnected:
             pass
 
-    async def refuse(self, request: Request, refusal: Refused) -> None:
+    async def refuse(self, request: Request, refusal: HttpError) -> None:
         await request.reply(refusal.status, refusal.body, refusal.headers)
 
     async def route(self, request: Request, path: str) -> None:
-        door, _, part = path[1:].partition("/")
-        if door not in ("mcp", "sse"):
-            raise Refused(404, PATHS)
+        kind, _, part = path[1:].partition("/")
+        if kind not in ("mcp", "sse"):
+            raise HttpError(404, PATHS)
         identity = request.identity = await self._authenticate(request)
         if part:
             self.check_bundle(identity, part)
             identity = replace(identity, bundle=part)
-        if door == "mcp":
+        if kind == "mcp":
             await self._endpoint.streamable(request, identity)
         else:
             await self._endpoint.legacy_sse(request, identity)
 
     def check_bundle(self, identity: Identity, bundle: str) -> None:
         """Only a hub has any."""
-        raise Refused(404, PATHS)
+        raise HttpError(404, PATHS)

@@ -19,7 +19,7 @@ Headers = Sequence[tuple[bytes, bytes]]
 _JSON_TYPE = (b"content-type", b"application/json")
 
 
-class Refused(MCPError):
+class HttpError(MCPError):
     """Ends a request with an HTTP status, and the reason as a JSON-RPC error."""
 
     def __init__(
@@ -39,7 +39,7 @@ class Refused(MCPError):
     def body(self) -> bytes:
         return encode_error(self.request_id, self)
 
-    def answering(self, request_id: RequestId | None) -> "Refused":
+    def answering(self, request_id: RequestId | None) -> "HttpError":
         """A copy, for one of the many requests that it may end."""
         twin = type(self).__new__(type(self))
         vars(twin).update(vars(self), request_id=request_id)
@@ -80,10 +80,10 @@ class Request:
     async def json_body(self) -> bytes:
         kind = self.headers.get("content-type", "")
         if not kind.lower().startswith("application/json"):
-            raise Refused(415, "Send the message with Content-Type: application/json.")
+            raise HttpError(415, "Send the message with Content-Type: application/json.")
         declared = self.headers.get("content-length", "")
         if len(declared) > 7 and declared.isdecimal() and int(declared[:20]) > MAX_MESSAGE_BYTES:
-            raise Refused(413, TOO_LARGE)
+            raise HttpError(413, TOO_LARGE)
         chunks, size = [], 0
         while True:
             event = await self.receive()
@@ -93,7 +93,7 @@ class Request:
             chunks.append(chunk)
             size += len(chunk)
             if size > MAX_MESSAGE_BYTES:
-                raise Refused(413, TOO_LARGE)
+                raise HttpError(413, TOO_LARGE)
             if not event.get("more_body"):
                 return b"".join(chunks)
 

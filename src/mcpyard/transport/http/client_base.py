@@ -13,11 +13,11 @@ from yarl import URL
 from mcpyard.core.background import Background
 from mcpyard.era.outbound.channel import Channel, HttpRefusal, Receiver
 from mcpyard.transport.authorizing import Authorizer, Challenge, LoginRequired
-from mcpyard.transport.http.fence import USER_AGENT, Fence, proxy_for, same_origin, shown
+from mcpyard.transport.http.fence import USER_AGENT, SsrfGuard, proxy_for, same_origin, shown
 from mcpyard.transport.pacing import TURN_SECONDS, pieces
 from mcpyard.wire.errors import ConnectionFailed, MCPError
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, Message, decode, too_large
-from mcpyard.wire.sse import Event, EventParser
+from mcpyard.wire.sse import EventParser, SseEvent
 
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream"
@@ -47,7 +47,7 @@ class HttpChannel(Channel):
         self._own_headers = USER_AGENT | {key.lower(): value for key, value in headers.items()}
         self.redact = redact
         self._authorizer = authorizer
-        self._fence = Fence(self._url)
+        self._ssrf_guard = SsrfGuard(self._url)
         self._delivery_seconds = _DELIVERY_SECONDS
         self._background = Background()
         self._http: aiohttp.ClientSession | None = None
@@ -55,7 +55,9 @@ class HttpChannel(Channel):
     async def open(self, receiver: Receiver) -> None:
         self._receiver = receiver
         self._http = aiohttp.ClientSession(
-            connector=self._fence.connector(self._url, limit=0, keepalive_timeout=_IDLE_SECONDS),
+            connector=self._ssrf_guard.connector(
+                self._url, limit=0, keepalive_timeout=_IDLE_SECONDS
+            ),
             timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
             headers=self._own_headers,
             proxy=proxy_for(self._url),
@@ -92,7 +94,7 @@ class HttpChannel(Channel):
                 tuple(fields.get("scope", "").split()),
                 fields.get("resource_metadata"),
             )
-            challenge = Challenge(response.status, scopes, metadata, self._fence.zone, token)
+            challenge = Challenge(response.status, scopes, metadata, self._ssrf_guard.zone, token)
             async with response:
                 try:
                     if renewals == _MAX_RENEWALS:
@@ -177,7 +179,7 @@ async def read_body(response: aiohttp.ClientResponse) -> bytes:
 
 async def read_events(
     response: aiohttp.ClientResponse, parser: EventParser
-) -> AsyncIterator[Event]:
+) -> AsyncIterator[SseEvent]:
     parser.restart()
     while chunk := await response.content.readany():
         turn_ends = time.monotonic() + TURN_SECONDS

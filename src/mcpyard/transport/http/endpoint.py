@@ -14,7 +14,7 @@ from mcpyard.era.inbound.duplex import Duplex, batch_refusal, respond_to_batch
 from mcpyard.era.inbound.service import CUT_SHORT, DRAIN_POLL_SECONDS, Service
 from mcpyard.era.revisions import REVISIONS
 from mcpyard.era.vocabulary import INITIALIZE, SESSION_HEADER, VERSION_HEADER
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.transport.http.leases import Hold
 from mcpyard.transport.http.reply import Clock, Reply
 from mcpyard.transport.http.retention import Retention
@@ -34,7 +34,7 @@ MAX_STATELESS_REQUESTS = 20_000
 
 
 class Endpoint:
-    """Its methods raise `Refused` and `Disconnected`; whoever routes to them handles those."""
+    """Its methods raise `HttpError` and `Disconnected`; whoever routes to them handles those."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Endpoint:
         session_timeout: Callable[[], float] = lambda: SESSION_TIMEOUT,
         admit_session: Callable[[], None] = lambda: None,
     ) -> None:
-        """`admit_session` raises `Refused` while no new one may start."""
+        """`admit_session` raises `HttpError` while no new one may start."""
         self._admit_session = admit_session
         self.service = service
         self._sessions = Sessions(session_timeout)
@@ -62,7 +62,7 @@ class Endpoint:
                     await self._post_stateless(request, incoming, identity)
                 else:
                     await self._post_in_session(request, incoming, identity)
-            except Refused as refusal:
+            except HttpError as refusal:
                 self.service.turned_away(identity, incoming, refusal.body)
                 raise
         elif verb not in ("GET", "DELETE") or SESSION_HEADER not in request.headers:
@@ -70,7 +70,7 @@ class Endpoint:
                 "This is an MCP endpoint: POST JSON-RPC to it. GET and DELETE need a session. "
                 "Clients of HTTP+SSE use the path /sse."
             )
-            raise Refused(405, reason, headers=[(b"allow", b"POST")])
+            raise HttpError(405, reason, headers=[(b"allow", b"POST")])
         elif verb == "GET":
             await self._get(request, self._session_of(request, identity))
         else:
@@ -80,15 +80,15 @@ class Endpoint:
     async def _post_stateless(self, request: Request, message: Message, identity: Identity) -> None:
         request_id = message.request_id
         if message.method is None:
-            raise Refused(400, "Clients send no responses in this revision.")
+            raise HttpError(400, "Clients send no responses in this revision.")
         if request_id is None:
             await request.reply(202)
             return
         if len(self._stateless) >= MAX_STATELESS_REQUESTS:
             reason = f"{MAX_STATELESS_REQUESTS} requests are already running, which is the limit."
-            raise Refused(503, MCPError(reason), request_id)
+            raise HttpError(503, MCPError(reason), request_id)
         if error := self.service.refusal(message):
-            raise Refused(503, error, request_id)
+            raise HttpError(503, error, request_id)
         task = _current_task()
         is_listen = self._stateless[task] = message.method == LISTEN
         if hold := request.hold:
@@ -124,14 +124,14 @@ class Endpoint:
     ) -> HttpSession:
         version = request.headers.get(VERSION_HEADER)
         if version is not None and version not in REVISIONS:
-            raise Refused(400, stateless.unsupported_version(version), request_id)
+            raise HttpError(400, stateless.unsupported_version(version), request_id)
         session_id = request.headers.get(SESSION_HEADER)
         if session_id is None:
             reason = "The Mcp-Session-Id header is missing. Send `initialize` to get one."
-            raise Refused(400, reason, request_id)
+            raise HttpError(400, reason, request_id)
         session = self._sessions.find(session_id, identity)
         if session is None:
-            raise Refused(404, "This session has ended. Send `initialize` again.", request_id)
+            raise HttpError(404, "This session has ended. Send `initialize` again.", request_id)
         return session
 
     async def _post_in_session(
@@ -144,7 +144,7 @@ class Endpoint:
         if isinstance(incoming, Malformed):
             if incoming.is_response:
                 self._session_of(request, identity).accept(incoming)
-            raise Refused(400, incoming.error, None if incoming.is_response else request_id)
+            raise HttpError(400, incoming.error, None if incoming.is_response else request_id)
         if incoming.method == INITIALIZE and request_id is not None:
             await self._initialize(request, request_id, incoming, identity)
             return
@@ -154,7 +154,7 @@ class Endpoint:
             await request.reply(202)
             return
         if error := session.admit(request_id, incoming):
-            raise Refused(503 if self.service.draining else 400, error, request_id)
+            raise HttpError(503 if self.service.draining else 400, error, request_id)
         task = session.running[request_id] = _current_task()
         if request.hold:
             request.hold.awaited = request_id
@@ -198,7 +198,7 @@ class Endpoint:
         session = self._session_of(request, identity) if SESSION_HEADER in request.headers else None
         refused = batch_refusal(session)
         if refused or session is None:
-            raise Refused(400, refused or "")
+            raise HttpError(400, refused or "")
         reply = Reply(request, self._clock, session.open_stream)
         try:
             response = await respond_to_batch(session, batch, reply)
@@ -213,7 +213,7 @@ class Endpoint:
         position = request.headers.get("last-event-id")
         stream = session.standing if position is None else session.resume_stream(position)
         if stream is None:
-            raise Refused(400, "The stream that Last-Event-ID names is no longer kept.")
+            raise HttpError(400, "The stream that Last-Event-ID names is no longer kept.")
         if stream.exhausted:
             await request.reply(204)  # The one status that tells an SSE client to stop trying.
         else:
@@ -228,30 +228,30 @@ class Endpoint:
         session_id = parse_qs(request.scope["query_string"].decode("latin-1")).get("session")
         if verb != "POST" or not session_id:
             reason = "This is an HTTP+SSE endpoint: GET it. Streamable HTTP has the path /mcp."
-            raise Refused(405, reason, headers=[(b"allow", b"GET")])
+            raise HttpError(405, reason, headers=[(b"allow", b"GET")])
         incoming = decode(await request.json_body())
         duplex, stream, hold = self._duplexes.get(session_id[0], (None, None, None))
         if duplex is None or stream is None or not continues(duplex.session, identity):
-            raise Refused(404, "This session has ended. Open a new stream.")
+            raise HttpError(404, "This session has ended. Open a new stream.")
         if hold and request.hold and request.hold.lease.expires > hold.lease.expires:
             request.hold.lease.add(hold)  # The stream is the session, so it lives on the new token.
         if isinstance(incoming, Malformed):
             if incoming.is_response:
                 duplex.receive(incoming)
             request_id = None if incoming.is_response else incoming.request_id
-            refusal = Refused(400, incoming.error, request_id)
+            refusal = HttpError(400, incoming.error, request_id)
             self.service.turned_away(identity, incoming, refusal.body)
             raise refusal
         if stream.congested and not _is_reply(incoming):
-            raise Refused(429, "The session's stream is not being read. Read it, then try again.")
+            raise HttpError(429, "The session's stream is not being read. Read it, then try again.")
         duplex.receive(incoming)
         await request.reply(202)
 
     async def _open_duplex(self, request: Request, identity: Identity) -> None:
         self._admit_session()
         if len(self._duplexes) >= MAX_SESSIONS:
-            raise Refused(503, f"{MAX_SESSIONS} sessions are in use, which is the limit.")
-        stream, session_id = EventStream(), self.service.stamp + os.urandom(16).hex()
+            raise HttpError(503, f"{MAX_SESSIONS} sessions are in use, which is the limit.")
+        stream, session_id = EventStream(), self.service.replica_id + os.urandom(16).hex()
         duplex = Duplex(self.service, identity, stream)
         path = quote(request.scope.get("root_path", "") + request.path)
         stream.send(f"{path}?session={session_id}".encode(), b"endpoint")

@@ -37,7 +37,7 @@ _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _CLOUD_METADATA = ("fd00:ec2::254", "fd20:ce::254", "100.100.100.200", "168.63.129.16")
 
 
-class OutOfBounds(ConnectionFailed):
+class AddressRefused(ConnectionFailed):
     """The URL leads where it may not. Nothing was sent there."""
 
 
@@ -63,7 +63,7 @@ def zone_of(host: str) -> Zone:
     return "public" if address.is_global and not inward else "private"
 
 
-class Fence:
+class SsrfGuard:
     """Around the `url` that the user chose. Its `zone` is learnt by connecting, unless given."""
 
     def __init__(self, url: str | URL, zone: Zone | None = None) -> None:
@@ -80,7 +80,7 @@ class Fence:
         if proxy_for(url):  # The only address connected to is the proxy's, which the user chose.
             return aiohttp.TCPConnector(**options)
         connector = _Watched(socket_factory=partial(self._socket, is_own), **options)
-        connector.fence = self if is_own else None
+        connector.ssrf_guard = self if is_own else None
         return connector
 
     def met(self, host: str) -> None:
@@ -155,23 +155,23 @@ class Fence:
         for *_, (host, *_) in addresses:
             self._check(False, host)
 
-    def _refusal(self, what: str, why: str) -> OutOfBounds:
-        return OutOfBounds(
+    def _refusal(self, what: str, why: str) -> AddressRefused:
+        return AddressRefused(
             f"{self._url.host} points to {what}, which is refused: {why}.", sent=False
         )
 
 
 class _Watched(aiohttp.TCPConnector):
-    fence: Fence | None
+    ssrf_guard: SsrfGuard | None
 
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
         connection = await super().connect(*args, **kwargs)
-        if self.fence:
+        if self.ssrf_guard:
             peer = connection.transport and connection.transport.get_extra_info("peername")
             if not peer:
                 connection.close()
                 raise aiohttp.ServerDisconnectedError
-            self.fence.met(peer[0])
+            self.ssrf_guard.met(peer[0])
         return connection
 
 

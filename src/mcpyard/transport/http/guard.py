@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from urllib.parse import urlsplit
 
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 
 
 @lru_cache(maxsize=64)
@@ -53,7 +53,7 @@ class SiteGuard:
     def check(self, request: Request) -> None:
         headers = request.headers
         if fault := self._fault(headers.get("host", ""), headers.get("origin")):
-            raise Refused(403, f"{fault} {self._remedy}")
+            raise HttpError(403, f"{fault} {self._remedy}")
 
     def _find_fault(self, host: str, origin: str | None) -> str | None:
         name = _host_of(f"//{host}")

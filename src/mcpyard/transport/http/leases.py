@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from contextlib import suppress
 from typing import Any
 
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.wire import sse
 from mcpyard.wire.jsonrpc import RequestId
 
@@ -51,12 +51,12 @@ class Lease:
             self._timer.cancel()
             self._timer = None
 
-    def end_streams(self, refusal: Refused) -> None:
+    def end_streams(self, refusal: HttpError) -> None:
         """Calls finish and sessions stay, for a client that will come back with a good token."""
         for hold in [hold for hold in self.holds if hold.is_endless]:
             hold.cut(refusal)
 
-    def end(self, refusal: Refused) -> None:
+    def end(self, refusal: HttpError) -> None:
         self.forget_expiry()
         for hold in list(self.holds):
             hold.cut(refusal)
@@ -75,7 +75,7 @@ class Hold:
         self.lease = lease
         self.is_endless: bool = request.scope["method"] == "GET"
         self.awaited: RequestId | None = None  # The call whose response the client waits for.
-        self.refusal: Refused | None = None  # Why it was cut off.
+        self.refusal: HttpError | None = None  # Why it was cut off.
         self._task = task
         self._sent: MutableMapping[str, Any] | None = None
         self._send, request.send = request.send, self._note
@@ -87,7 +87,7 @@ class Hold:
     def release(self) -> None:
         self.lease.holds.discard(self)
 
-    def cut(self, refusal: Refused) -> None:
+    def cut(self, refusal: HttpError) -> None:
         self.release()
         self.refusal = refusal
         self._task.cancel()

@@ -36,7 +36,7 @@ class Clock:
 
 
 class Reply:
-    """An `Outlet`. Most calls end before any of its tasks has to exist, which keeps them cheap.
+    """A `MessageSink`. Most calls end before any of its tasks has to exist, which keeps them cheap.
 
     A stateless request passes `on_gone`, since a client that leaves cancels it. Its headers are
     held back as long as possible, since an error needs its own status. A session's request passes

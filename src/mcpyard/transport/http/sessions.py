@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from mcpyard.core.caller import Identity
 from mcpyard.era.inbound.service import Service
 from mcpyard.era.inbound.session import Session
-from mcpyard.transport.http.asgi import Refused
+from mcpyard.transport.http.asgi import HttpError
 from mcpyard.transport.http.leases import Lease
 from mcpyard.transport.http.retention import Retention
 from mcpyard.transport.http.streams import MAX_UNREAD_BYTES, EventStream
@@ -47,7 +47,7 @@ class HttpSession(Session):
         self._retention = retention
         self.standing = EventStream(_STANDING, _STANDING_BYTES, retention)
         super().__init__(service, identity, self.standing)
-        self.id = service.stamp + os.urandom(16).hex()
+        self.id = service.replica_id + os.urandom(16).hex()
         self.last_used = self.last_seen = time.monotonic()
         self._streams = {_STANDING: self.standing}
         self._last_stream = 0
@@ -100,7 +100,7 @@ class Sessions:
             idle = [s for s in self if not s.running and not s.attached]
             if not idle:
                 session.close()
-                raise Refused(503, f"{MAX_SESSIONS} sessions are in use, which is the limit.")
+                raise HttpError(503, f"{MAX_SESSIONS} sessions are in use, which is the limit.")
             for oldest in sorted(idle, key=lambda s: s.last_used)[: MAX_SESSIONS // 100]:
                 self.end(oldest)
         self._sessions[session.id] = session

@@ -19,7 +19,7 @@ from mcpyard.transport.http.client_base import (
 from mcpyard.transport.http.fence import same_origin
 from mcpyard.wire.errors import ConnectionFailed, MCPError
 from mcpyard.wire.jsonrpc import RequestId, decode
-from mcpyard.wire.sse import Event, EventParser
+from mcpyard.wire.sse import EventParser, SseEvent
 
 _POST_HEADERS = {"content-type": JSON}
 _ORDERING_SECONDS = 1.0
@@ -45,7 +45,7 @@ class SseChannel(HttpChannel):
             raise
         self._background.spawn(self._read(response, events))
 
-    async def _find_endpoint(self, events: AsyncIterator[Event]) -> URL:
+    async def _find_endpoint(self, events: AsyncIterator[SseEvent]) -> URL:
         async for event in events:
             if event.name == "endpoint":
                 with suppress(ValueError):
@@ -55,7 +55,9 @@ class SseChannel(HttpChannel):
                 raise ConnectionFailed(f"{self._name} wants messages posted to another origin.")
         raise ConnectionFailed(f"{self._name} closed its stream without naming an endpoint.")
 
-    async def _read(self, response: aiohttp.ClientResponse, events: AsyncIterator[Event]) -> None:
+    async def _read(
+        self, response: aiohttp.ClientResponse, events: AsyncIterator[SseEvent]
+    ) -> None:
         ending = ConnectionFailed(f"{self._name} closed its stream.")
         try:
             async with response:

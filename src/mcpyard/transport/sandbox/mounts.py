@@ -8,7 +8,7 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from mcpyard.transport.sandbox.paths import Trail, is_within, trace, upwards
+from mcpyard.transport.sandbox.paths import ResolvedPath, is_within, trace, upwards
 from mcpyard.wire.errors import ConfigError
 
 # "scratch" is an empty folder in memory. "blank" is one that cannot be written.
@@ -46,14 +46,14 @@ class Mounts:
     def shows(self, path: Path) -> bool:
         return self._kind_at(path) in _SHOWN
 
-    def planted(self, trail: Trail) -> Path | None:
+    def planted(self, trail: ResolvedPath) -> Path | None:
         """A link on the way that the server itself could have made."""
         return next((link for link in trail.links if is_within(link.parent, self.writable)), None)
 
-    def could_be_forged(self, trail: Trail) -> bool:
+    def could_be_forged(self, trail: ResolvedPath) -> bool:
         return bool(self.planted(trail)) or is_within(trail.real, self.writable)
 
-    def _refuse_planted(self, trail: Trail, subject: str) -> None:
+    def _refuse_planted(self, trail: ResolvedPath, subject: str) -> None:
         if link := self.planted(trail):
             raise ConfigError(
                 f"{subject} goes through the symbolic link {link}, which the server could change. "
@@ -66,7 +66,7 @@ class Mounts:
             self._kinds.setdefault(trail.real, "scratch")
             self._links |= trail.links
 
-    def show(self, trail: Trail) -> None:
+    def show(self, trail: ResolvedPath) -> None:
         if not self.shows(trail.real):
             self._kinds[trail.real] = "read"
         self._links |= trail.links

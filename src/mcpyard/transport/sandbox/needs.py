@@ -17,7 +17,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from mcpyard.transport.sandbox.mounts import Mounts
-from mcpyard.transport.sandbox.paths import Trail, is_within, trace, upwards
+from mcpyard.transport.sandbox.paths import ResolvedPath, is_within, trace, upwards
 from mcpyard.wire.errors import ConfigError
 
 UV_PYTHONS = ".local/share/uv/python"
@@ -178,7 +178,7 @@ class Needs:
                 if trail.real.name == Path(name).name or trail.real.is_relative_to(prefix / "lib"):
                     self._show(trail, trusted=trusted)
 
-    def _show(self, trail: Trail, *, trusted: bool) -> bool:
+    def _show(self, trail: ResolvedPath, *, trusted: bool) -> bool:
         if not self._mounts.shows(trail.real):
             if not os.path.exists(trail.real) or self._home.is_relative_to(trail.real):
                 return False

@@ -10,12 +10,12 @@ from mcpyard.wire.errors import ConfigError
 _MAX_LINKS = 40  # The kernel's own limit.
 
 
-class Trail(NamedTuple):
+class ResolvedPath(NamedTuple):
     real: Path  # It need not exist.
     links: dict[Path, str]  # The real place of each link on the way, and what it says.
 
 
-def trace(path: str | Path) -> Trail:
+def trace(path: str | Path) -> ResolvedPath:
     real, links = Path("/"), {}
     ahead = list(reversed(Path(path).parts))
     followed = 0
@@ -30,7 +30,7 @@ def trace(path: str | Path) -> Trail:
             raise ConfigError(f"{path} is a loop of symbolic links.")
         links[step] = os.readlink(step)
         ahead += reversed(Path(links[step]).parts)
-    return Trail(real, links)
+    return ResolvedPath(real, links)
 
 
 def is_within(path: Path, folders: Iterable[Path]) -> bool:

@@ -39,7 +39,7 @@ class Breach(Exception):
     """Why the server does not start, or is stopped."""
 
 
-class Sandbox:
+class RunningSandbox:
     def __init__(self, plan: Json, stage: Json, stack: ExitStack) -> None:
         self._plan, self._stage, self._stack = plan, stage, stack
         self._passed: list[int] = []
@@ -266,7 +266,7 @@ def _prepare_cache(plan: Json) -> None:
         if "fetch" in plan:
             print("Downloading the server, since it will have no network.", file=sys.stderr)
             with ExitStack() as stack:
-                if Sandbox(plan, plan["fetch"], stack).run(is_server=False):
+                if RunningSandbox(plan, plan["fetch"], stack).run(is_server=False):
                     raise Breach("It could not be downloaded. Install it, and run it by its path.")
         state.write("used")  # What a server may have changed is never fetched into again.
 
@@ -277,7 +277,7 @@ def main() -> int | str:
         if "cache" in plan:
             _prepare_cache(plan)
         with ExitStack() as stack:
-            code = Sandbox(plan, plan["server"], stack).run(is_server=True)
+            code = RunningSandbox(plan, plan["server"], stack).run(is_server=True)
     except Breach as breach:
         return str(breach)
     except OSError as error:

@@ -10,7 +10,7 @@ from mcpyard.app.runtime import Runtime
 from mcpyard.core.caller import Identity
 from mcpyard.store.runs import RunQuery, Runs
 from mcpyard.store.transcripts import Run
-from mcpyard.web.routes import Route
+from mcpyard.web.routes import ApiRoute
 
 
 class Submission(Struct, forbid_unknown_fields=True):
@@ -20,7 +20,7 @@ class Submission(Struct, forbid_unknown_fields=True):
     prompt: Annotated[str, Meta(min_length=1)]
 
 
-def agent_routes(hub: Runtime) -> list[Route]:
+def agent_routes(hub: Runtime) -> list[ApiRoute]:
     runs = Runs(hub.database)
 
     async def list_agents() -> list[AgentInfo]:
@@ -51,10 +51,10 @@ def agent_routes(hub: Runtime) -> list[Route]:
         return run
 
     return [
-        Route("GET", "/api/agents", list_agents),
-        Route("POST", "/api/runs", submit_run),
-        Route("GET", "/api/runs", list_runs),
-        Route("GET", "/api/runs/{id}", get_run),
-        Route("GET", "/api/runs/{id}/follow", follow_run),
-        Route("POST", "/api/runs/{id}/cancel", cancel_run),
+        ApiRoute("GET", "/api/agents", list_agents),
+        ApiRoute("POST", "/api/runs", submit_run),
+        ApiRoute("GET", "/api/runs", list_runs),
+        ApiRoute("GET", "/api/runs/{id}", get_run),
+        ApiRoute("GET", "/api/runs/{id}/follow", follow_run),
+        ApiRoute("POST", "/api/runs/{id}/cancel", cancel_run),
     ]

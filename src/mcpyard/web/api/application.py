@@ -14,7 +14,7 @@ from mcpyard.web.api.servers import server_routes
 from mcpyard.web.api.tokens import token_routes
 from mcpyard.web.api.traffic import traffic_routes
 from mcpyard.web.api.trying import trying_routes
-from mcpyard.web.page import Page
+from mcpyard.web.page import InspectorPage
 from mcpyard.web.routes import application
 
 _PARTS = (
@@ -29,7 +29,7 @@ _PARTS = (
 )
 
 
-def api_application(hub: Runtime, page: Page) -> Starlette:
+def api_application(hub: Runtime, page: InspectorPage) -> Starlette:
     registry = registry_routes(Entries(hub.database), hub.changes.catch_up)
     return application(
         [

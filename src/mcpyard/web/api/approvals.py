@@ -9,8 +9,8 @@ from mcpyard.app.runtime import Runtime
 from mcpyard.core.caller import Identity
 from mcpyard.store import approvals, definitions
 from mcpyard.store.approvals import Approval
-from mcpyard.store.definitions import Change
-from mcpyard.web.routes import Route
+from mcpyard.store.definitions import DefinitionChange
+from mcpyard.web.routes import ApiRoute
 
 
 class Decision(Struct, forbid_unknown_fields=True):
@@ -27,7 +27,7 @@ class ChangeQuery(Struct, forbid_unknown_fields=True):
     limit: Annotated[int, Meta(ge=1, le=1000)] = 100
 
 
-def approval_routes(hub: Runtime) -> list[Route]:
+def approval_routes(hub: Runtime) -> list[ApiRoute]:
 
     async def list_approvals() -> list[Approval]:
         """The calls that wait, and those whose decision has yet to be collected."""
@@ -40,21 +40,21 @@ def approval_routes(hub: Runtime) -> list[Route]:
         await hub.changes.catch_up()
         return approval
 
-    async def list_changes(query: ChangeQuery) -> list[Change]:
+    async def list_changes(query: ChangeQuery) -> list[DefinitionChange]:
         """The changed definitions that are withheld, the newest first."""
         return await hub.database.read(
             partial(definitions.changes, limit=query.limit, only_withheld=not query.all)
         )
 
-    async def accept_change(id: str) -> Change:
+    async def accept_change(id: str) -> DefinitionChange:
         """Offer exactly this withheld definition."""
         change = await hub.database.run(partial(definitions.accept, change_id=id))
         await hub.changes.catch_up()
         return change
 
     return [
-        Route("GET", "/api/approvals", list_approvals),
-        Route("POST", "/api/approvals/{id}", decide),
-        Route("GET", "/api/changes", list_changes),
-        Route("POST", "/api/changes/{id}/accept", accept_change),
+        ApiRoute("GET", "/api/approvals", list_approvals),
+        ApiRoute("POST", "/api/approvals/{id}", decide),
+        ApiRoute("GET", "/api/changes", list_changes),
+        ApiRoute("POST", "/api/changes/{id}/accept", accept_change),
     ]

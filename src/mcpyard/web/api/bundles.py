@@ -3,12 +3,12 @@
 from mcpyard.app.runtime import Runtime
 from mcpyard.config.model import BundleEntry
 from mcpyard.registry.bundles import Bundle, Bundles, Publication
-from mcpyard.registry.entries import Entry
+from mcpyard.registry.entries import RegistryEntry
 from mcpyard.web.api.enabling import Removed
-from mcpyard.web.routes import Route
+from mcpyard.web.routes import ApiRoute
 
 
-def bundle_routes(hub: Runtime) -> list[Route]:
+def bundle_routes(hub: Runtime) -> list[ApiRoute]:
     source = hub.source
 
     def bundles() -> Bundles:
@@ -39,15 +39,15 @@ def bundle_routes(hub: Runtime) -> list[Route]:
         await hub.changes.catch_up()
         return Removed(removed)
 
-    async def publish_bundle(name: str, body: Publication) -> Entry:
+    async def publish_bundle(name: str, body: Publication) -> RegistryEntry:
         """Publish a bundle to the registry, naming the servers that it needs."""
         return await bundles().publish(name, body)
 
     return [
-        Route("GET", "/api/bundles", list_bundles),
-        Route("GET", "/api/bundles/{name}", get_bundle),
-        Route("PUT", "/api/bundles/{name}", put_bundle),
-        Route("DELETE", "/api/bundles/{name}", remove_bundle),
-        Route("GET", "/api/bundles/{name}/contents", get_bundle_contents),
-        Route("POST", "/api/bundles/{name}/publish", publish_bundle),
+        ApiRoute("GET", "/api/bundles", list_bundles),
+        ApiRoute("GET", "/api/bundles/{name}", get_bundle),
+        ApiRoute("PUT", "/api/bundles/{name}", put_bundle),
+        ApiRoute("DELETE", "/api/bundles/{name}", remove_bundle),
+        ApiRoute("GET", "/api/bundles/{name}/contents", get_bundle_contents),
+        ApiRoute("POST", "/api/bundles/{name}/publish", publish_bundle),
     ]

@@ -3,9 +3,9 @@
 from msgspec import Struct
 
 from mcpyard.app.runtime import Runtime
-from mcpyard.registry.enabling import Choice, Enabled, Enabling, Plan
+from mcpyard.registry.enabling import Choice, Enabled, Enabler, Plan
 from mcpyard.registry.sync import SyncReport, SyncRequest, sync
-from mcpyard.web.routes import Route
+from mcpyard.web.routes import ApiRoute
 
 
 class Removed(Struct):
@@ -14,11 +14,11 @@ class Removed(Struct):
     removed: list[str]
 
 
-def enabling_routes(hub: Runtime) -> list[Route]:
+def enabling_routes(hub: Runtime) -> list[ApiRoute]:
     source = hub.source
 
-    def enabling() -> Enabling:
-        return Enabling(hub.database, source.file)
+    def enabling() -> Enabler:
+        return Enabler(hub.database, source.file)
 
     async def plan(body: Choice) -> Plan:
         """Show what enabling an entry would run. Nothing changes."""
@@ -47,9 +47,9 @@ def enabling_routes(hub: Runtime) -> list[Route]:
         return report
 
     return [
-        Route("POST", "/api/registry/plan", plan, is_change=False),
-        Route("POST", "/api/registry/enabled", enable),
-        Route("GET", "/api/registry/enabled", list_enabled),
-        Route("DELETE", "/api/registry/enabled/{key:path}", disable),
-        Route("POST", "/api/registry/sync", sync_from),
+        ApiRoute("POST", "/api/registry/plan", plan, is_change=False),
+        ApiRoute("POST", "/api/registry/enabled", enable),
+        ApiRoute("GET", "/api/registry/enabled", list_enabled),
+        ApiRoute("DELETE", "/api/registry/enabled/{key:path}", disable),
+        ApiRoute("POST", "/api/registry/sync", sync_from),
     ]

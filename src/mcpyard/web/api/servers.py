@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from mcpyard.app.doctor import Finding, finding_of
+from mcpyard.app.doctor import Diagnosis, finding_of
 from mcpyard.app.runtime import Runtime
 from mcpyard.config.model import ServerEntry
 from mcpyard.core.caller import Identity
@@ -15,7 +15,7 @@ from mcpyard.core.faults import Conflict, NotFound
 from mcpyard.hub.status import ServerStatus
 from mcpyard.hub.upstream.stderr import StderrLine
 from mcpyard.version import VERSION
-from mcpyard.web.routes import Route
+from mcpyard.web.routes import ApiRoute
 from mcpyard.wire.fields import field
 from mcpyard.wire.methods import SERVER_INFO
 
@@ -35,13 +35,13 @@ class HubInfo(Struct, rename="camel"):
 class ServerReport(Struct):
     """What `mcpyard doctor` would say, and what the server says of itself."""
 
-    finding: Finding
+    finding: Diagnosis
     info: dict[str, Any] = {}
     capabilities: dict[str, Any] = {}
     instructions: str | None = None
 
 
-def server_routes(hub: Runtime, inspected: str | None) -> list[Route]:
+def server_routes(hub: Runtime, inspected: str | None) -> list[ApiRoute]:
     source = hub.source
 
     def entry_of(key: str) -> ServerEntry:
@@ -89,11 +89,11 @@ def server_routes(hub: Runtime, inspected: str | None) -> list[Route]:
         return [status for status in hub.dispatcher.statuses() if status.server == key]
 
     return [
-        Route("GET", "/api/hub", get_hub),
-        Route("GET", "/api/servers", list_servers),
-        Route("GET", "/api/servers/{key:path}/report", examine_server),
-        Route("GET", "/api/servers/{key:path}/stderr", follow_stderr),
-        Route("POST", "/api/servers/{key:path}/restart", restart_server),
+        ApiRoute("GET", "/api/hub", get_hub),
+        ApiRoute("GET", "/api/servers", list_servers),
+        ApiRoute("GET", "/api/servers/{key:path}/report", examine_server),
+        ApiRoute("GET", "/api/servers/{key:path}/stderr", follow_stderr),
+        ApiRoute("POST", "/api/servers/{key:path}/restart", restart_server),
     ]
 
 
@@ -103,7 +103,9 @@ def _report(hub: Runtime, key: str) -> ServerReport:
         workspace for workspace in hub.dispatcher.workspaces.values() if key in workspace.upstreams
     ]
     if not homes:
-        return ServerReport(Finding(next(s for s in hub.dispatcher.statuses() if s.server == key)))
+        return ServerReport(
+            Diagnosis(next(s for s in hub.dispatcher.statuses() if s.server == key))
+        )
     workspace = min(
         homes, key=lambda w: (not w.upstreams[key].failure, w.upstreams[key].state == "idle")
     )

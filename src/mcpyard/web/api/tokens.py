@@ -3,10 +3,10 @@
 from mcpyard.app.runtime import Runtime
 from mcpyard.core.caller import Identity
 from mcpyard.store.tokens import NewToken, Token, TokenRequest, Tokens
-from mcpyard.web.routes import Route
+from mcpyard.web.routes import ApiRoute
 
 
-def token_routes(hub: Runtime) -> list[Route]:
+def token_routes(hub: Runtime) -> list[ApiRoute]:
     tokens = Tokens(hub.database)
 
     async def list_tokens() -> list[Token]:
@@ -25,7 +25,7 @@ def token_routes(hub: Runtime) -> list[Route]:
         return revoked
 
     return [
-        Route("GET", "/api/tokens", list_tokens),
-        Route("POST", "/api/tokens", create_token),
-        Route("DELETE", "/api/tokens/{name}", revoke_token),
+        ApiRoute("GET", "/api/tokens", list_tokens),
+        ApiRoute("POST", "/api/tokens", create_token),
+        ApiRoute("DELETE", "/api/tokens/{name}", revoke_token),
     ]

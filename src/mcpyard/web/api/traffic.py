@@ -6,12 +6,12 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from mcpyard.app.runtime import Runtime
-from mcpyard.monitor.reading import Reader
+from mcpyard.monitor.reading import CaptureReader
 from mcpyard.monitor.replay.saving import trace_lines
 from mcpyard.monitor.replay.trace_file import TraceLine
 from mcpyard.monitor.statistics import DAY, TrafficStatistics
 from mcpyard.monitor.traffic import TrafficDetail, TrafficFilter, TrafficPage
-from mcpyard.web.routes import Route
+from mcpyard.web.routes import ApiRoute
 
 
 class TrafficExport(TrafficFilter):
@@ -24,9 +24,9 @@ class StatisticsQuery(Struct, forbid_unknown_fields=True):
     name: str | None = None  # The server's own name for a tool or prompt.
 
 
-def traffic_routes(hub: Runtime) -> list[Route]:
+def traffic_routes(hub: Runtime) -> list[ApiRoute]:
     monitor = hub.monitor
-    reader = Reader(monitor.capture, hub.masker)
+    reader = CaptureReader(monitor.capture, hub.masker)
 
     async def list_traffic(query: TrafficFilter) -> TrafficPage:
         """A summary of each exchange that is kept, running ones included."""
@@ -62,11 +62,11 @@ def traffic_routes(hub: Runtime) -> list[Route]:
         return monitor.statistics.over(query.seconds, query.server, query.name)
 
     return [
-        Route("GET", "/api/traffic", list_traffic),
-        Route("DELETE", "/api/traffic", clear_traffic),
-        Route("GET", "/api/traffic/live", follow_traffic),
-        Route("GET", "/api/traffic/export", export_traffic),
-        Route("GET", "/api/traffic/recording", record_traffic),
-        Route("GET", "/api/traffic/statistics", traffic_statistics),
-        Route("GET", "/api/traffic/{id}", get_traffic),
+        ApiRoute("GET", "/api/traffic", list_traffic),
+        ApiRoute("DELETE", "/api/traffic", clear_traffic),
+        ApiRoute("GET", "/api/traffic/live", follow_traffic),
+        ApiRoute("GET", "/api/traffic/export", export_traffic),
+        ApiRoute("GET", "/api/traffic/recording", record_traffic),
+        ApiRoute("GET", "/api/traffic/statistics", traffic_statistics),
+        ApiRoute("GET", "/api/traffic/{id}", get_traffic),
     ]

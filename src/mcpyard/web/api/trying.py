@@ -15,7 +15,7 @@ from mcpyard.core.caller import Caller, Identity
 from mcpyard.core.faults import Invalid, NotFound
 from mcpyard.era.vocabulary import SESSION_ONLY_METHODS
 from mcpyard.version import VERSION
-from mcpyard.web.routes import Route
+from mcpyard.web.routes import ApiRoute
 from mcpyard.web.trial import Happening, OpenQuestions, Trial
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import RawFields, as_raw, field
@@ -28,7 +28,7 @@ _DECLINED = -1  # The code that the specification shows for a user's refusal.
 _Bundle = Annotated[str | None, Meta(description="Come in by this bundle.")]
 
 
-class Doorway(Struct, forbid_unknown_fields=True):
+class BundleChoice(Struct, forbid_unknown_fields=True):
     bundle: _Bundle = None
 
 
@@ -60,7 +60,7 @@ class TrialAnswer(Struct, forbid_unknown_fields=True):
     result: dict[str, Any] | None
 
 
-def trying_routes(hub: Runtime) -> list[Route]:
+def trying_routes(hub: Runtime) -> list[ApiRoute]:
     questions: OpenQuestions = {}
 
     def as_client(identity: Identity, bundle: str | None) -> Caller:
@@ -75,7 +75,7 @@ def trying_routes(hub: Runtime) -> list[Route]:
             found.append(Offered(offer.key if offer else None, definition))
         return found
 
-    async def list_offers(caller: Identity, query: Doorway) -> Offers:
+    async def list_offers(caller: Identity, query: BundleChoice) -> Offers:
         """All that the caller is offered, each with its server."""
         client = as_client(caller, query.bundle)
         return Offers(*[await offered(kind, client) for kind in LISTS.values()])
@@ -101,7 +101,7 @@ def trying_routes(hub: Runtime) -> list[Route]:
 
     # The hub audits the calls themselves, and an answer may hold what no log should.
     return [
-        Route("GET", "/api/try/offers", list_offers),
-        Route("POST", "/api/try", try_request, is_change=False),
-        Route("POST", "/api/try/answers/{question}", answer_question, is_change=False),
+        ApiRoute("GET", "/api/try/offers", list_offers),
+        ApiRoute("POST", "/api/try", try_request, is_change=False),
+        ApiRoute("POST", "/api/try/answers/{question}", answer_question, is_change=False),
     ]

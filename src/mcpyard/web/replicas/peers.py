@@ -61,7 +61,9 @@ class Peers:
         finally:
             await self._background.close()
             with suppress(StoreError):
-                await self._hub.database.run(partial(replicas.leave, stamp=self._hub.stamp))
+                await self._hub.database.run(
+                    partial(replicas.leave, replica_id=self._hub.replica_id)
+                )
             await self.http.close()
 
     async def _stay(self, url: str, first: asyncio.Task[float]) -> None:
@@ -76,28 +78,35 @@ class Peers:
             if parts.hostname in ("0.0.0.0", "::"):  # noqa: S104
                 host = await database.read(replicas.own_address) or "127.0.0.1"
                 url = f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{parts.port}"
-            await database.run(partial(replicas.enlist, stamp=self._hub.stamp, url=url))
+            await database.run(partial(replicas.enlist, replica_id=self._hub.replica_id, url=url))
         except StoreError:
             return _RETRY_SECONDS
         return RENEWAL_SECONDS
 
     async def _load(self) -> None:
         found = await self._hub.database.read(replicas.addresses)
-        self._peers = {stamp: self._peers.get(stamp) or Peer(url) for stamp, url in found.items()}
+        self._peers = {
+            replica_id: self._peers.get(replica_id) or Peer(url)
+            for replica_id, url in found.items()
+        }
 
-    def find(self, stamp: str | None) -> Peer | None:
-        return None if stamp is None or stamp == self._hub.stamp else self._peers.get(stamp)
+    def find(self, replica_id: str | None) -> Peer | None:
+        return (
+            None
+            if replica_id is None or replica_id == self._hub.replica_id
+            else self._peers.get(replica_id)
+        )
 
-    async def is_there(self, stamp: str, peer: Peer) -> bool:
+    async def is_there(self, replica_id: str, peer: Peer) -> bool:
         """A caller's token goes only to an address that has just proved to be that replica's."""
         if peer.check is None or (
             peer.check.done() and time.monotonic() - peer.checked_at > CHECK_SECONDS
         ):
             was_there = peer.check is None or peer.check.result()
-            peer.check = self._background.spawn(self._challenge(stamp, peer, was_there))
+            peer.check = self._background.spawn(self._challenge(replica_id, peer, was_there))
         return await asyncio.shield(peer.check)
 
-    async def _challenge(self, stamp: str, peer: Peer, was_there: bool) -> bool:
+    async def _challenge(self, replica_id: str, peer: Peer, was_there: bool) -> bool:
         nonce, reason = os.urandom(16).hex(), "something else answers there"
         try:
             async with (
@@ -112,7 +121,7 @@ class Peers:
         except (aiohttp.ClientError, TimeoutError) as error:
             proof, reason = b"", str(error) or "it does not answer"
         peer.checked_at = time.monotonic()
-        is_there = hmac.compare_digest(proof, self._proof(stamp, nonce))
+        is_there = hmac.compare_digest(proof, self._proof(replica_id, nonce))
         if was_there and not is_there:
             log.warning(
                 "The replica at %s cannot be reached (%s), so its clients must start again. If it "
@@ -122,10 +131,10 @@ class Peers:
             )
         return is_there
 
-    def _proof(self, stamp: str, nonce: str) -> bytes:
-        return self._hub.sealer.tag(ascii((stamp, nonce))).encode()
+    def _proof(self, replica_id: str, nonce: str) -> bytes:
+        return self._hub.sealer.tag(ascii((replica_id, nonce))).encode()
 
     def proof_for(self, request: Request) -> Headers:
         """What to add to the reply of `/healthz`."""
         nonce = request.headers.get(_CHALLENGE)
-        return [(_PROOF.encode(), self._proof(self._hub.stamp, nonce))] if nonce else []
+        return [(_PROOF.encode(), self._proof(self._hub.replica_id, nonce))] if nonce else []

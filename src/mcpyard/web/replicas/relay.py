@@ -14,10 +14,10 @@ import msgspec
 from yarl import URL
 
 from mcpyard.core.caller import Identity
-from mcpyard.core.stamps import stamp_in
+from mcpyard.core.stamps import replica_id_in
 from mcpyard.era.inbound.service import Service
 from mcpyard.era.vocabulary import SESSION_HEADER
-from mcpyard.transport.http.asgi import Refused, Request
+from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.web.replicas.peers import CHECK_SECONDS, Peer, Peers
 from mcpyard.wire import sse
@@ -41,13 +41,13 @@ class _Envelope(msgspec.Struct):
 
 def _holder_of(body: bytes) -> str | None:
     """The state counts first, since the arguments may quote any id."""
-    stamp = stamp_in(body)
-    if stamp:
+    replica_id = replica_id_in(body)
+    if replica_id:
         with suppress(ValueError, RecursionError):
             params = msgspec.json.decode(body, type=_Envelope).params
             if params and params.request_state:
-                return stamp_in(params.request_state.encode())
-    return stamp
+                return replica_id_in(params.request_state.encode())
+    return replica_id
 
 
 class RelayingEndpoint(Endpoint):
@@ -88,11 +88,11 @@ class RelayingEndpoint(Endpoint):
             return False
         receive = request.receive
         body = await _peek(request) if request.scope["method"] == "POST" else b""
-        stamp = stamp_in(session) if session else _holder_of(body)
-        peer = self._peers.find(stamp)
-        if stamp is None or peer is None or not await self._peers.is_there(stamp, peer):
+        replica_id = replica_id_in(session) if session else _holder_of(body)
+        peer = self._peers.find(replica_id)
+        if replica_id is None or peer is None or not await self._peers.is_there(replica_id, peer):
             return False
-        passage = _Passage(request, identity, body)
+        passage = _RelayedRequest(request, identity, body)
         work = asyncio.create_task(passage.run(self._peers.http, peer))
         gone = asyncio.create_task(Request(request.scope, receive, request.send).disconnected())
         self._relays[work] = request.scope["method"] == "GET"
@@ -102,7 +102,7 @@ class RelayingEndpoint(Endpoint):
                     [work, gone], timeout=CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED
                 )
             )[0]:
-                if not await self._peers.is_there(stamp, peer):
+                if not await self._peers.is_there(replica_id, peer):
                     break
         finally:
             del self._relays[work]
@@ -132,7 +132,7 @@ async def _peek(request: Request) -> bytes:
     return body
 
 
-class _Passage:
+class _RelayedRequest:
     """One request on its way to a peer, and the response on its way back."""
 
     def __init__(self, request: Request, identity: Identity, body: bytes) -> None:
@@ -182,7 +182,7 @@ class _Passage:
         is_call = isinstance(message, Message) and message.method is not None
         request_id = message.request_id if is_call and isinstance(message, Message) else None
         if self._stage == "waiting":
-            raise Refused(502, MCPError(_LOST), request_id)
+            raise HttpError(502, MCPError(_LOST), request_id)
         last = (
             b""
             if request_id is None
