@@ -2,11 +2,11 @@
 
 import hmac
 import logging
+from typing import TYPE_CHECKING
 
 from mcpyard.auth.bearer import insufficient
 from mcpyard.auth.named import PREFIX, NamedTokens
 from mcpyard.auth.owner import TOKEN_VARIABLE, as_owner, owner_token
-from mcpyard.auth.provider import IdentityProvider
 from mcpyard.auth.resource import ProtectedResource
 from mcpyard.config.auth import EVERYTHING
 from mcpyard.core.caller import Identity
@@ -15,6 +15,9 @@ from mcpyard.store.tokens import TOKENS, Tokens
 from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.transport.http.guard import SiteGuard
 from mcpyard.wire.errors import MCPError
+
+if TYPE_CHECKING:
+    from mcpyard.auth.provider import IdentityProvider
 
 log = logging.getLogger("mcpyard")
 
@@ -58,7 +61,11 @@ class Access:
         if auth and not (origin or auth.resource):
             log.error('"auth" is not in force: a mounted hub needs its URL there, as "resource".')
             auth = None
-        self.provider = IdentityProvider(auth, origin or "") if auth else None
+        self.provider = None
+        if auth:
+            from mcpyard.auth.provider import IdentityProvider
+
+            self.provider = IdentityProvider(auth, origin or "")
         guard.set_public_host(self.resource.host if self.resource else None)
         if before:
             before.retire()

@@ -1,17 +1,14 @@
 """The users of a hub's identity provider, and what the `auth` key grants them."""
 
 from collections.abc import Iterable
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from functools import lru_cache
 
 from mcpyard.auth.bearer import insufficient, invalid_token
+from mcpyard.auth.jwts import JwtVerifier
 from mcpyard.auth.resource import ProtectedResource
 from mcpyard.config.auth import EVERYTHING, AuthGrant, AuthSettings
 from mcpyard.core.caller import Identity
 from mcpyard.transport.http.asgi import Request
-
-if TYPE_CHECKING:
-    from mcpyard.auth.jwts import JwtVerifier
 
 
 class IdentityProvider:
@@ -26,13 +23,10 @@ class IdentityProvider:
         self.scope_for_bundles = " ".join(dict.fromkeys([*first_asked, *ordinary]))
         self.scope_for_admin = " ".join(_scopes_of(grant for grant in grants if grant.admin)[:1])
         self._identity = lru_cache(maxsize=1024)(self._work_out)
-
-    @cached_property
-    def _jwts(self) -> "JwtVerifier":
-        from mcpyard.auth.jwts import JwtVerifier
-
-        s = self.settings
-        return JwtVerifier(s.issuer, s.jwks_url, s.algorithms, s.subject_claim, s.groups_claim)
+        s = settings
+        self._jwts = JwtVerifier(
+            s.issuer, s.jwks_url, s.algorithms, s.subject_claim, s.groups_claim
+        )
 
     def knows(self, token: str) -> bool:
         return self._jwts.knows(token)

@@ -41,10 +41,10 @@ def list_(as_json: bool) -> None:
         say("There are no bundles. See `mcpyard bundle set -h`.")
 
 
-@bundle.command()
+@bundle.command("show")
 @click.argument("name")
 @json_option
-def show(name: str, as_json: bool) -> None:
+def show_bundle(name: str, as_json: bool) -> None:
     """Show a bundle, and what it has now."""
 
     async def work(admin: AdminContext) -> tuple[Bundle, dict[str, list[str]]]:

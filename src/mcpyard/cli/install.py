@@ -47,12 +47,12 @@ def install(client_name: str, replace: bool, undo: bool, file: Path | None, as_j
     elif undo:
         _describe_undo(report)
     else:
-        _describe(report, client, replace=replace)
+        _describe_install(report, client, replace=replace)
     for note in report.notes:
         say(note)
 
 
-def _describe(report: InstallReport, client: ClientApp, *, replace: bool) -> None:
+def _describe_install(report: InstallReport, client: ClientApp, *, replace: bool) -> None:
     if report.changed:
         show(f"{report.file} now has the hub. Restart {client.title} to use it.")
     else:

@@ -1,21 +1,9 @@
 """What turns text into vectors, and choosing one from the settings."""
 
-import asyncio
-import os
-from collections.abc import Callable
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-
-from mcpyard.config.home import Home
-from mcpyard.config.launch import Launch
-from mcpyard.config.model import ServerEntry
-from mcpyard.config.search import DEFAULT_MODEL, SearchSettings
-from mcpyard.search.fetching import fetch_model
-from mcpyard.wire.errors import ConfigError
-from mcpyard.wire.types import Progress
 
 Vectors = NDArray[np.float32]
 
@@ -40,38 +28,3 @@ class Embedder(Protocol):
 def normalized(vectors: Vectors) -> Vectors:
     lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
     return np.asarray(vectors / np.maximum(lengths, 1e-12), np.float32)
-
-
-async def open_embedder(
-    settings: SearchSettings, home: Home, report: Callable[[Progress], None]
-) -> Embedder:
-    if fault := settings.contradiction():
-        raise ConfigError(f'In "search", {fault}')
-    expand, model = _Variables(home), settings.model or DEFAULT_MODEL
-    if settings.base_url:
-        from mcpyard.search.endpoint import RemoteEmbedder
-
-        url, key = expand(settings.base_url, "baseUrl"), expand(settings.api_key or "", "apiKey")
-        return await RemoteEmbedder.open(url, expand(model, "model"), key)
-    if settings.folder:
-        folder = Path(os.path.expanduser(expand(settings.folder, "folder")))  # noqa: ASYNC240
-    else:
-        folder = await fetch_model(expand(model, "model"), report)
-    return await asyncio.to_thread(_load, folder)
-
-
-def _load(folder: Path) -> Embedder:
-    from mcpyard.search.local_model import LocalModel
-
-    return LocalModel(folder.absolute())
-
-
-class _Variables(Launch):
-    """References mean here what they mean in a server's entry."""
-
-    def __init__(self, home: Home) -> None:
-        super().__init__(None, "search", ServerEntry(), os.getcwd(), home)
-        self.where = 'In "search"'
-
-    def __call__(self, text: str, key: str) -> str:
-        return self.expand(text, key).strip()

@@ -1,6 +1,7 @@
 """Search by words and meaning together: one model, and one index over every caller's tools."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,14 +14,19 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from mcpyard.config.home import Home
-from mcpyard.config.search import SearchSettings
+from mcpyard.config.launch import Launch
+from mcpyard.config.model import ServerEntry
+from mcpyard.config.search import DEFAULT_MODEL, SearchSettings
 from mcpyard.search.documents import ToolDocument, digest
-from mcpyard.search.embedding import Embedder, Vectors, normalized, open_embedder
+from mcpyard.search.embedding import Embedder, Vectors, normalized
+from mcpyard.search.endpoint import RemoteEmbedder
+from mcpyard.search.fetching import fetch_model
 from mcpyard.search.index import Index, IndexClosed, IndexFolder
 from mcpyard.search.ranking import Ranking
 from mcpyard.search.shelf import ToolSet
 from mcpyard.search.vector_cache import VectorCache
 from mcpyard.search.words import words
+from mcpyard.wire.errors import ConfigError
 from mcpyard.wire.types import Progress
 
 T = TypeVar("T")
@@ -80,7 +86,7 @@ class HybridSearch:
 
     async def cover(self, tool_sets: list[ToolSet]) -> None:
         """Afterwards these are covered, and perhaps no others. One call at a time."""
-        embedder = self._embedder or await open_embedder(self._settings, self._home, self._report)
+        embedder = self._embedder or await _open_embedder(self._settings, self._home, self._report)
         self._embedder = embedder
         wanted = {
             document.key: document for tool_set in tool_sets for document in tool_set.documents
@@ -171,3 +177,36 @@ async def _embed(embedder: Embedder, documents: list[ToolDocument]) -> Vectors:
     vectors = normalized(await embedder.embed([embedder.readable(t) or "tool" for t in texts]))
     summaries, labels = np.split(vectors, 2)
     return normalized(summaries + _LABEL_WEIGHT * labels)
+
+
+async def _open_embedder(
+    settings: SearchSettings, home: Home, report: Callable[[Progress], None]
+) -> Embedder:
+    if fault := settings.contradiction():
+        raise ConfigError(f'In "search", {fault}')
+    expand, model = _Variables(home), settings.model or DEFAULT_MODEL
+    if settings.base_url:
+        url, key = expand(settings.base_url, "baseUrl"), expand(settings.api_key or "", "apiKey")
+        return await RemoteEmbedder.open(url, expand(model, "model"), key)
+    if settings.folder:
+        folder = Path(os.path.expanduser(expand(settings.folder, "folder")))  # noqa: ASYNC240
+    else:
+        folder = await fetch_model(expand(model, "model"), report)
+    return await asyncio.to_thread(_load, folder)
+
+
+def _load(folder: Path) -> Embedder:
+    from mcpyard.search.local_model import LocalModel
+
+    return LocalModel(folder.absolute())
+
+
+class _Variables(Launch):
+    """References mean here what they mean in a server's entry."""
+
+    def __init__(self, home: Home) -> None:
+        super().__init__(None, "search", ServerEntry(), os.getcwd(), home)
+        self.where = 'In "search"'
+
+    def __call__(self, text: str, key: str) -> str:
+        return self.expand(text, key).strip()

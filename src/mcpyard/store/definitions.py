@@ -25,7 +25,7 @@ _VERSIONS_KEPT = 10  # Of each name, for each status.
 _MAX_ROWS = 20_000  # For each server.
 _MAX_DIFFED_LINES = 2000
 
-Status = Literal["first", "recorded", "withheld", "accepted"]
+ChangeStatus = Literal["first", "recorded", "withheld", "accepted"]
 Kind = Literal["tool", "prompt", "template", "instructions"]
 _column = definitions.c
 
@@ -40,7 +40,7 @@ class DefinitionChange(Struct, rename="camel"):
     server: str
     kind: Kind
     tool: str  # The name of the tool or prompt, the URI template, or "instructions".
-    status: Status
+    status: ChangeStatus
     seen_at: datetime
     diff: str  # Unified, from the definition that was in force; of a new one, from nothing.
 
@@ -141,7 +141,7 @@ def review(
     _prune(connection, past, _MAX_ROWS - len(current))
     announce(connection, DEFINITIONS)
     fresh = definitions.select().filter_by(server=server, seen_at=now, status=later)
-    return list(map(_read, connection.execute(fresh.limit(1000))))
+    return list(map(_read_change, connection.execute(fresh.limit(1000))))
 
 
 def _prune(connection: sa.Connection, past: list[Any], room: int) -> None:
@@ -167,7 +167,7 @@ def changes(
     """The newest first."""
     wanted = _column.status == "withheld" if only_withheld else _column.status != "first"
     query = definitions.select().where(wanted).order_by(_column.seen_at.desc(), _column.tool)
-    return list(map(_read, connection.execute(query.limit(limit))))
+    return list(map(_read_change, connection.execute(query.limit(limit))))
 
 
 def accept(connection: sa.Connection, change_id: str) -> DefinitionChange:
@@ -178,10 +178,10 @@ def accept(connection: sa.Connection, change_id: str) -> DefinitionChange:
     if row is None:
         raise NotFound(f"No definition is withheld under {change_id[:40]!r}.")
     announce(connection, DEFINITIONS)
-    return _read(row)
+    return _read_change(row)
 
 
-def _read(row: sa.Row[Any]) -> DefinitionChange:
+def _read_change(row: sa.Row[Any]) -> DefinitionChange:
     before, after = _lines(row.previous), _lines(row.definition)
     if len(before) + len(after) > _MAX_DIFFED_LINES:  # Matching them up takes quadratic time.
         lines = [*(f"-{line}" for line in before), *(f"+{line}" for line in after)]

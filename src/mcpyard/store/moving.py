@@ -23,7 +23,7 @@ _CONNECTIONS = sa.text(
     "WHERE datname = current_database() AND application_name = current_setting('application_name')"
 )
 
-OnProgress = Callable[[str, int, int], None]
+OnRows = Callable[[str, int, int], None]
 """Gets the table that is being copied, and the rows done and to do in all."""
 
 
@@ -31,7 +31,7 @@ def moved_file(file: Path) -> Path:
     return file.with_name(f"{file.name}.moved")
 
 
-def move(home: Home, on_progress: OnProgress) -> dict[str, int]:
+def move(home: Home, on_progress: OnRows) -> dict[str, int]:
     """All of it or nothing. Returns the rows of each table.
 
     The file is then renamed, so that nothing goes on trusting the tokens in it.
@@ -47,14 +47,16 @@ def move(home: Home, on_progress: OnProgress) -> dict[str, int]:
 
     def from_source(source: sa.Connection) -> dict[str, int]:
         begin_writing(source)
-        return Database.once(home, lambda target: _copy(source, target, on_progress))
+        return Database.once(home, lambda target: _copy_table(source, target, on_progress))
 
     counts = Database.once(local, from_source)
     file.replace(moved_file(file))
     return counts
 
 
-def _copy(source: sa.Connection, target: sa.Connection, on_progress: OnProgress) -> dict[str, int]:
+def _copy_table(
+    source: sa.Connection, target: sa.Connection, on_progress: OnRows
+) -> dict[str, int]:
     begin_writing(target)
     _refuse_if_used(target)
     for table in _SEEDED:

@@ -70,13 +70,15 @@ class _Inliner:
             else:
                 outline = self.expand(target, (*inside, node["$ref"]), depth + 1)
             schema = outline | schema
-        if "array" in _types(schema) and not (schema.get("items") and schema["items"] is not True):
+        if "array" in _types_of(schema) and not (
+            schema.get("items") and schema["items"] is not True
+        ):
             members = schema.get("prefixItems")
             schema["items"] = {"anyOf": members} if members else _ANY_ITEM
         return schema
 
 
-def _types(schema: Schema) -> list[Any]:
+def _types_of(schema: Schema) -> list[Any]:
     stated = schema.get("type", [])
     return stated if isinstance(stated, list) else [stated]
 
@@ -130,13 +132,15 @@ def _openapi(schema: Schema) -> Schema:
     schema = dict(schema)
     for part in _parts(schema, "allOf"):
         schema = part | schema | {"properties": _properties(part) | _properties(schema)}
-    kinds = [kind for kind in _KINDS if kind in _types(schema)]
+    kinds = [kind for kind in _KINDS if kind in _types_of(schema)]
     choices = _parts(schema, "anyOf") or _parts(schema, "oneOf")
     if len(kinds) > 1:
         choices = [schema | {"type": kind, "anyOf": [], "oneOf": []} for kind in kinds]
         kinds = []
-    nullable = "null" in _types(schema) or any(_types(choice) == ["null"] for choice in choices)
-    choices = [_openapi(choice) for choice in choices if _types(choice) != ["null"]]
+    nullable = "null" in _types_of(schema) or any(
+        _types_of(choice) == ["null"] for choice in choices
+    )
+    choices = [_openapi(choice) for choice in choices if _types_of(choice) != ["null"]]
     if choices:
         about = {key: schema[key] for key in ("title", "description", "default") if key in schema}
         fitted = (choices[0] if len(choices) == 1 else {"anyOf": choices}) | about
