@@ -12,10 +12,10 @@ from urllib.parse import quote, urlsplit
 from programs import TOKEN, hub
 
 from mcpyard.config.home import Home
-from mcpyard.registry.history import History
-from mcpyard.registry.validation import checked_document
-from mcpyard.store.clock import begin_writing
+from mcpyard.registry.document import checked_document
+from mcpyard.registry.entries import History
 from mcpyard.store.database import Database
+from mcpyard.store.tables import begin_writing
 
 ENTRIES = 50_000
 BATCH = 10_000

@@ -11,12 +11,9 @@ from mcpyard.version import VERSION as __version__  # noqa: N811
 if TYPE_CHECKING:
     from mcpyard.app.hub import Hub
     from mcpyard.auth.oauth.options import OAuth
-    from mcpyard.client.client import Client
-    from mcpyard.client.group import ClientGroup
-    from mcpyard.client.tasks import Task
-    from mcpyard.client.watching import Change
-    from mcpyard.core.call import Call, Handler, InputRequired, Middleware, Target
-    from mcpyard.core.caller import Caller
+    from mcpyard.client.client import Client, ClientGroup
+    from mcpyard.client.results import Change, Task
+    from mcpyard.core.call import Call, Caller, Handler, InputRequired, Middleware, Target
     from mcpyard.server.context import Answer, Context
     from mcpyard.server.server import Server
     from mcpyard.server.users import Issuer, User
@@ -60,12 +57,9 @@ __all__ = [
 _MODULES = {
     "app.hub": ["Hub"],
     "auth.oauth.options": ["OAuth"],
-    "client.client": ["Client"],
-    "client.group": ["ClientGroup"],
-    "client.tasks": ["Task"],
-    "client.watching": ["Change"],
-    "core.call": ["Call", "Handler", "InputRequired", "Middleware", "Target"],
-    "core.caller": ["Caller"],
+    "client.client": ["Client", "ClientGroup"],
+    "client.results": ["Change", "Task"],
+    "core.call": ["Call", "Caller", "Handler", "InputRequired", "Middleware", "Target"],
     "server.context": ["Answer", "Context"],
     "server.server": ["Server"],
     "server.users": ["Issuer", "User"],

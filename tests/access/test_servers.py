@@ -8,7 +8,7 @@ import pytest
 from joserfc.jwk import OKPKey, RSAKey
 
 from mcpyard import Client, ConnectionFailed, Context, Server
-from mcpyard.auth import keys
+from mcpyard.auth.jwt import FRESH_SECONDS, GAP_SECONDS, USABLE_SECONDS
 from mcpyard.server.users import Issuer, User
 from tests.access.conftest import LISTEN, WELL_KNOWN, challenge_of, hosting
 from tests.access.issuer import OPENID, Provider, new_key
@@ -45,7 +45,7 @@ def provider():
 def skip_time(monkeypatch):
     skipped = []
     clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped))
-    monkeypatch.setattr(keys, "time", clock)
+    monkeypatch.setattr("mcpyard.auth.jwt.time", clock)
     return skipped.append
 
 
@@ -127,13 +127,13 @@ def test_keys_rotate_and_unknown_ones_cannot_flood_the_issuer(provider, skip_tim
         provider.keys.append(new_key())
         assert who(http, provider.token(URL)) == who(http, first) == "oauth:ana"
 
-        skip_time(keys.GAP_SECONDS)
+        skip_time(GAP_SECONDS)
         strangers = [provider.token(URL, key=new_key()) for _ in range(20)]
         assert {who(http, token) for token in strangers} == {401}
         assert provider.requests["/keys"] == 3
 
         del provider.keys[0]
-        skip_time(keys.FRESH_SECONDS)
+        skip_time(FRESH_SECONDS)
         assert who(http, provider.token(URL)) == "oauth:ana"
         listen.messages()
         assert who(http, first) == 401
@@ -144,13 +144,13 @@ def test_known_keys_outlast_a_short_outage_but_not_a_long_one(provider, skip_tim
         token = provider.token(URL)
         assert who(http, token) == "oauth:ana"
         provider.is_down = True
-        skip_time(keys.FRESH_SECONDS)
+        skip_time(FRESH_SECONDS)
         assert who(http, token) == "oauth:ana"
-        skip_time(keys.USABLE_SECONDS)
+        skip_time(USABLE_SECONDS)
         assert {who(http, token) for _ in range(10)} == {503}
         assert provider.requests[OPENID] <= 3
         provider.is_down = False
-        skip_time(keys.GAP_SECONDS)
+        skip_time(GAP_SECONDS)
         assert who(http, token) == "oauth:ana"
     assert caplog.text.count("cannot be fetched") == 1
 

@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pytest
 
-from mcpyard.auth.named import NamedTokens
-from mcpyard.auth.named import new_token as made_up_token
+from mcpyard.auth.tokens import NamedTokens
+from mcpyard.auth.tokens import new_token as made_up_token
 from tests.access.conftest import ECHO, LISTEN, count_of, hub_in, status
 from tests.support.programs import AUTH, mcpyard
 from tests.support.tokens import bearer, new_token, revoke

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from mcpyard.config.home import Home
-from mcpyard.core.caller import Identity
+from mcpyard.core.call import Identity
 from mcpyard.core.faults import Conflict
 from mcpyard.store import runs as store
 from mcpyard.store.database import Database

@@ -9,11 +9,10 @@ from functools import partial
 import pytest
 
 from mcpyard import MCPError
-from mcpyard.audit import writer
+from mcpyard.audit.log import AuditWriter, prune
 from mcpyard.audit.records import AuditFilter, AuditReader
-from mcpyard.audit.retention import prune
-from mcpyard.config.audit import AuditSettings
 from mcpyard.config.home import Home
+from mcpyard.config.sections import AuditSettings
 from mcpyard.store import audit as rows
 from mcpyard.store.database import Database
 from mcpyard.types import ElicitResult
@@ -156,7 +155,7 @@ def test_strict_mode_cancels_no_task_that_it_cannot_record(start_hub):
 async def test_what_does_not_fit_the_queue_is_counted_in_a_record_of_the_gap(tmp_path):
     (tmp_path / "blocked").touch()
     database = Database(Home.at(tmp_path / "blocked"))
-    queue, megabyte = writer.AuditWriter(database), f'"{"x" * (2**20 - 1000)}"'
+    queue, megabyte = AuditWriter(database), f'"{"x" * (2**20 - 1000)}"'
     for _ in range(40):
         queue.add([row(arguments=megabyte)], [])
     assert (await queue.committed(), bool(queue.fault)) == (False, True)

@@ -9,7 +9,7 @@ import json5
 import pytest
 
 from mcpyard.cli.main import main
-from mcpyard.config.reading import read_config
+from mcpyard.config.load import read_config
 from tests.support.programs import MCPYARD, ROOT, Served, mcpyard
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -6,8 +6,8 @@ import os
 import pytest
 import tomlkit
 
-from mcpyard.config.loosening import loosened
-from mcpyard.config.reading import read_config
+from mcpyard.config.changes import loosened
+from mcpyard.config.load import read_config
 from tests.audit.reading import newest
 from tests.support.programs import MCPYARD, TOKEN, Served, mcpyard, scripted, write_config
 from tests.support.wire import Http, stateless, text_of, tool

@@ -4,8 +4,8 @@ import pickle
 
 import pytest
 
-from mcpyard.config.policy import Condition, Rule
-from mcpyard.hub.rules import MatchedRules
+from mcpyard.config.sections import Condition, Rule
+from mcpyard.hub.policy import MatchedRules
 from tests.support.programs import scripted
 from tests.support.wire import Http, stateless, text_of
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from mcpyard import Client, MCPError
-from mcpyard.config.reading import read_config
+from mcpyard.config.load import read_config
 from mcpyard.types import ElicitResult
 from mcpyard.wire.errors import ConfigError
 from tests.support.programs import NEW, OLD, entry, kitchen, scripted, write_config

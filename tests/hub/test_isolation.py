@@ -6,8 +6,7 @@ import json
 import pytest
 
 from mcpyard import Change, Hub, MCPError
-from mcpyard.core.call import Call
-from mcpyard.core.caller import Caller, Identity
+from mcpyard.core.call import Call, Caller, Identity
 from tests.support.journal import Journal
 from tests.support.programs import NEW, OLD, entry, kitchen, mcpyard, scripted, write_config
 

@@ -16,7 +16,7 @@ from mcpyard import (
     MCPError,
     Server,
 )
-from mcpyard.client.cache import MAX_ENTRIES
+from mcpyard.client.results import MAX_ENTRIES
 from tests.support.programs import (
     KITCHEN,
     NEW,

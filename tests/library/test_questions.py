@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from mcpyard import Call, Caller, Client, Context, InputRequired, MCPError, Server
-from mcpyard.core.caller import Identity
+from mcpyard.core.call import Identity
 from mcpyard.core.parking import MAX_PARKED
 from mcpyard.types import ElicitResult, Image, SamplingMessage, SamplingResult, Text
 from tests.support.programs import NEW

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from mcpyard import Call, Caller, Client, Context, MCPError, Server, ToolError
-from mcpyard.core.caller import Identity
+from mcpyard.core.call import Identity
 from tests.support.programs import OLD
 
 

@@ -8,10 +8,8 @@ import sys
 from pathlib import Path
 
 from mcpyard import Client
-from mcpyard.config.reading import read_config
-from mcpyard.monitor.replay.differences import Comparer
-from mcpyard.monitor.replay.stand_in import ReplayServer
-from mcpyard.monitor.replay.trace_file import read_trace
+from mcpyard.config.load import read_config
+from mcpyard.monitor.replay import Comparer, ReplayServer, read_trace
 from tests.monitor.watching import opened
 from tests.support.programs import MCPYARD, PATIENCE, ROOT, TOKEN, entry, write_config
 

@@ -8,9 +8,7 @@ import stat
 import pytest
 
 from mcpyard import Client, MCPError
-from mcpyard.monitor.replay.differences import Comparer
-from mcpyard.monitor.replay.stand_in import ReplayServer
-from mcpyard.monitor.replay.trace_file import read_trace
+from mcpyard.monitor.replay import Comparer, ReplayServer, read_trace
 from tests.monitor.conftest import SECRET
 from tests.monitor.watching import get, opened
 from tests.support.programs import MCPYARD, NEW, OLD, REVISIONS, ROOT, Hub, Served, entry, mcpyard

@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 from mcpyard import Client, Server
-from mcpyard.monitor.replay.trace_file import read_trace
+from mcpyard.monitor.replay import read_trace
 from tests.monitor.conftest import SECRET
 from tests.support.programs import MCPYARD, OLD, PATIENCE, kitchen_command, mcpyard
 from tests.support.wire import Http, Pipe, request, stateless, tool

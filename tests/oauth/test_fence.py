@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from mcpyard.transport.http.fence import AddressRefused, SsrfGuard, zone_of
+from mcpyard.transport.http.ssrf import AddressRefused, SsrfGuard, zone_of
 from mcpyard.wire.errors import ConnectionFailed
 from tests.conformance.test_official_suite import loopback_only  # noqa: F401
 from tests.oauth.parties import Site

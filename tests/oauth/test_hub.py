@@ -18,8 +18,8 @@ from mcpyard import Client, MCPError
 from mcpyard.cli.main import main
 from mcpyard.config.home import Home
 from mcpyard.config.launch import Launch
-from mcpyard.config.reading import read_config
-from mcpyard.hub.upstream.launch import InstanceKey, launch_spec
+from mcpyard.config.load import read_config
+from mcpyard.hub.upstream.pool import InstanceKey, launch_spec
 from tests.oauth.parties import BROWSER, Site, landing_of, log_in
 from tests.support.programs import MCPYARD, PATIENCE, TOKEN, mcpyard, write_config
 from tests.support.tokens import bearer, new_token

@@ -10,7 +10,7 @@ from aiohttp import web
 from mcpyard import CallTimeout, Client, ConnectionFailed, MCPError
 from mcpyard.core.background import within
 from mcpyard.core.call import InputRequired, Question
-from mcpyard.transport.http import client_base
+from mcpyard.transport.http import client as http_client
 from tests.support.programs import NEW, OLD, PATIENCE
 
 STREAM = {"content-type": "text/event-stream"}
@@ -67,7 +67,7 @@ def giving(result):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(client_base, "_DELIVERY_SECONDS", 0.3)
+    monkeypatch.setattr(http_client, "_DELIVERY_SECONDS", 0.3)
 
 
 @pytest.mark.parametrize("status", [200, 204, 303, 502])

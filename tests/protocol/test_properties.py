@@ -8,12 +8,12 @@ from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from mcpyard import Call, Caller, MCPError
-from mcpyard.core.caller import Identity
+from mcpyard.core.call import Identity
 from mcpyard.core.sealing import Sealer
-from mcpyard.wire import headers, jsonrpc, sse
+from mcpyard.wire import headers, jsonrpc
 from mcpyard.wire.fields import plain
+from mcpyard.wire.framing import EventParser, LineSplitter, frame
 from mcpyard.wire.jsonrpc import Malformed, Message
-from mcpyard.wire.lines import LineSplitter
 from tests.support.programs import ROOT
 
 awkward_text = st.text(
@@ -80,7 +80,7 @@ def test_events_survive_any_chunking(sent, ending, with_mark, positions):
         + b"".join(line + ending for line in lines)
         + b"id: cut\ndata: {"
     )
-    parser = sse.EventParser()
+    parser = EventParser()
 
     events = [event for chunk in chunks(stream, positions) for event in parser.feed(chunk)]
 
@@ -91,12 +91,12 @@ def test_events_survive_any_chunking(sent, ending, with_mark, positions):
 @given(objects)
 def test_a_framed_message_is_one_event_however_its_sender_broke_its_lines(params):
     data = encoded(1, params, indent=2).replace(b"\n", b"\r\n")
-    (event,) = sse.EventParser().feed(sse.frame(data, event_id=b"7"))
+    (event,) = EventParser().feed(frame(data, event_id=b"7"))
     assert json.loads(event.data) == json.loads(data)
 
 
 def test_an_event_is_limited_in_size_but_comments_are_not_in_number():
-    parser = sse.EventParser(limit=100)
+    parser = EventParser(limit=100)
     assert parser.feed(b": still here\n" * 1000) == []
     with pytest.raises(MCPError, match="limit"):
         parser.feed(b"data: x\n" * 1000)

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mcpyard.config.documents import Document
-from mcpyard.config.editing import save
+from mcpyard.config.edit import save
 from mcpyard.wire.errors import ConfigError
 from tests.setup.files import mode, put
 from tests.support.programs import MCPYARD, PATIENCE, mcpyard, scripted_command

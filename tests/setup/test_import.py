@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mcpyard.cli.main import main
 from mcpyard.config.clients import CLIENTS
-from mcpyard.config.reading import read_config
+from mcpyard.config.load import read_config
 from tests.setup.files import PATHS, client_file, mode, put
 
 URL = "https://example.com/a"

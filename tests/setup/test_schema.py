@@ -5,7 +5,7 @@ import json5
 import jsonschema_rs
 import pytest
 
-from mcpyard.config.reading import read_config
+from mcpyard.config.load import read_config
 from mcpyard.config.schema import generate
 from mcpyard.wire.errors import ConfigError
 from tests.setup.files import client_file, put

@@ -6,7 +6,7 @@ import pytest
 import tomlkit
 
 from mcpyard import Client
-from mcpyard.config.reading import read_config
+from mcpyard.config.load import read_config
 from tests.setup.files import client_file, put
 from tests.support.programs import MCPYARD, mcpyard, scripted
 

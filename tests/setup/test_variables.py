@@ -5,9 +5,8 @@ import os
 import pytest
 
 from mcpyard.config.home import Home
-from mcpyard.config.launch import Launch
-from mcpyard.config.reading import read_config
-from mcpyard.config.secrets import learn_secrets
+from mcpyard.config.launch import Launch, learn_secrets
+from mcpyard.config.load import read_config
 from mcpyard.core.masking import Masker
 from mcpyard.wire.errors import ConfigError
 from tests.setup.files import put

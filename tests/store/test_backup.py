@@ -14,8 +14,8 @@ from click.testing import CliRunner
 from mcpyard import Client, MCPError
 from mcpyard.cli.main import main
 from mcpyard.config.home import Home
-from mcpyard.store.clock import last_write
 from mcpyard.store.database import Database
+from mcpyard.store.tables import last_write
 from tests.audit.reading import exported
 from tests.support.programs import mcpyard, scripted
 from tests.support.tokens import bearer, new_token, revoke

@@ -11,9 +11,8 @@ from alembic.migration import MigrationContext
 
 from mcpyard.config.home import Home
 from mcpyard.store import database as store
-from mcpyard.store.clock import begin_writing
 from mcpyard.store.database import MIGRATIONS, Database
-from mcpyard.store.tables import metadata
+from mcpyard.store.tables import begin_writing, metadata
 
 LATER = """
 import sqlalchemy as sa

@@ -14,9 +14,8 @@ from mcpyard.config.home import Home
 from mcpyard.core.background import Background
 from mcpyard.store.catalogues import CacheKey, Catalogues
 from mcpyard.store.changes import ChangeFeed, announce
-from mcpyard.store.clock import begin_writing, last_write
 from mcpyard.store.database import Database, StoreError
-from mcpyard.store.tables import metadata
+from mcpyard.store.tables import begin_writing, last_write, metadata
 from tests.audit.reading import exported
 from tests.peers.postgres import PASSWORD
 from tests.support.programs import mcpyard, scripted

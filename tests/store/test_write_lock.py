@@ -8,11 +8,11 @@ from threading import Event
 import pytest
 
 from mcpyard import Client
-from mcpyard.auth.oauth.encryption import Cipher
 from mcpyard.config.home import Home
-from mcpyard.store import credentials, sqlite
-from mcpyard.store.clock import begin_writing, last_write
+from mcpyard.store import credentials
 from mcpyard.store.database import Database, StoreError
+from mcpyard.store.encryption import Cipher
+from mcpyard.store.tables import begin_writing, last_write
 from tests.support.programs import MCPYARD, mcpyard, scripted
 from tests.support.tokens import bearer
 
@@ -71,7 +71,7 @@ async def test_a_read_passes_a_write_that_waits_and_cannot_itself_write(each_dat
 
 async def test_a_renewed_login_is_saved_however_long_the_lock_is_held(home, monkeypatch):
     monkeypatch.setattr(credentials, "_INSIST_SECONDS", 0)
-    monkeypatch.setattr(sqlite, "_BUSY_SECONDS", 0.1)
+    monkeypatch.setattr("mcpyard.store.database._BUSY_SECONDS", 0.1)
     database = Database(Home.find())
     storage = credentials.Credentials(database, Cipher(Home.find()), "ana", "notes")
     await storage.save("url", "spent")

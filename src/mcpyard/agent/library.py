@@ -9,26 +9,23 @@ from typing import Any, Literal, TypedDict, Unpack
 
 import msgspec
 
-from mcpyard.agent import delegation, mentions
 from mcpyard.agent.loop import AgentLoop, capabilities
 from mcpyard.agent.models.api import OnText
-from mcpyard.agent.toolbox import Toolbox
-from mcpyard.agent.tree import RunNode, RunTree
-from mcpyard.client import targets
-from mcpyard.client.answering import Callbacks, OnElicit
+from mcpyard.agent.toolbox import Toolbox, completions
+from mcpyard.agent.tree import SCHEMA, RunNode, RunTree, as_result, described
+from mcpyard.client import connection
+from mcpyard.client.callbacks import Callbacks, OnElicit
 from mcpyard.client.connection import ClientConnection
-from mcpyard.config.agents import AgentEntry, ModelEntry
 from mcpyard.config.home import Home
 from mcpyard.config.model import legal
-from mcpyard.config.search import SearchSettings
-from mcpyard.core.call import Result
-from mcpyard.core.caller import OWNER, Caller
+from mcpyard.config.sections import AgentEntry, ModelEntry, SearchSettings
+from mcpyard.core.call import OWNER, Caller, Result
 from mcpyard.era.outbound.connection import ClientOptions
 from mcpyard.hub.compat.arguments import ArgumentCheck
-from mcpyard.hub.finding import ToolSearch
+from mcpyard.hub.tool_search import ToolSearch
 from mcpyard.store.runs import Job
 from mcpyard.store.transcripts import Run, Step
-from mcpyard.transport.dialing import Destination, is_url
+from mcpyard.transport.dial import Destination, is_url
 from mcpyard.version import VERSION
 from mcpyard.wire.fields import Fields, plain
 from mcpyard.wire.text import well_formed
@@ -75,7 +72,7 @@ class Agent:
         name: str = "agent",
         description: str | None = None,
         instructions: str = "",
-        tools: targets.AnyTarget | None = None,
+        tools: connection.AnyTarget | None = None,
         bundle: str | None = None,
         headers: Mapping[str, str] | None = None,
         resources: Sequence[str] = (),
@@ -138,18 +135,18 @@ class Agent:
             yield Toolbox(server, Caller(OWNER, declared, INFO), self._entry, search, delegates)
 
     def _as_tool(self) -> Tool:
-        description = delegation.described(self.name, self._entry.description)
-        return Tool(name=self.name, description=description, input_schema=delegation.SCHEMA)
+        description = described(self.name, self._entry.description)
+        return Tool(name=self.name, description=description, input_schema=SCHEMA)
 
     async def _delegated(self, parent: RunNode, step: Step, arguments: Fields) -> Result:
-        prompt = plain(ArgumentCheck(delegation.SCHEMA).apply(arguments))["prompt"]
+        prompt = plain(ArgumentCheck(SCHEMA).apply(arguments))["prompt"]
         node = parent.below(step, self.name, prompt, self._entry)
 
         async def work() -> str:
             async with self._connected(node.tree) as toolbox:
                 return await AgentLoop(node, toolbox, self._models).run()
 
-        return delegation.as_result(await node.conduct(work))
+        return as_result(await node.conduct(work))
 
 
 class Chat:
@@ -177,7 +174,7 @@ class Chat:
 
     async def complete(self, line: str) -> list[str]:
         """What the last word of a line with `@uri` or `/name` could become."""
-        return await mentions.completions(self._toolbox, line)
+        return await completions(self._toolbox, line)
 
 
 def _checked(value: Any, kind: Any) -> Any:
@@ -188,10 +185,10 @@ def _checked(value: Any, kind: Any) -> Any:
 
 
 def _target(
-    tools: targets.AnyTarget, bundle: str | None, headers: Mapping[str, str]
+    tools: connection.AnyTarget, bundle: str | None, headers: Mapping[str, str]
 ) -> Destination:
-    resolve = partial(targets.resolve, headers=headers, cwd=None, transport=None, protocol=None)
-    if isinstance(tools, str | os.PathLike) and targets.is_config(tools):
+    resolve = partial(connection.resolve, headers=headers, cwd=None, transport=None, protocol=None)
+    if isinstance(tools, str | os.PathLike) and connection.is_config(tools):
         hub = [sys.executable, "-P", "-m", "mcpyard", "serve", "--stdio", str(tools)]
         return resolve([*hub, "--bundle", bundle] if bundle else hub, env=os.environ)
     if bundle and not (isinstance(tools, str) and is_url(tools)):

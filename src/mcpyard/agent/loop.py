@@ -13,12 +13,19 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mcpyard.agent import mentions, sampling
+from mcpyard.agent import toolbox
 from mcpyard.agent.models.api import MALFORMED, ModelReply, OnText, arguments_of
-from mcpyard.agent.models.endpoint import Expand, ModelClient
+from mcpyard.agent.models.client import (
+    Expand,
+    ModelClient,
+    as_answer,
+    preferred,
+    requested,
+    reviewed,
+)
 from mcpyard.agent.toolbox import Toolbox
 from mcpyard.agent.tree import BudgetExceeded, RunNode, RunTree
-from mcpyard.config.agents import AgentEntry, ModelEntry
+from mcpyard.config.sections import AgentEntry, ModelEntry
 from mcpyard.core.call import Question
 from mcpyard.store.transcripts import Step
 from mcpyard.wire.errors import CallTimeout, ConnectionFailed, MCPError, unknown_method
@@ -112,7 +119,7 @@ class AgentLoop:
             return first.opening
         # A chat's history holds the resources already. An A2A context's has only jobs and answers.
         is_attached = self._history and not node.job.context
-        return await mentions.opening(
+        return await toolbox.opening(
             self._toolbox,
             node.run.prompt,
             () if is_attached else node.entry.resources,
@@ -235,14 +242,14 @@ class AgentLoop:
             return await tree.ask(question)
         if question.method != SAMPLE or "sampling" not in capabilities(entry, tree):
             raise unknown_method(question.method)
-        request = sampling.requested(question)
-        name = sampling.preferred(request.model_preferences, self._models, self._model)
+        request = requested(question)
+        name = preferred(request.model_preferences, self._models, self._model)
         if entry.sampling == "ask" and tree.ask:
-            request = await sampling.reviewed(request, asker, name, tree.ask)
+            request = await reviewed(request, asker, name, tree.ask)
         step = Step(f"s{next(self._samples)}", "sampling", name, request.messages[-1].text)
         async with ModelClient(name, self._models[name], self._expand) as endpoint:
             reply = await self._ask_model(step, endpoint, request)
-            return sampling.as_answer(reply, endpoint.entry.model)
+            return as_answer(reply, endpoint.entry.model)
 
 
 def _failure(text: str) -> ToolResult:

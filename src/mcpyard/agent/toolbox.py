@@ -1,6 +1,8 @@
-"""The tools that a model is shown, and the way from its calls to a server and back."""
+"""What a model is given: its tools, the way from its calls to them, and what a prompt mentions."""
 
 import logging
+import re
+import shlex
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,32 +12,48 @@ from msgspec.structs import replace
 
 from mcpyard.agent.tree import RunNode
 from mcpyard.client import results
-from mcpyard.client.answering import typed
-from mcpyard.config.agents import AgentEntry
+from mcpyard.client.callbacks import typed
 from mcpyard.config.model import ClientProfile
-from mcpyard.core.call import Call, Handler, Outcome, Result, result_of, tool_error
-from mcpyard.core.caller import Caller
-from mcpyard.core.paging import read_list
-from mcpyard.core.questions import Answerer, converse
-from mcpyard.core.tasks import carry_through
+from mcpyard.config.sections import AgentEntry
+from mcpyard.core.call import (
+    Call,
+    Caller,
+    Handler,
+    Outcome,
+    Question,
+    Result,
+    read_list,
+    result_of,
+    tool_error,
+)
+from mcpyard.core.questions import Answerer, carry_through, converse
 from mcpyard.hub.catalogue.names import public_name
-from mcpyard.hub.compat import helpers
+from mcpyard.hub.compat import results as helpers
 from mcpyard.hub.compat.arguments import ArgumentCheck, UnfitArguments
-from mcpyard.hub.compat.previews import READ_RESULT, SCHEME, Previews
-from mcpyard.hub.compat.schemas import rewrite
-from mcpyard.hub.finding import Searchable, ToolSearch
-from mcpyard.hub.middleware import search as searching
+from mcpyard.hub.compat.definitions import rewrite
+from mcpyard.hub.compat.results import READ_RESULT, SCHEME, Previews
+from mcpyard.hub.middleware import search as tool_search
+from mcpyard.hub.tool_search import Searchable, ToolSearch
 from mcpyard.store.transcripts import Step
 from mcpyard.wire import methods
-from mcpyard.wire.errors import METHOD_NOT_FOUND, MCPError, unknown_name
+from mcpyard.wire.errors import METHOD_NOT_FOUND, MCPError, unknown_method, unknown_name
 from mcpyard.wire.fields import Fields, encode, field, plain
 from mcpyard.wire.methods import SEPARATOR, ListKind
 from mcpyard.wire.types import (
+    Audio,
+    Completion,
     Content,
     EmbeddedResource,
     Image,
+    Prompt,
+    PromptResult,
+    Resource,
     ResourceContents,
     ResourceLink,
+    ResourceResult,
+    ResourceTemplate,
+    SamplingContent,
+    SamplingMessage,
     Text,
     Tool,
     ToolResult,
@@ -48,10 +66,13 @@ Delegate = Callable[[RunNode, Step, Fields], Awaitable[Result]]
 _LONGEST_NAME = 64  # That both APIs accept.
 _SEARCH_TOOLS = {
     tool.name: tool
-    for tool in results.listed(list(map(Raw, map(encode, searching.DEFINITIONS))), Tool)
+    for tool in results.listed(list(map(Raw, map(encode, tool_search.DEFINITIONS))), Tool)
 }
 _HELPERS = helpers.helpers_for(ClientProfile(preview_bytes=1024, resources_as_tools=True))
-_CHECKS: dict[str, ArgumentCheck] = helpers.CHECKS | searching.CHECKS
+_CHECKS: dict[str, ArgumentCheck] = helpers.CHECKS | tool_search.CHECKS
+_MENTION = re.compile(r"(?<![^\s(])@([A-Za-z][\w+.-]*:\S+)")
+_PICK = re.compile(r"/([\w.-]+)(?:\s+(.*))?", re.DOTALL)
+_CLOSING = ".,;:!?)'\""
 
 
 class Delegation(Struct):
@@ -127,7 +148,7 @@ class Toolbox:
         self._listed, self._searchable = listed, []
         tools = results.listed(listed, Tool)
         self._tools = {public_name("", tool.name, _LONGEST_NAME): tool for tool in tools}
-        if len(tools) > self._entry.search_above and searching.FIND not in self._tools:
+        if len(tools) > self._entry.search_above and tool_search.FIND not in self._tools:
             for name, tool in self._tools.items():
                 server, _, own_name = name.rpartition(SEPARATOR)
                 definition = encode(
@@ -138,15 +159,15 @@ class Toolbox:
 
     def target(self, name: str, arguments: Fields) -> tuple[str, Any]:
         """The tool and arguments that a call comes down to."""
-        is_searching = self._searchable or searching.FIND in self._tools
-        if name == searching.CALL and is_searching and isinstance(arguments.get("name"), str):
+        is_searching = self._searchable or tool_search.FIND in self._tools
+        if name == tool_search.CALL and is_searching and isinstance(arguments.get("name"), str):
             return arguments["name"], arguments.get("arguments") or {}
         return name, arguments
 
     def is_repeatable(self, name: str) -> bool:
         tool = self._tools.get(name) or self._found.get(name)
         if tool is None:
-            return name in _HELPERS or name == searching.FIND
+            return name in _HELPERS or name == tool_search.FIND
         hints = tool.annotations
         return bool(hints and (hints.idempotent_hint or hints.read_only_hint))
 
@@ -159,7 +180,7 @@ class Toolbox:
                 result = await self._delegates[name][1](node, step, arguments)
             elif name in _CHECKS and name not in self._tools:
                 result = await self._own(call, name, plain(_CHECKS[name].apply(arguments)), answer)
-            elif self._is_hub or name in self._tools or searching.FIND in self._tools:
+            elif self._is_hub or name in self._tools or tool_search.FIND in self._tools:
                 own_name = self._tools[name].name if name in self._tools else name
                 call.params = {"name": own_name, "arguments": arguments}
                 result = await carry_through(self._handler, call, answer)
@@ -167,15 +188,15 @@ class Toolbox:
                 raise unknown_name("tool", name, [*self._tools, *self._delegates])
         except UnfitArguments as faults:
             result = tool_error(f"Invalid arguments for {name}. {faults}")
-        if name == searching.FIND:
+        if name == tool_search.FIND:
             self._note_found(result)
         if name != READ_RESULT and READ_RESULT not in self._tools:  # Or a profile does it already.
             result = self._shortened(result)
         return _for_a_model(results.tool_result(result))
 
     async def _own(self, call: Call, name: str, arguments: Fields, answer: Answerer) -> Result:
-        if name == searching.FIND:
-            limit = int(arguments.get("limit", searching.DEFAULT_LIMIT))
+        if name == tool_search.FIND:
+            limit = int(arguments.get("limit", tool_search.DEFAULT_LIMIT))
             found = await self._search().find(self._searchable, arguments["query"], limit)
             definitions = {tool.name: Raw(tool.definition) for tool in self._searchable}
             text = encode({"tools": [definitions[name] for name in found.names]}).decode()
@@ -236,3 +257,122 @@ def _for_a_model(result: ToolResult) -> ToolResult:
         structure = result.structured_content
         blocks = [Text("(No output.)" if structure is None else encode(structure).decode())]
     return ToolResult(blocks, is_error=result.is_error)
+
+
+async def opening(
+    toolbox: Toolbox, prompt: str, uris: Sequence[str], answer: Answerer, *, is_typed: bool
+) -> list[SamplingMessage]:
+    """The messages that a prompt stands for, after the resources that it and `uris` name."""
+    picked = _PICK.fullmatch(prompt) if is_typed else None
+    if is_typed and not picked:
+        uris = [*uris, *await _mentioned(toolbox, prompt)]
+    blocks: list[object] = []
+    for uri in dict.fromkeys(uris):
+        try:
+            read = await toolbox.request(methods.READ_RESOURCE, {"uri": uri}, answer)
+        except MCPError as error:
+            raise MCPError(f"@{uri} cannot be attached. {error.message}") from None
+        for part in typed(read, ResourceResult).contents:
+            blocks += toolbox.attachment(part)
+    attached: list[SamplingContent] = [b for b in blocks if isinstance(b, Text | Image | Audio)]
+    if not picked:
+        return [SamplingMessage("user", [*attached, Text(prompt)])]
+    messages = await _picked(toolbox, picked[1], picked[2] or "", answer)
+    return [SamplingMessage("user", attached), *messages] if attached else messages
+
+
+async def _uris(toolbox: Toolbox) -> list[str]:
+    return [each.uri for each in results.listed(await toolbox.items(methods.RESOURCES), Resource)]
+
+
+async def _prompts(toolbox: Toolbox) -> dict[str, Prompt]:
+    listed = results.listed(await toolbox.items(methods.PROMPTS), Prompt)
+    return {prompt.name: prompt for prompt in listed}
+
+
+async def _mentioned(toolbox: Toolbox, prompt: str) -> list[str]:
+    """`@name:text` is ordinary writing, so a URI without `://` must be a listed one."""
+    words = _MENTION.findall(prompt)
+    known = await _uris(toolbox) if words else []
+    uris = [word if word in known else word.rstrip(_CLOSING) for word in words]
+    return [uri for uri in uris if uri in known or "://" in uri]
+
+
+async def _picked(
+    toolbox: Toolbox, name: str, rest: str, answer: Answerer
+) -> list[SamplingMessage]:
+    prompts = await _prompts(toolbox)
+    if name not in prompts:
+        fault = unknown_name("prompt", name, prompts).message
+        raise MCPError(f"{fault} To send text that begins with /, put a space before it.")
+    params = {"name": name, "arguments": _arguments(prompts[name], rest)}
+    result = typed(await toolbox.request(methods.GET_PROMPT, params, answer), PromptResult)
+    blocks = [(message.role, readable(message.content)) for message in result.messages]
+    return [SamplingMessage(role, b) for role, b in blocks if isinstance(b, Text | Image | Audio)]
+
+
+def _arguments(prompt: Prompt, text: str) -> dict[str, str]:
+    """`name=value` for each, or else the whole text for the first."""
+    names = [argument.name for argument in prompt.arguments]
+    usage = " ".join([f"/{prompt.name}", *(f"{name}=..." for name in names)])
+    given: dict[str, str] = {}
+    if names and text and text.partition("=")[0] not in names:
+        given = {names[0]: text}
+    else:
+        try:
+            given = dict(word.split("=", 1) for word in shlex.split(text))
+        except ValueError:
+            raise MCPError(
+                f"Write it as {usage}, with quotes around a value with spaces."
+            ) from None
+    if missing := [a.name for a in prompt.arguments if a.required and a.name not in given]:
+        raise MCPError(f"The prompt needs {', '.join(missing)}. Write it as {usage}")
+    return given
+
+
+async def completions(toolbox: Toolbox, line: str) -> list[str]:
+    """What the line's last word could become."""
+    *before, word = line.split(" ")
+    candidates: list[str] = []
+    with suppress(MCPError):
+        if word.startswith("@"):
+            candidates = [f"@{uri}" for uri in await _complete_uri(toolbox, word[1:])]
+        elif line.startswith("/") and not before:
+            candidates = [f"/{name} " for name in await _prompts(toolbox)]
+        elif line.startswith("/") and (prompt := (await _prompts(toolbox)).get(before[0][1:])):
+            given = dict(other.split("=", 1) for other in before if "=" in other)
+            name, equals, value = word.partition("=")
+            if equals:
+                reference = {"type": "ref/prompt", "name": prompt.name}
+                values = await _suggested(toolbox, reference, name, value, given)
+                return [f"{name}={shlex.quote(value)} " for value in values]
+            candidates = [f"{a.name}=" for a in prompt.arguments if a.name not in given]
+    return [candidate for candidate in candidates if candidate.startswith(word)]
+
+
+async def _complete_uri(toolbox: Toolbox, typed_so_far: str) -> list[str]:
+    """The listed URIs and, for each template, its first variable."""
+    uris = await _uris(toolbox)
+    for template in results.listed(await toolbox.items(methods.TEMPLATES), ResourceTemplate):
+        first = re.match(r"([^{]*)\{\W?(\w+)", template.uri_template)
+        if first and typed_so_far.startswith(first[1]):
+            reference = {"type": "ref/resource", "uri": template.uri_template}
+            values = await _suggested(
+                toolbox, reference, first[2], typed_so_far[len(first[1]) :], {}
+            )
+            uris += [first[1] + value for value in values]
+        elif first:
+            uris.append(first[1])
+    return list(dict.fromkeys(uris))
+
+
+async def _suggested(
+    toolbox: Toolbox, reference: Fields, name: str, value: str, others: dict[str, str]
+) -> list[str]:
+    async def refuse(question: Question) -> Fields:
+        raise unknown_method(question.method)
+
+    argument = {"name": name, "value": value}
+    params = {"ref": reference, "argument": argument, "context": {"arguments": others}}
+    result = await toolbox.request(methods.COMPLETE, params, refuse)
+    return typed(result.get("completion"), Completion).values

@@ -1,4 +1,4 @@
-"""A run in progress, and its place in the tree of runs that share budgets and a transcript.
+"""A run in progress, its place in the tree of runs that share a budget, and an agent as a tool.
 
 A whole tree works in one process. So a delegate's parent, depth and budgets are objects that no
 client can reach, and cancelling a run is cancelling its task.
@@ -13,18 +13,30 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from mcpyard.config.agents import AgentEntry
+from mcpyard.config.sections import AgentEntry
+from mcpyard.core.call import Result, tool_error
 from mcpyard.core.questions import Answerer
 from mcpyard.store.runs import Job, Memos, Superseded
 from mcpyard.store.transcripts import UNFINISHED, Limit, Run, Step, close_below, now, walk
 from mcpyard.wire.errors import MCPError, ToolError
-from mcpyard.wire.fields import encode
+from mcpyard.wire.fields import Fields, encode
 
 T = TypeVar("T")
 
 log = logging.getLogger("mcpyard")
 
 Save = Callable[[Sequence[Run], Step | None, bytes | None, Job], Awaitable[None]]
+SCHEMA: Fields = {
+    "type": "object",
+    "properties": {
+        "prompt": {
+            "type": "string",
+            "minLength": 1,
+            "description": "The whole job. The agent sees nothing else of this conversation.",
+        }
+    },
+    "required": ["prompt"],
+}
 
 
 class BudgetExceeded(MCPError):
@@ -207,3 +219,14 @@ class RunNode:
         except MCPError as error:
             log.error("The end of the run %s is not recorded. %s", self.run.id, error.message)
         self._since = None
+
+
+def described(name: str, description: str | None) -> str:
+    return f"Hand a job to the agent {name}, and get its answer. {description or ''}".rstrip()
+
+
+def as_result(run: Run) -> Result:
+    if run.status == "completed":
+        return {"content": [{"type": "text", "text": run.answer or "(No answer.)"}]}
+    so_far = f"\nIts answer so far: {run.answer}" if run.answer else ""
+    return tool_error(f"The agent {run.agent} did not finish (run {run.id}). {run.error}{so_far}")

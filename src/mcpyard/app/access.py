@@ -4,20 +4,17 @@ import hmac
 import logging
 from typing import TYPE_CHECKING
 
-from mcpyard.auth.bearer import insufficient
-from mcpyard.auth.named import PREFIX, NamedTokens
-from mcpyard.auth.owner import TOKEN_VARIABLE, as_owner, owner_token
-from mcpyard.auth.resource import ProtectedResource
-from mcpyard.config.auth import EVERYTHING
-from mcpyard.core.caller import Identity
+from mcpyard.auth.bearer import ProtectedResource, insufficient
+from mcpyard.auth.tokens import PREFIX, TOKEN_VARIABLE, NamedTokens, as_owner, owner_token
+from mcpyard.config.sections import EVERYTHING
+from mcpyard.core.call import Identity
 from mcpyard.hub.dispatcher import Dispatcher
 from mcpyard.store.tokens import TOKENS, Tokens
-from mcpyard.transport.http.asgi import HttpError, Request
-from mcpyard.transport.http.guard import SiteGuard
+from mcpyard.transport.http.asgi import HttpError, Request, SiteGuard
 from mcpyard.wire.errors import MCPError
 
 if TYPE_CHECKING:
-    from mcpyard.auth.provider import IdentityProvider
+    from mcpyard.auth.jwt import IdentityProvider
 
 log = logging.getLogger("mcpyard")
 
@@ -63,7 +60,7 @@ class Access:
             auth = None
         self.provider = None
         if auth:
-            from mcpyard.auth.provider import IdentityProvider
+            from mcpyard.auth.jwt import IdentityProvider
 
             self.provider = IdentityProvider(auth, origin or "")
         guard.set_public_host(self.resource.host if self.resource else None)

@@ -7,18 +7,17 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from mcpyard.config.model import usable_agent
-from mcpyard.core.call import Question
-from mcpyard.core.caller import Identity
+from mcpyard.core.call import Identity, Question
 from mcpyard.era.inbound.service import Service
 from mcpyard.hub.dispatcher import Dispatcher
-from mcpyard.hub.finding import ToolSearch
+from mcpyard.hub.tool_search import ToolSearch
 from mcpyard.store.runs import Job, Runs, queue_of
 from mcpyard.store.transcripts import Run
 from mcpyard.transport.http.asgi import HttpError, Request
 from mcpyard.wire.fields import Fields
 
 if TYPE_CHECKING:
-    from mcpyard.agent.hosting.crew import AgentService
+    from mcpyard.agent.service import AgentService
 
 
 class AgentInfo(Struct, rename="camel"):
@@ -45,7 +44,7 @@ class AgentHost:
     @property
     def service(self) -> "AgentService":
         if self._service is None:
-            from mcpyard.agent.hosting.crew import AgentService
+            from mcpyard.agent.service import AgentService
 
             self._service = AgentService(self._hub, self._hub_service, self._search_engine)
             self._service.reconfigured()
@@ -94,7 +93,7 @@ class AgentHost:
     async def submit(self, name: str, prompt: str, identity: Identity) -> Run:
         hub = self._hub
         usable_agent(hub.config, name)
-        from mcpyard.agent.extra import require
+        from mcpyard.core.extras import require
 
         require("dbos")
         job = Job(prompt, identity, is_typed=True)

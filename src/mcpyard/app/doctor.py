@@ -5,13 +5,11 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from mcpyard.era.outbound.channel import HttpRefusal, ProcessEnded, StartTimeout
+from mcpyard.era.outbound.link import HttpRefusal, LoginRequired, ProcessEnded, StartTimeout
 from mcpyard.hub.catalogue.merge import Catalogue
 from mcpyard.hub.catalogue.section import Note
-from mcpyard.hub.dispatcher import Dispatcher
-from mcpyard.hub.status import ServerStatus, status_of
+from mcpyard.hub.dispatcher import Dispatcher, ServerStatus, status_of
 from mcpyard.hub.upstream.supervisor import Upstream
-from mcpyard.transport.authorizing import LoginRequired
 from mcpyard.wire.errors import ConnectionFailed, MCPError
 from mcpyard.wire.methods import TOOLS
 

@@ -6,17 +6,17 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from mcpyard.app.reloading import ConfigSource
+from mcpyard.app.reload import ConfigSource
 from mcpyard.app.runtime import Runtime
-from mcpyard.auth.owner import owner_token
+from mcpyard.auth.tokens import owner_token
 from mcpyard.config.home import Home
+from mcpyard.core.background import Lifespan
 from mcpyard.core.call import Call, Middleware, Outcome
 from mcpyard.era.inbound.service import Service
-from mcpyard.server.asgi import MountedApp
-from mcpyard.server.lifespan import Lifespan
+from mcpyard.server.serve import MountedApp
 
 if TYPE_CHECKING:
-    from mcpyard.web.serving import HubMount
+    from mcpyard.web.serve import HubMount
 
 
 class Hub(Runtime):
@@ -59,7 +59,7 @@ class Hub(Runtime):
 
     def asgi(self, *, allowed_hosts: Iterable[str] = ()) -> MountedApp:
         """An application with all of the hub's paths. Name the hosts that it is reached by."""
-        from mcpyard.web.serving import HubMount
+        from mcpyard.web.serve import HubMount
 
         if self._mount:
             raise RuntimeError("A hub has one application. Mount the one that you have again.")

@@ -8,22 +8,22 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from mcpyard.app.access import Access
 from mcpyard.app.agents import AgentHost
 from mcpyard.app.plugins import PluginLoader
-from mcpyard.app.reloading import ConfigSource
+from mcpyard.app.reload import ConfigSource
 from mcpyard.audit.log import AuditLog
+from mcpyard.config.launch import learn_secrets
 from mcpyard.config.model import Config
-from mcpyard.config.secrets import learn_secrets
 from mcpyard.core.background import Background
 from mcpyard.core.call import Middleware
 from mcpyard.core.masking import Masker
 from mcpyard.era.inbound.service import Service
 from mcpyard.hub.dispatcher import Dispatcher
-from mcpyard.hub.finding import ToolSearch
 from mcpyard.hub.middleware.plugins import Plugins
 from mcpyard.hub.pipeline import build_pipeline
+from mcpyard.hub.tool_search import ToolSearch
 from mcpyard.hub.upstream.pool import INFO
 from mcpyard.monitor.monitor import Monitor
-from mcpyard.store.probe import WriteProbe
-from mcpyard.transport.descriptors import raise_limit
+from mcpyard.store.database import WriteProbe
+from mcpyard.transport.system import raise_limit
 
 _LOGGERS = ("mcpyard", "mcpyard.servers", "mcpyard.catalogue")
 

@@ -1,34 +1,215 @@
-"""Keeping the audit log of a running hub."""
+"""Keeping the audit log of a running hub: gathering rows, writing them, and bounding them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from time import perf_counter
 from typing import Any, Self
 
-from mcpyard.audit.admin import AdminChange, ChangeAttempt
-from mcpyard.audit.refusals import RefusalCounter, RefusedRequest
-from mcpyard.audit.retention import prune
-from mcpyard.audit.wording import KINDS, RowFormatter
-from mcpyard.audit.writer import AuditWriter
-from mcpyard.config.audit import AuditSettings
+import sqlalchemy as sa
+from msgspec import Struct
+
+from mcpyard.audit.format import KINDS, AdminChange, ChangeAttempt, RowFormatter
 from mcpyard.config.home import Home
-from mcpyard.core.background import Background
-from mcpyard.core.call import Call, Outcome
-from mcpyard.core.exchange import Event, Exchange
+from mcpyard.config.sections import AuditSettings
+from mcpyard.core.background import Background, backoff
+from mcpyard.core.call import Call, Event, Exchange, Outcome
 from mcpyard.core.masking import Masker
+from mcpyard.store import audit as rows
 from mcpyard.store.audit import AuditRow
 from mcpyard.store.database import Database, StoreError
 from mcpyard.wire import methods
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields
 
+_PERIOD_SECONDS = 60.0
+_DISTINCT = 20  # In a period, for strangers and again for those who are known.
+log = logging.getLogger("mcpyard")
+
+MAX_WAITING = 100_000
+MAX_WAITING_BYTES = 32 * 1024 * 1024
+PATIENCE = 5.0  # Seconds that anyone waits for a commit.
+
+_LARGEST_BATCH = 2000
+_REMINDER_SECONDS = 60
 _GATHER_SECONDS = 0.06  # With the time to write, it bounds what a killed hub loses.
 _SLOW_SECONDS = 0.04  # A call that has run for so long is recorded as started.
 _MOST_GATHERED = 1000
 _PRUNE_SECONDS = 3600
 _ALWAYS = frozenset({*KINDS, methods.UPDATE_TASK, methods.CANCEL_TASK})
 _PASSIVE = (methods.WITHOUT_EFFECTS | {methods.LISTEN}) - _ALWAYS
+
+
+class RefusedRequest(Struct, frozen=True):
+    principal: str  # Empty for a stranger.
+    address: str
+    path: str
+    reason: str
+
+
+class RefusalCounter:
+    """The first of each sort is reported at once, and the rest as a count when the period ends."""
+
+    def __init__(self, report: Callable[[RefusedRequest, int], None]) -> None:
+        self._report = report
+        self._repeats: dict[bool, Counter[RefusedRequest]] = {True: Counter(), False: Counter()}
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, refusal: RefusedRequest) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_PERIOD_SECONDS, self.sum_up)
+        repeats = self._repeats[bool(refusal.principal)]
+        if refusal in repeats:
+            repeats[refusal] += 1
+        elif len(repeats) < _DISTINCT:
+            repeats[refusal] = 0
+            self._report(refusal, 1)
+        else:
+            repeats[RefusedRequest(refusal.principal and "*", "*", "*", "Too many to list.")] += 1
+
+    def sum_up(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+        for repeats in self._repeats.values():
+            for refusal, count in (+repeats).items():
+                self._report(refusal, count)
+            repeats.clear()
+
+
+async def prune(database: Database, settings: AuditSettings) -> None:
+    """In short transactions, and in none that writes unless something is due."""
+    before = int((time.time() - settings.keep_days * 24 * 3600) * 1e6)
+    find = partial(rows.expired, before=before, size=int(settings.max_megabytes * 1e6))
+    while (due := await database.read(find)) is not None:
+        await database.run(partial(rows.delete, which=due))
+
+
+class _Batch(Struct):
+    rows: list[AuditRow]
+    superseded: list[AuditRow]
+    size: int
+    is_closed: bool = False  # It has been tried, and may be in the database as it is.
+
+    def write(self, connection: sa.Connection) -> None:
+        rows.append(connection, self.rows)
+        rows.remove(connection, self.superseded)
+
+
+class AuditWriter:
+    def __init__(self, database: Database) -> None:
+        self.fault: str | None = None
+        self.written_bytes = 0
+        self._database = database
+        self._batches: deque[_Batch] = deque()
+        self._rows = self._bytes = self._lost = 0
+        self._failed_at = self._complained_at = 0.0
+        self._task: asyncio.Task[None] | None = None
+        self._waiters: list[tuple[_Batch, asyncio.Future[bool]]] = []
+
+    def add(self, new: list[AuditRow], superseded: list[AuditRow]) -> None:
+        """The superseded rows are deleted in the transaction that writes the new ones."""
+        size = rows.size_of(new)
+        if self._rows + len(new) > MAX_WAITING or self._bytes + size > MAX_WAITING_BYTES:
+            self._lost += len(new)
+            self._fail(self.fault or "The database does not keep up.")
+        else:
+            self._queue(new, superseded, size)
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._write())
+
+    def _queue(self, new: list[AuditRow], superseded: list[AuditRow], size: int) -> None:
+        last = self._batches[-1] if self._batches else None
+        if last is None or last.is_closed or len(last.rows) >= _LARGEST_BATCH:
+            self._batches.append(last := _Batch([], [], 0))
+        last.rows += new
+        last.superseded += superseded
+        last.size += size
+        self._rows += len(new)
+        self._bytes += size
+
+    async def committed(self) -> bool:
+        """Whether all that was added so far is in the database, or gets there soon."""
+        if self.fault or not self._batches:
+            return not self.fault
+        outcome = asyncio.get_running_loop().create_future()
+        self._waiters.append((self._batches[-1], outcome))
+        try:
+            async with asyncio.timeout(PATIENCE):
+                return bool(await outcome)
+        except TimeoutError:
+            self._fail("The database does not answer.")
+            return False
+
+    async def close(self) -> None:
+        """Goes on for as long as the database takes records."""
+        while self._task and not self._task.done():
+            before = self.written_bytes
+            await asyncio.wait([self._task], timeout=PATIENCE)
+            if self.written_bytes == before:
+                self._task.cancel()
+                with suppress(asyncio.CancelledError):
+                    await self._task
+        if lost := self._rows + self._lost:
+            log.error("%d audit records are lost. %s", lost, self.fault or "The database is busy.")
+
+    async def _write(self) -> None:
+        failures = 0
+        while self._batches or self._lost:
+            if not self._batches:
+                self._recover()
+            batch = self._batches[0]
+            batch.is_closed = True
+            try:
+                await self._database.run(batch.write)
+            except Exception as error:  # Whatever it is, the fault must show.
+                self._fail(error.message if isinstance(error, StoreError) else repr(error))
+                failures += 1
+                await asyncio.sleep(backoff(failures, longest=1.0))
+                continue
+            self._batches.popleft()
+            self._rows -= len(batch.rows)
+            self._bytes -= batch.size
+            self.written_bytes += batch.size
+            failures = 0
+            self._answer(batch)
+            if self.fault:
+                self._recover()
+
+    def _answer(self, written: _Batch | None) -> None:
+        """Those who wait for this batch or, after a failure, everyone."""
+        waiters, self._waiters = self._waiters, []
+        for batch, outcome in waiters:
+            if written is not None and batch is not written:
+                self._waiters.append((batch, outcome))
+            elif not outcome.done():
+                outcome.set_result(written is not None)
+
+    def _fail(self, reason: str) -> None:
+        now = time.time()
+        if self.fault is None:
+            self._failed_at = now
+        if self.fault is None or now - self._complained_at > _REMINDER_SECONDS:
+            self._complained_at = now
+            counts = f"{self._rows} records wait in memory, and {self._lost} are lost."
+            log.error("The audit log cannot be written. %s %s", reason, counts)
+        self.fault = reason
+        self._answer(None)
+
+    def _recover(self) -> None:
+        outcome, details = "lost" if self._lost else "delayed", {"lost": self._lost}
+        gap = RowFormatter(Masker(), 0).row(
+            "gap", "hub", "audit", outcome, self.fault or "", details=details
+        )
+        gap.duration = max(gap.time - int(self._failed_at * 1e6), 0)
+        gap.time -= gap.duration
+        log.warning("The audit log is being written again. %d records were lost.", self._lost)
+        self.fault, self._lost = None, 0
+        self._queue([gap], [], rows.size_of([gap]))
 
 
 def _matters(method: str, *, is_forwarded: bool) -> bool:

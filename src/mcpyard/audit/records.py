@@ -1,7 +1,10 @@
-"""Records as their readers get them, and finding and following them."""
+"""Records as their readers get them: found, followed, and exported as JSON or CSV."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import csv
+import io
+import re
+from collections.abc import AsyncIterator, Iterable
 from functools import partial
 from typing import Annotated, Any, Literal
 
@@ -11,8 +14,9 @@ from msgspec import Meta, Struct
 from mcpyard.registry.entries import Moment
 from mcpyard.store import audit as rows
 from mcpyard.store.audit import AuditRow, RowFilter
-from mcpyard.store.clock import microseconds, moment
 from mcpyard.store.database import Database
+from mcpyard.store.tables import microseconds, moment
+from mcpyard.wire.fields import encode
 
 MAX_PAGE = 500
 _POLL_SECONDS = 0.25
@@ -22,6 +26,8 @@ Kind = Literal[
 ]
 Seq = Annotated[int, Meta(ge=0, lt=2**62)]
 _Term = Annotated[str, Meta(max_length=1024, pattern=r"^[^\x00]*$")]
+_UNSEEN = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+_FORMULA = re.compile("\\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 
 
 class Record(Struct, rename="camel"):
@@ -141,3 +147,33 @@ def _record(row: AuditRow) -> Record:
         msgspec.json.decode(row.arguments or "null"),
         msgspec.json.decode(row.details or "{}"),
     )
+
+
+def inert(text: str) -> str:
+    """One line, with each control character spelled as JSON would spell it."""
+    return _UNSEEN.sub(lambda m: "\\n" if m[0] == "\n" else f"\\u{ord(m[0]):04x}", text)
+
+
+def json_line(record: Record) -> str:
+    return inert(encode(record).decode()) + "\n"
+
+
+def csv_heading() -> str:
+    return _csv(Record.__struct_encode_fields__)
+
+
+def csv_line(record: Record) -> str:
+    cells = msgspec.to_builtins(record)
+    for key in ("arguments", "details"):
+        cells[key] = encode(cells[key]).decode() if cells[key] else None
+    return _csv(_cell(cell) if isinstance(cell, str) else cell for cell in cells.values())
+
+
+def _cell(text: str) -> str:
+    return "'" * bool(_FORMULA.match(text)) + inert(text)
+
+
+def _csv(cells: Iterable[object]) -> str:
+    line = io.StringIO()
+    csv.writer(line, quoting=csv.QUOTE_NONNUMERIC).writerow(cells)
+    return line.getvalue()

@@ -1,27 +1,51 @@
-"""`mcpyard agent`: run an agent here, or queue its runs for the hub."""
+"""`mcpyard agent`: run an agent at the terminal, or queue its runs for the hub."""
 
+import asyncio
+import logging
+import signal
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, get_args
 
 import click
 
-from mcpyard.agent.extra import require
-from mcpyard.app.joining import joined
-from mcpyard.app.reloading import ConfigSource
-from mcpyard.cli.agent_steps import StepLog, duration, footer, tree_lines
-from mcpyard.cli.desk import AdminContext, one_line, report, with_admin_context
-from mcpyard.cli.terminal import json_option, say, show, verbose_option
+from mcpyard.agent.runner import AgentRunner, ChatSession
+from mcpyard.agent.toolbox import completions
+from mcpyard.agent.tree import RunTree
+from mcpyard.app.agents import AgentHost, AgentInfo
+from mcpyard.app.hub import Hub
+from mcpyard.app.reload import ConfigSource, joined
+from mcpyard.cli.admin import AdminContext, one_line, report, with_admin_context
+from mcpyard.cli.connect import command, served_file
+from mcpyard.cli.options import Prompter, read_line
+from mcpyard.cli.terminal import (
+    ProgressDisplay,
+    json_option,
+    limit_hub_log,
+    log_to_stderr,
+    printable,
+    say,
+    show,
+    verbose_option,
+)
+from mcpyard.client.callbacks import Callbacks
+from mcpyard.config.home import Home
 from mcpyard.config.model import usable_agent
 from mcpyard.config.running import running_hub
-from mcpyard.core.caller import OWNER
-from mcpyard.store.additions import read_additions
+from mcpyard.core.call import OWNER
+from mcpyard.core.extras import require
+from mcpyard.store.registry import read_additions
 from mcpyard.store.runs import Job, RunQuery, Runs, queue_of
-from mcpyard.store.transcripts import Run, RunStatus
+from mcpyard.store.transcripts import Run, RunStatus, Step
+from mcpyard.transport.system import run_main
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.text import well_formed
 
+_WIDTH = 160
 _MAX_PROMPT_BYTES = 16 * 1024 * 1024
 
 _config_option = click.option(
@@ -29,6 +53,117 @@ _config_option = click.option(
     type=click.Path(path_type=Path),
     help="The file that defines it. Default: the running hub's, or else your own.",
 )
+log = logging.getLogger("mcpyard")
+
+_HELP = """\
+@URI attaches a resource, and /NAME picks a server's prompt. Tab completes both.
+/new forgets the conversation. Ctrl-C cancels a reply. /exit or Ctrl-D leaves."""
+_COMPLETION_SECONDS = 5
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def _brief(text: str | None) -> str:
+    line = one_line((text or "")[: 4 * _WIDTH])
+    return line if len(line) <= _WIDTH else f"{line[: _WIDTH - 3]}..."
+
+
+def _cost(part: Run | Step) -> str:
+    tokens = f"{part.input_tokens:,} tokens in, {part.output_tokens:,} out, "
+    return tokens * bool(part.input_tokens or part.output_tokens) + duration(part.seconds)
+
+
+def footer(run: Run) -> str:
+    return f"[{run.agent}, run {run.id}: {run.status}, {_cost(run)}]"
+
+
+def tree_lines(run: Run, indent: str = "") -> list[str]:
+    lines = [f"{indent}{footer(run)}", f"{indent}  job: {_brief(run.prompt)}"]
+    for step in run.steps:
+        title = f"{step.id} {step.kind} {_brief(step.name)} {_brief(step.arguments)}".rstrip()
+        lines.append(f"{indent}  {title} ({step.status}, {_cost(step)})")
+        if step.run:
+            lines += tree_lines(step.run, f"{indent}      ")
+        elif step.text:
+            lines.append(f"{indent}      {_brief(step.text)}")
+    return [*lines, f"{indent}  error: {one_line(run.error)}"] if run.error else lines
+
+
+class StepLog:
+    """Tool calls go to stderr, and the words of the model that is spoken to go to stdout."""
+
+    def __init__(self) -> None:
+        self._shown: set[tuple[str, str, bool]] = set()
+        self._is_in_a_line = False
+        self._thinking: dict[int, str] = {}  # The agent of each model turn that has shown nothing.
+        self._spinner = ExitStack()
+        self._hushes = 0
+
+    @contextmanager
+    def quiet(self) -> Iterator[None]:
+        """Without the spinner, which would overwrite what is printed or typed."""
+        self._spinner.close()
+        self._hushes += 1
+        try:
+            yield
+        finally:
+            self._hushes -= 1
+            if self._thinking and not self._hushes:
+                names = ", ".join(dict.fromkeys(self._thinking.values()))
+                self._spinner.enter_context(ProgressDisplay(f"Waiting for the model of {names}"))
+
+    def stop_spinning(self) -> None:
+        with self.quiet():
+            self._thinking.clear()
+
+    def text(self, text: str) -> None:
+        self.stop_spinning()
+        click.echo(printable(text), nl=False)
+        self._is_in_a_line = not text.endswith("\n")
+
+    def end_line(self) -> None:
+        if self._is_in_a_line:
+            self._is_in_a_line = False
+            click.echo()
+
+    def step(self, run: Run, step: Step, depth: int) -> None:
+        with self.quiet():
+            self._thinking.pop(id(step), None)
+            if step.kind != "tool" and step.status == "running":
+                self._thinking[id(step)] = run.agent
+            self._show(run, step, depth)
+
+    def _show(self, run: Run, step: Step, depth: int) -> None:
+        who = "    " * depth + (f"{run.agent}: " if depth else "")
+        if step.kind == "model":
+            if step.status != "running":
+                self.end_line()
+            return
+        name = _brief(step.name) if step.kind == "tool" else f"sampling with {step.name}"
+        for has_ended in {False: None, step.status != "running": None}:
+            if (run.id, step.id, has_ended) not in self._shown:
+                self._shown.add((run.id, step.id, has_ended))
+                result = f"({step.status}, {duration(step.seconds)}) {_brief(step.text)}"
+                line = f"<- {name} {result}" if has_ended else f"-> {name} {_brief(step.arguments)}"
+                self._say(who + line)
+
+    def catch_up(self, run: Run, depth: int = 0) -> None:
+        for step in run.steps:
+            if step.run:
+                self._show(run, Step(step.id, step.kind, step.name, step.arguments), depth)
+                self.catch_up(step.run, depth + 1)
+            self._show(run, step, depth)
+
+    def _say(self, line: str) -> None:
+        self.end_line()
+        if sys.stderr.isatty():
+            click.secho(printable(line), err=True, dim=True)
+        else:
+            say(line)
 
 
 def _prompt_argument(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,7 +196,6 @@ def run(name: str, prompt: str, config: Path | None, as_json: bool, verbose: boo
 
     In PROMPT, @URI attaches a resource, and /NAME at the start picks a server's prompt.
     """
-    from mcpyard.cli.agent_session import run_once
 
     streams = sys.stdout.isatty() and not as_json  # A pipe gets the answer, and nothing before it.
     _conclude(run_once(config, name, prompt, streams, verbose), as_json, is_shown=streams)
@@ -73,7 +207,6 @@ def run(name: str, prompt: str, config: Path | None, as_json: bool, verbose: boo
 @verbose_option
 def chat(name: str, config: Path | None, verbose: bool) -> None:
     """Talk with an agent. Tab completes @URI and /NAME, and Ctrl-C cancels a reply."""
-    from mcpyard.cli.agent_session import run_chat
 
     if not run_chat(config, name, verbose):
         sys.exit(1)
@@ -84,7 +217,6 @@ def chat(name: str, config: Path | None, verbose: bool) -> None:
 @json_option
 def status(config: Path | None, as_json: bool) -> None:
     """List the agents, and check their entries and the outside ones."""
-    from mcpyard.cli.agent_session import check_agents
 
     agents = check_agents(config)
     lines = []
@@ -184,3 +316,169 @@ def _conclude(run: Run, as_json: bool, *, is_shown: bool = False) -> None:
     if run.status != "completed":
         say(f"Error: {run.error}\n`mcpyard agent show {run.id}` has the transcript.")
         sys.exit(130 if run.status == "cancelled" else 1)
+
+
+@asynccontextmanager
+async def _hosted(config: Path | None, name: str | None) -> AsyncIterator[AgentHost]:
+    home = Home.find()
+    source = ConfigSource(
+        config or served_file(await command(home, "status")), home, hosts_registry=True
+    )
+    limit_hub_log(states=logging.WARNING, notes=logging.WARNING)
+    hub = Hub(source)
+    if name is not None:
+        usable_agent(hub.config, name)
+    async with hub:
+        hub.audit.keep_bounded()
+        yield hub.agents
+
+
+@contextmanager
+def _on_signals(react: Callable[[int], object]) -> Iterator[None]:
+    """In place of the default, which would end the program without cancelling its calls."""
+    events = asyncio.get_running_loop()
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            before = signal.signal(number, lambda n, _: events.call_soon_threadsafe(react, n))
+            stack.callback(signal.signal, number, before)
+        yield
+
+
+class _Session:
+    def __init__(self, dispatcher: AgentRunner, name: str, *, streams: bool) -> None:
+        self._dispatcher = dispatcher
+        self._name = name
+        self._streams = streams
+        self._steps = StepLog()
+        self._prompter = Callbacks(Prompter(self._steps.quiet).elicit, None, ())
+
+    def tree(self) -> RunTree:
+        tree = RunTree()
+        tree.ask = self._prompter
+        return tree
+
+    async def send(self, prompt: str, conversation: ChatSession | None = None) -> Run:
+        tree, steps = self.tree(), self._steps
+        tree.on_step = steps.step
+        if self._streams:
+            tree.on_text = steps.text
+
+        def cancel(number: int) -> None:
+            if tree.task:
+                tree.task.cancel()
+            if number == signal.SIGTERM and conversation and sending:
+                sending.cancel()
+
+        sending, job = asyncio.current_task(), Job(prompt, OWNER, is_typed=True)
+        try:
+            with _on_signals(cancel):
+                run = await self._dispatcher.run(self._name, job, tree, conversation)
+        finally:
+            steps.stop_spinning()
+        steps.end_line()
+        steps.catch_up(run)
+        if self._streams and run.answer and not any(step.kind == "model" for step in run.steps):
+            steps.text(f"{run.answer}\n")  # An outside agent's comes whole.
+        return run
+
+
+def run_once(config: Path | None, name: str, prompt: str, streams: bool, verbose: bool) -> Run:
+    async def main() -> Run:
+        async with _hosted(config, name) as host:
+            return await _Session(host.service.dispatcher, name, streams=streams).send(prompt)
+
+    log_to_stderr(verbose=verbose)
+    return run_main(main())
+
+
+def check_agents(config: Path | None) -> list[AgentInfo]:
+    async def main() -> list[AgentInfo]:
+        async with _hosted(config, None) as host:
+            return await host.described()
+
+    logging.getLogger().addHandler(logging.NullHandler())  # The faults are in what is printed.
+    return run_main(main())
+
+
+def run_chat(config: Path | None, name: str, verbose: bool) -> bool:
+    """Whether the last reply was whole."""
+
+    async def main() -> bool:
+        async with _hosted(config, name) as host:
+            return await _chat(host.service.dispatcher, name)
+
+    log_to_stderr(verbose=verbose)
+    try:
+        return run_main(main())
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        say("")
+        return True
+
+
+async def _chat(dispatcher: AgentRunner, name: str) -> bool:
+    session, is_well = _Session(dispatcher, name, streams=True), True
+    entry = usable_agent(dispatcher.hub.config, name)
+    conversation = await dispatcher.converse(entry, OWNER, session.tree())
+    is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+    if is_terminal:
+        say(f"You are talking with {name}.\n{_HELP}")
+    with _line_editing(conversation) if is_terminal else nullcontext(), suppress(EOFError):
+        while True:
+            line = well_formed(await (_edited_line() if is_terminal else read_line("")))
+            if line in ("/exit", "/quit"):
+                break
+            if line == "/help":
+                say(_HELP)
+            elif line == "/new":
+                conversation.history.clear()
+            elif line.strip():
+                run = await session.send(line, conversation)
+                is_well = run.status in ("completed", "cancelled")
+                say(footer(run) if is_well else f"{footer(run)}\nError: {run.error}")
+    return is_well
+
+
+async def _edited_line() -> str:
+    """The hub's servers must be looked after meanwhile, so it is typed on another thread."""
+    line: Future[str] = Future()
+    line.set_running_or_notify_cancel()
+
+    def read() -> None:
+        try:
+            line.set_result(input("\n> "))
+        except (EOFError, ValueError):
+            line.set_exception(EOFError())
+
+    threading.Thread(target=read, daemon=True).start()
+    return await asyncio.wrap_future(line)
+
+
+@contextmanager
+def _line_editing(conversation: ChatSession) -> Iterator[None]:
+    if sys.platform == "win32":  # Its console edits lines by itself.
+        yield
+        return
+    import readline
+    import termios
+
+    events = asyncio.get_running_loop()
+    found: list[str] = []
+
+    def complete(word: str, number: int) -> str | None:
+        if number == 0:
+            line = readline.get_line_buffer()[: readline.get_endidx()]
+            asked = asyncio.run_coroutine_threadsafe(
+                completions(conversation.toolbox, line), events
+            )
+            found[:] = filter(str.isprintable, asked.result(_COMPLETION_SECONDS))
+        return found[number] if number < len(found) else None
+
+    readline.set_completer(complete)
+    readline.set_completer_delims(" ")
+    is_libedit = "libedit" in (readline.__doc__ or "")
+    readline.parse_and_bind("bind ^I rl_complete" if is_libedit else "tab: complete")
+    settings = termios.tcgetattr(sys.stdin)
+    try:
+        yield
+    finally:  # A line that is abandoned would leave the terminal without its echo.
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, settings)

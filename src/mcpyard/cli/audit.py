@@ -1,26 +1,43 @@
-"""`mcpyard audit`."""
+"""`mcpyard audit` and `approvals`: what callers did, and what they wait to be allowed."""
 
 import asyncio
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
+from textwrap import indent
 from typing import Any, get_args
 
 import click
 
-from mcpyard.audit.export import csv_heading, csv_line, inert, json_line
-from mcpyard.audit.records import AuditFilter, AuditReader, Kind, Record
-from mcpyard.cli.terminal import local_time, say
+from mcpyard.audit.records import (
+    AuditFilter,
+    AuditReader,
+    Kind,
+    Record,
+    csv_heading,
+    csv_line,
+    inert,
+    json_line,
+)
+from mcpyard.cli.admin import report, with_admin_context
+from mcpyard.cli.terminal import json_option, local_time, say
 from mcpyard.config.home import Home
+from mcpyard.core.call import OWNER
 from mcpyard.core.faults import converted
+from mcpyard.core.masking import visible
+from mcpyard.store import approvals as store
+from mcpyard.store.approvals import Approval, DefinitionChange
 from mcpyard.store.database import Database, StoreError
-from mcpyard.store.spans import span_in
-from mcpyard.transport import loop
+from mcpyard.transport.system import run_main
 from mcpyard.wire.fields import encode, present
+from mcpyard.wire.methods import SEPARATOR
+from mcpyard.wire.text import span_in
 
 _SHOWN = 50
 _SHOWN_LENGTH = 200
+_MAX_CHANGES = 1000
 
 
 def _moment(context: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
@@ -86,9 +103,9 @@ def audit(
 
     if follow:
         with suppress(KeyboardInterrupt):
-            loop.run(main())
+            run_main(main())
     else:
-        loop.run(main())
+        run_main(main())
 
 
 async def _follow(records: AuditReader, after: int, form: Callable[[Record], str]) -> None:
@@ -123,3 +140,97 @@ def _line(record: Record) -> str:
         *(text[:_SHOWN_LENGTH] + "…" * bool(text[_SHOWN_LENGTH:]) for text in remarks if text),
     ]
     return inert("  ".join(parts)) + "\n"
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def approvals(context: click.Context, as_json: bool) -> None:
+    """Decide on calls that wait, and on changed definitions."""
+    if context.invoked_subcommand:
+        context.default_map = {context.invoked_subcommand: {"as_json": as_json}}
+    else:
+        context.invoke(list_, as_json=as_json)
+
+
+def _described(approval: Approval) -> str:
+    name = visible(approval.server + SEPARATOR + approval.name)
+    lines = [
+        f"{approval.id}  {name}  for {visible(approval.principal)}  {approval.status}",
+        *([f"  Project: {approval.project}"] if approval.project else []),
+        *([f"  Reason: {approval.reason}"] if approval.reason else []),
+        f"  Expires: {local_time(approval.expires_at)}",
+        indent(approval.arguments, "  "),
+    ]
+    return "\n".join(lines)
+
+
+@approvals.command("list")
+@json_option
+def list_(as_json: bool) -> None:
+    """Show the calls that wait, with their arguments."""
+    found = with_admin_context(
+        lambda admin: admin.database.read(store.open_approvals), only_reads=True
+    )
+    report(found, as_json, list(map(_described, found)))
+    if not as_json:
+        say(
+            "Decide with `mcpyard approvals approve ID` or `deny ID`."
+            if found
+            else "No call waits."
+        )
+
+
+def _decide(approval_id: str, approved: bool, comment: str | None, as_json: bool) -> None:
+    decide = partial(store.decide, approval_id=approval_id, by=OWNER.principal, comment=comment)
+    approval = with_admin_context(
+        lambda admin: admin.database.run(partial(decide, approved=approved))
+    )
+    report(approval, as_json, [_described(approval)])
+
+
+@approvals.command()
+@click.argument("approval_id", metavar="ID")
+@json_option
+def approve(approval_id: str, as_json: bool) -> None:
+    """Let a call run, once, with exactly its arguments."""
+    _decide(approval_id, True, None, as_json)
+
+
+@approvals.command()
+@click.argument("approval_id", metavar="ID")
+@click.option("--comment", metavar="TEXT", help="Shown to the caller.")
+@json_option
+def deny(approval_id: str, comment: str | None, as_json: bool) -> None:
+    """Refuse a call."""
+    _decide(approval_id, False, comment, as_json)
+
+
+def _heading(change: DefinitionChange) -> str:
+    name = visible(change.server + SEPARATOR + change.tool)
+    return f"{change.id}  {name}  {change.kind}  {change.status}  {local_time(change.seen_at)}"
+
+
+@approvals.command()
+@click.option("--all", "everything", is_flag=True, help="Also those that are in force.")
+@json_option
+def changes(everything: bool, as_json: bool) -> None:
+    """Show the changed definitions that are withheld, with their diffs."""
+    read = partial(store.changes, limit=_MAX_CHANGES, only_withheld=not everything)
+    found = with_admin_context(lambda admin: admin.database.read(read), only_reads=True)
+    report(found, as_json, [f"{_heading(c)}\n{indent(c.diff, '  ')}" for c in found])
+    if not as_json and any(change.status == "withheld" for change in found):
+        say("Offer one with `mcpyard approvals accept ID`.")
+    elif not (as_json or found):
+        say("No definition has changed." if everything else "No definition is withheld.")
+
+
+@approvals.command()
+@click.argument("change_ids", metavar="ID...", nargs=-1, required=True)
+@json_option
+def accept(change_ids: tuple[str, ...], as_json: bool) -> None:
+    """Offer withheld definitions, exactly as they were shown."""
+    accepted = with_admin_context(
+        lambda admin: admin.database.run(lambda db: [store.accept(db, i) for i in change_ids])
+    )
+    report(accepted, as_json, list(map(_heading, accepted)))

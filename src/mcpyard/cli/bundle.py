@@ -1,18 +1,37 @@
-"""`mcpyard bundle`."""
+"""`mcpyard bundle` and `search`: choosing among the hub's tools."""
 
+import json
 import logging
+import sys
+from pathlib import Path
 from typing import Any
 
 import click
 import msgspec
 
 from mcpyard.app.hub import Hub
-from mcpyard.cli.desk import AdminContext, one_line, report, with_admin_context
-from mcpyard.cli.terminal import json_option, limit_hub_log, say
+from mcpyard.app.reload import ConfigSource
+from mcpyard.cli.admin import AdminContext, one_line, report, with_admin_context
+from mcpyard.cli.connect import command, served_file
+from mcpyard.cli.terminal import (
+    ProgressDisplay,
+    gist,
+    json_option,
+    limit_hub_log,
+    log_to_stderr,
+    say,
+    show,
+    show_json,
+    verbose_option,
+)
+from mcpyard.config.home import Home
 from mcpyard.config.model import BundleEntry
 from mcpyard.core.faults import converted
 from mcpyard.registry.bundles import Bundle, Publication
+from mcpyard.search.engine import SearchEngine
+from mcpyard.transport.system import run_main
 from mcpyard.wire.fields import present
+from mcpyard.wire.methods import TOOLS
 
 
 @click.group()
@@ -115,3 +134,75 @@ def publish(name: str, entry: str, servers: tuple[str, ...], as_json: bool) -> N
     publication = Publication(entry_name, version, servers=given)
     published = with_admin_context(lambda admin: admin.bundles.publish(name, publication))
     report(published, as_json, [f"Published {entry}."])
+
+
+@click.command()
+@click.argument("query", nargs=-1, required=True)
+@click.option(
+    "-n",
+    "--limit",
+    default=5,
+    show_default=True,
+    type=click.IntRange(1, 1000),
+    help="The most tools to show.",
+)
+@click.option("--bundle", metavar="NAME", help="Search only this bundle's tools.")
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    help="Default: the running hub's, or else your own.",
+)
+@json_option
+@verbose_option
+def search(
+    query: tuple[str, ...],
+    limit: int,
+    bundle: str | None,
+    config: Path | None,
+    as_json: bool,
+    verbose: bool,
+) -> None:
+    """Find tools by what they do.
+
+    The first search downloads a small model. No hub needs to be running.
+    """
+    text = " ".join(query).strip()
+    if not text:
+        raise click.UsageError("Say what the tool should do, as in: mcpyard search read a file")
+    log_to_stderr(verbose=verbose)
+    home = Home.find()
+    file = config or served_file(run_main(command(home, "status")))
+    limit_hub_log()
+    hub = Hub(ConfigSource(file, home, hosts_registry=config is None))
+    for warning in hub.config.warnings:
+        say(warning)
+    with ProgressDisplay("Searching") as display:
+        answer = run_main(_search(hub, bundle, text, limit, display))
+    if "notice" in answer:
+        say(answer["notice"])
+    if as_json:
+        show_json(answer)
+        return
+    for tool in answer["tools"]:
+        show(tool["name"])
+        if about := gist(tool.get("description"), 2):
+            show(about)
+    if not answer["tools"]:
+        say("No tool matches.")
+
+
+async def _search(
+    hub: Hub, bundle: str | None, query: str, limit: int, display: ProgressDisplay
+) -> dict[str, Any]:
+    async with hub:
+        tools = (await hub.dispatcher.view(bundle)).offers[TOOLS].searchable
+    on_progress = display.update if sys.stderr.isatty() else None
+    engine = SearchEngine(hub.config.settings.search, hub.home, on_progress)
+    try:
+        await engine.settle(tools)
+        found = await engine.find(tools, query, limit)
+    finally:
+        await engine.close()
+    definitions = {tool.name: tool.definition for tool in tools}
+    listed = [json.loads(definitions[name]) for name in found.names]
+    return present(tools=listed, mode=found.mode, notice=found.notice)

@@ -9,17 +9,15 @@ from pathlib import Path
 import click
 from filelock import FileLock
 
-from mcpyard.cli.desk import AdminContext, report, with_admin_context
-from mcpyard.cli.progress import ProgressDisplay
-from mcpyard.cli.sharing import stop_hub
-from mcpyard.cli.terminal import json_option, local_time, say
-from mcpyard.cli.visiting import command, served_file
+from mcpyard.cli.admin import AdminContext, report, with_admin_context
+from mcpyard.cli.connect import command, served_file, stop_hub
+from mcpyard.cli.terminal import ProgressDisplay, json_option, local_time, say
 from mcpyard.config.home import Home
-from mcpyard.store import moving, restoring
+from mcpyard.store import backup as backups
 from mcpyard.store.backup import DATABASE, SERVED, OnProgress, back_up, home_files
-from mcpyard.store.clock import begin_writing
 from mcpyard.store.database import StoreError
-from mcpyard.transport import loop
+from mcpyard.store.tables import begin_writing
+from mcpyard.transport.system import run_main
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.types import Progress
 
@@ -41,8 +39,8 @@ def move(as_json: bool) -> None:
         raise MCPError("Set MCPYARD_DATABASE_URL to postgresql://USER:PASSWORD@HOST/DATABASE.")
     file = home.database_file
     with _progress("Moving", at_once=True) as on_progress:
-        counts = moving.move(home, on_progress)
-    name, kept = with_admin_context(_leave_a_record), moving.moved_file(file)
+        counts = backups.move(home, on_progress)
+    name, kept = with_admin_context(_leave_a_record), backups.moved_file(file)
     lines = [
         f"Moved {sum(counts.values()):,} rows to {name}. The old file is now {kept}.",
         "From now on, set MCPYARD_DATABASE_URL for every hub and every command.",
@@ -101,11 +99,9 @@ def restore(file: Path, config: Path | None, as_json: bool) -> None:
             yield
 
     with _progress("Restoring") as on_progress:
-        done = restoring.restore(file, home, config, served, without_hub(), on_progress)
+        done = backups.restore(file, home, config, served, without_hub(), on_progress)
     try:
-        cancelled = with_admin_context(
-            lambda admin: admin.database.run(restoring.drop_pending_work)
-        )
+        cancelled = with_admin_context(lambda admin: admin.database.run(backups.drop_pending_work))
     except StoreError as error:
         former = f" What they replaced is in {done.kept}." if done.kept else ""
         reason = f"The files were restored.{former} {error.message} Fix that, and restore again."
@@ -122,7 +118,7 @@ def restore(file: Path, config: Path | None, as_json: bool) -> None:
     report(outcome, as_json, list(_account_of(done, cancelled, was_stopped)))
 
 
-def _account_of(done: restoring.Restored, cancelled: int, was_stopped: bool) -> Iterator[str]:
+def _account_of(done: backups.Restored, cancelled: int, was_stopped: bool) -> Iterator[str]:
     yield f"Restored the backup of {local_time(done.manifest.created)}:"
     yield from (f"  {place}" for place in done.files.values())
     if DATABASE not in done.files:
@@ -145,7 +141,7 @@ def _account_of(done: restoring.Restored, cancelled: int, was_stopped: bool) -> 
 
 def _served_on_sqlite(home: Home, remedy: str) -> Path | None:
     """The running hub's file. An archive without the database would only seem to be a backup."""
-    status = loop.run(command(home, "status")) or {}
+    status = run_main(command(home, "status")) or {}
     if home.database_url or status.get("database", "").startswith("postgresql:"):
         others = [str(file) for name, file in home_files(home).items() if name != DATABASE]
         raise MCPError(

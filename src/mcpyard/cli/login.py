@@ -9,15 +9,15 @@ from pathlib import Path
 
 import click
 
-from mcpyard.app.joining import joined
-from mcpyard.auth.oauth.browser import open_browser
-from mcpyard.auth.oauth.encryption import KEY_VARIABLE
-from mcpyard.cli.desk import AdminContext, one_line, report, with_admin_context
+from mcpyard.app.reload import joined
+from mcpyard.auth.oauth.consent import open_browser
+from mcpyard.cli.admin import AdminContext, one_line, report, with_admin_context
 from mcpyard.cli.terminal import json_option, local_time, say
-from mcpyard.config.reading import read_config
-from mcpyard.core.caller import OWNER
-from mcpyard.hub.signing_in import Account, LoginStatus, standings
-from mcpyard.store.additions import read_additions
+from mcpyard.config.load import read_config
+from mcpyard.core.call import OWNER
+from mcpyard.hub.login import Account, LoginStatus, standings
+from mcpyard.store.encryption import KEY_VARIABLE
+from mcpyard.store.registry import read_additions
 
 _LONGEST_ADDRESS = 64 * 1024
 

@@ -9,36 +9,36 @@ from typing import Any
 import click
 
 from mcpyard.cli.terminal import NO_DIRECTORY, printable
-from mcpyard.transport.descriptors import raise_limit
+from mcpyard.transport.system import raise_limit
 from mcpyard.version import VERSION
 from mcpyard.wire.errors import MCPError
 
 _COMMANDS = {
     "serve": "serve:serve",
-    "connect": "sharing:connect",
-    "status": "sharing:status",
-    "stop": "sharing:stop",
-    "doctor": "doctor:doctor",
+    "connect": "connect:connect",
+    "status": "connect:status",
+    "stop": "connect:stop",
+    "doctor": "serve:doctor",
     "run": "run:run",
-    "list": "calling:list_",
-    "call": "calling:call",
-    "read": "calling:read",
-    "prompt": "calling:prompt",
+    "list": "call:list_",
+    "call": "call:call",
+    "read": "call:read",
+    "prompt": "call:prompt",
     "bundle": "bundle:bundle",
     "registry": "registry:registry",
-    "search": "search:search",
-    "import": "importing:import_",
-    "install": "install:install",
-    "add": "servers:add",
-    "remove": "servers:remove",
-    "schema": "servers:schema",
+    "search": "bundle:search",
+    "import": "editors:import_",
+    "install": "editors:install",
+    "add": "editors:add",
+    "remove": "editors:remove",
+    "schema": "editors:schema",
     "token": "token:token",
     "login": "login:login",
-    "approvals": "approvals:approvals",
+    "approvals": "audit:approvals",
     "audit": "audit:audit",
-    "inspect": "inspect:inspect",
+    "inspect": "serve:inspect",
     "trace": "trace:trace",
-    "replay": "replay:replay",
+    "replay": "trace:replay",
     "agent": "agent:agent",
     "database": "database:database",
 }

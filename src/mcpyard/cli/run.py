@@ -1,4 +1,4 @@
-"""`mcpyard run`."""
+"""`mcpyard run`, and the options that it shares with `serve`."""
 
 import importlib.util
 import re
@@ -7,18 +7,41 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
-from mcpyard.cli.listening import (
-    allow_host_option,
-    host_option,
-    refuse_http_options,
-    tls_cert_option,
-    tls_key_option,
-)
+from mcpyard.server.serve import importing
 from mcpyard.server.server import Server
-from mcpyard.server.serving import importing
 from mcpyard.transport.stdio import claim_stdio
 from mcpyard.wire.errors import MCPError
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_FOR_HTTP = ("host", "port", "no_auth", "allowed_hosts", "tls_cert", "tls_key", "advertise")
+
+host_option = click.option(
+    "--host", default="127.0.0.1", show_default=True, help="Address to listen on."
+)
+allow_host_option = click.option(
+    "--allow-host",
+    "allowed_hosts",
+    multiple=True,
+    metavar="NAME",
+    help="A name by which clients or web pages reach it. May be repeated.",
+)
+tls_cert_option = click.option(
+    "--tls-cert", type=_FILE, help="Serve HTTPS with this PEM certificate, and its chain."
+)
+tls_key_option = click.option(
+    "--tls-key", type=_FILE, help="The certificate's private key, if it is in a file of its own."
+)
+
+
+def refuse_http_options(remedy: str) -> None:
+    """On stdio they would have no effect."""
+    context = click.get_current_context()
+    for option in context.command.params:
+        is_given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
+        if option.name in _FOR_HTTP and is_given:
+            raise click.UsageError(f"{option.opts[0]} is for HTTP. {remedy}")
 
 
 @click.command()

@@ -1,35 +1,71 @@
-"""`mcpyard serve`."""
+"""`mcpyard serve`, `inspect` and `doctor`: the commands that run a hub."""
 
 import logging
+import os
 import re
 import socket
-from collections.abc import Sequence
+import sys
+import textwrap
+import threading
+import webbrowser
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from shlex import quote
+from tempfile import TemporaryDirectory
 
 import click
+import msgspec
+from msgspec.structs import replace
 
+from mcpyard.app.doctor import Diagnosis, examine
 from mcpyard.app.hub import Hub
-from mcpyard.app.reloading import ConfigSource
-from mcpyard.cli.listening import (
+from mcpyard.app.reload import ConfigSource
+from mcpyard.auth.tokens import owner_token
+from mcpyard.cli.connect import command, served_file
+from mcpyard.cli.options import (
+    header_option,
+    names_config,
+    parse_header,
+    protocol_option,
+    refuse_a_slip,
+    typed_commands_environment,
+)
+from mcpyard.cli.run import (
     allow_host_option,
     host_option,
     refuse_http_options,
     tls_cert_option,
     tls_key_option,
 )
-from mcpyard.cli.terminal import log_to_file, log_to_stderr, verbose_option
-from mcpyard.config.home import Home
-from mcpyard.config.model import Config
+from mcpyard.cli.terminal import (
+    ProgressDisplay,
+    json_option,
+    limit_hub_log,
+    log_to_file,
+    log_to_stderr,
+    say,
+    show,
+    show_json,
+    verbose_option,
+)
+from mcpyard.client.connection import resolve
+from mcpyard.config.home import Home, write_private
+from mcpyard.config.launch import REFERENCE
+from mcpyard.config.model import Config, ServerEntry, legal
 from mcpyard.config.running import DEFAULT_PORT, running_hub
-from mcpyard.transport import loop
-from mcpyard.transport.http.guard import SiteGuard, is_loopback
+from mcpyard.transport.dial import Address, Command
+from mcpyard.transport.http.asgi import SiteGuard, is_loopback
 from mcpyard.transport.stdio import claim_stdio
+from mcpyard.transport.system import run_main
 from mcpyard.web.page import InspectorPage
-from mcpyard.web.serving import Greet, Site, run_on_http, run_on_stdio
+from mcpyard.web.serve import Greet, Site, run_on_http, run_on_stdio
 from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import encode
+from mcpyard.wire.types import Progress
 
 log = logging.getLogger("mcpyard")
+_RUNNERS = re.compile(r"(python[\d.]*|node|npx|uvx?|bunx?|deno|docker|run|mcpyard)(\.exe)?|-.*")
 
 
 @click.command()
@@ -91,7 +127,7 @@ def serve(
     hub = Hub(ConfigSource(config, home, hosts_registry=not stdio))
     if stdio:
         _describe(hub.config, home)
-        loop.run(run_on_stdio(hub, bundle))
+        run_main(run_on_stdio(hub, bundle))
         return
     greet = partial(_greet, hub, not no_auth, background)
     serve_http(
@@ -140,7 +176,7 @@ def serve_http(
         guard = SiteGuard(names, "If it is yours, start the hub with --allow-host.")
         log_file = home.log_file if background else None
         site = Site(listening, guard, no_auth, log_file, certificate, advertised, inspected)
-        loop.run(run_on_http(hub, site, greet))
+        run_main(run_on_http(hub, site, greet))
 
 
 def _listen(host: str, port: int, home: Home, *, any_port: bool) -> socket.socket:
@@ -192,3 +228,170 @@ def _describe(config: Config, home: Home) -> None:
     for key, entry in config.servers.items():
         if entry.disabled:
             log.info("%s: disabled", key)
+
+
+@click.command()
+@click.argument("target", required=False)
+@header_option
+@protocol_option
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="Default: a free one.")
+@click.option("--no-browser", is_flag=True, help="Only print the link.")
+@json_option
+@verbose_option
+def inspect(
+    target: str | None,
+    headers: tuple[str, ...],
+    protocol: str | None,
+    port: int,
+    no_browser: bool,
+    as_json: bool,
+    verbose: bool,
+) -> None:
+    """Open the inspector in a browser.
+
+    TARGET is a URL, a command in quotes, a Python file or an mcpServers file. It gets a hub of its
+    own, until Ctrl-C. Without TARGET, the running hub is opened.
+    """
+
+    def offer(link: str) -> None:
+        if as_json:
+            show_json({"url": link})
+        else:
+            show(link)
+        if not no_browser:  # Some browsers return only when they are closed.
+            threading.Thread(target=webbrowser.open, args=[link], daemon=bool(target)).start()
+
+    home, is_file = Home.find(), target is not None and names_config(target)
+    if (headers or protocol) and (target is None or is_file):
+        raise click.UsageError("--header and --protocol go with one server as the TARGET.")
+    if target is None:
+        if port:
+            raise click.UsageError("--port goes with a TARGET. The running hub has its own.")
+        offer(_link_of_running_hub(home))
+        return
+    log_to_stderr(verbose=verbose)
+    if is_file:
+        _serve(Path(target), home, target, port, offer)
+        return
+    refuse_a_slip(target)
+    key, entry = _server_for(target, dict(map(parse_header, headers)), protocol)
+    with TemporaryDirectory(prefix="mcpyard-") as folder:
+        file = Path(folder, "mcp.json")
+        write_private(file, encode({"mcpServers": {key: entry}}))
+        _serve(file, home if entry.url else _apart(home, Path(folder)), target, port, offer)
+
+
+def _apart(home: Home, folder: Path) -> Home:
+    """What is learned of a passing command must not mix with the records of a like-named server."""
+    apart = replace(home, state=folder, database_url="")
+    write_private(apart.token_file, owner_token(home).encode())
+    return apart
+
+
+def _link_of_running_hub(home: Home) -> str:
+    link: str | None = run_main(command(home, "link"))
+    if link is None:
+        raise MCPError("No hub is running. Start one with `mcpyard serve`, or name a TARGET.")
+    return link
+
+
+def _serve(file: Path, home: Home, target: str, port: int, offer: Callable[[str], None]) -> None:
+    from mcpyard.app.hub import Hub
+    from mcpyard.app.reload import ConfigSource
+    from mcpyard.web.page import InspectorPage
+
+    def greet(origin: str, page: InspectorPage, is_the_one: bool) -> None:
+        log.info("A private hub is serving at %s/mcp until Ctrl-C. This link works once:", origin)
+        offer(page.link(origin))
+
+    inspected = os.fsencode(target).decode(errors="replace")
+    serve_http(Hub(ConfigSource(file, home)), greet, port=port, inspected=inspected)
+
+
+def _server_for(
+    target: str, headers: dict[str, str], protocol: str | None
+) -> tuple[str, ServerEntry]:
+    """Its tools keep their own names, and get their arguments exactly as they were typed."""
+    try:
+        place = resolve(target, headers, {}, None, None, protocol).place
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="TARGET") from None
+    entry = ServerEntry(prefix="", protocol=protocol, keep_alive=True, validate=False)
+    if isinstance(place, Address):
+        from mcpyard.auth.oauth.manager import stored_name
+
+        entry.url = _literal(place.url)
+        entry.headers = {header: _literal(value) for header, value in headers.items()}
+        return stored_name(place.url), entry  # The key under which `mcpyard login URL` stores.
+    assert isinstance(place, Command)
+    entry.command, *entry.args = map(_literal, place.argv)
+    names = filter(str.isidentifier, typed_commands_environment())
+    entry.env = {variable: f"${{env:{variable}}}" for variable in names}
+    words = (Path(word).name for word in place.argv)
+    name = next((Path(word).stem for word in words if not _RUNNERS.fullmatch(word)), "")
+    return legal(name).strip("_")[:40] or "server", entry
+
+
+def _literal(text: str) -> str:
+    """The shell has had its turn, so what looks like a variable is text."""
+    return REFERENCE.sub(lambda match: f"${match[0]}", text)
+
+
+@click.command()
+@click.argument("config", required=False, type=click.Path(path_type=Path))
+@json_option
+@verbose_option
+def doctor(config: Path | None, as_json: bool, verbose: bool) -> None:
+    """Try each server, and explain what is wrong.
+
+    It also lists what the hub changes. The exit code is 1 if a server fails.
+    """
+    log_to_stderr(verbose=verbose)
+    home = Home.find()
+    limit_hub_log()
+    hub = Hub(ConfigSource(config, home))
+    settings = hub.config
+    served = None if config else served_file(run_main(command(home, "status")))
+    if served and served != settings.path:
+        say(f"The running hub serves another file. For that: mcpyard doctor {quote(str(served))}")
+    elif settings.path is None:
+        say("You have no configuration yet. `mcpyard import` makes one from your editors'.")
+    done: list[str] = []
+    with ProgressDisplay("Starting the servers") as display:
+
+        def on_done(key: str) -> None:
+            done.append(key)
+            display.update(Progress(len(done), len(settings.enabled), f"Tried {key}"))
+
+        findings, warnings = run_main(_examine(hub, on_done))
+    failed = sum(finding.status.error is not None for finding in findings)
+    tokens = sum(finding.tokens for finding in findings)
+    if as_json:
+        servers = [_as_json(finding) for finding in findings]
+        show_json({"servers": servers, "tokens": tokens, "warnings": warnings})
+    else:
+        for paragraph in [*warnings, *map(_as_text, findings)]:
+            show(paragraph + "\n")
+        working = f"{len(settings.enabled) - failed} of {len(settings.enabled)} servers work."
+        show(f"{working} Their tools cost about {tokens:,} tokens.")
+    sys.exit(int(failed > 0))
+
+
+async def _examine(hub: Hub, on_done: Callable[[str], None]) -> tuple[list[Diagnosis], list[str]]:
+    async with hub:
+        findings = await examine(hub.dispatcher, on_done)
+        faults = [agent.error for agent in await hub.agents.described() if agent.error]
+    return findings, list(dict.fromkeys([*hub.config.warnings, *faults]))
+
+
+def _as_json(finding: Diagnosis) -> dict[str, object]:
+    fields = msgspec.to_builtins(finding)
+    return {**fields.pop("status"), **fields}
+
+
+def _as_text(finding: Diagnosis) -> str:
+    lines = [f"Remedy: {finding.remedy}"] if finding.remedy else []
+    if finding.status.state == "ready":
+        lines.append(f"Its tool definitions cost about {finding.tokens:,} tokens.")
+    lines += [str(note).removeprefix(f"{note.server}: ") for note in finding.notes]
+    return "\n".join([str(finding.status), *(textwrap.indent(line, "  ") for line in lines)])

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from mcpyard.auth.owner import owner_token
+from mcpyard.auth.tokens import owner_token
 from mcpyard.cli.terminal import json_option, local_time, say, show, show_json
 from mcpyard.config.home import Home
 from mcpyard.core.faults import converted
 
 if TYPE_CHECKING:
-    from mcpyard.cli.desk import AdminContext
+    from mcpyard.cli.admin import AdminContext
     from mcpyard.store.tokens import NewToken, Token, Tokens
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ def _run(
     only_reads: bool = False,
 ) -> T:
     """Scripts often ask for the owner's token, which needs none of these imports."""
-    from mcpyard.cli.desk import report, with_admin_context
+    from mcpyard.cli.admin import report, with_admin_context
     from mcpyard.store.tokens import Tokens
 
     result = with_admin_context(

@@ -1,7 +1,9 @@
-"""`Client`: typed methods over a server of any revision, on any transport."""
+"""`Client`: typed methods over a server of any revision. `ClientGroup` has one for each server."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -10,23 +12,20 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from msgspec import UNSET, Raw, UnsetType
 
 from mcpyard.client import results
-from mcpyard.client.answering import Callbacks, OnElicit, OnSample, Roots, notify, typed
-from mcpyard.client.cache import ResultCache
-from mcpyard.client.connection import ClientConnection
-from mcpyard.client.targets import AnyTarget, resolve
-from mcpyard.client.tasks import Task
-from mcpyard.client.watching import Change, ChangeStream
+from mcpyard.client.callbacks import Callbacks, OnElicit, OnSample, Roots, notify, typed
+from mcpyard.client.connection import AnyTarget, ClientConnection, resolve
+from mcpyard.client.results import Change, ChangeStream, ResultCache, Task
 from mcpyard.config.home import Home
+from mcpyard.config.launch import Launch
+from mcpyard.config.load import read_config
+from mcpyard.config.model import ServerEntry
 from mcpyard.core.background import Background, within
-from mcpyard.core.call import LOG_RANKS, Call, Emit, Question
-from mcpyard.core.caller import Caller
-from mcpyard.core.paging import read_list
-from mcpyard.core.questions import converse
+from mcpyard.core.call import LOG_RANKS, Call, Caller, Emit, Question, read_list
+from mcpyard.core.questions import accepting_tasks, carry_through, converse, is_task
 from mcpyard.core.subscriptions import ALL_CHANGES, Interests, Subscription, keep_listening
-from mcpyard.core.tasks import accepting_tasks, carry_through, is_task
 from mcpyard.era.outbound.connection import ClientOptions, Connection
 from mcpyard.server.codecs import dump
-from mcpyard.transport.dialing import Destination
+from mcpyard.transport.dial import Destination
 from mcpyard.version import VERSION
 from mcpyard.wire import methods, types
 from mcpyard.wire.errors import (
@@ -49,6 +48,9 @@ OnProgress = Callable[[types.Progress], object]
 Timeout = float | UnsetType | None
 
 _ACKNOWLEDGE_SECONDS = 2
+log = logging.getLogger("mcpyard")
+
+_ENTRY_KEYS = ("headers", "env", "cwd", "transport", "protocol")
 
 
 class Client:
@@ -354,3 +356,82 @@ class Client:
 
 def _named(name: str, arguments: Mapping[str, Any] | None) -> Fields:
     return {"name": name, "arguments": Raw(dump(dict(arguments or {})))}
+
+
+class ClientGroup(Mapping[str, Client]):
+    """Maps each server's key to its open client. `options` are those of `Client`, for all of them.
+
+    The servers connect together. One that cannot is left out, and its error is in `failures`.
+    """
+
+    def __init__(self, config: str | Path, **options: Any) -> None:
+        if misplaced := [key for key in _ENTRY_KEYS if key in options]:
+            raise TypeError(f"Set {' and '.join(misplaced)} in each server's entry in the file.")
+        self.failures: dict[str, MCPError] = {}
+        self._config = read_config(Path(config).expanduser())
+        for warning in self._config.warnings:
+            log.warning("%s", warning)
+        auth = options.get("auth")
+        if auth and (auth.client_id or auth.private_key):  # It would go to every server's issuer.
+            raise TypeError('Set a client id or key under "oauth", in the entry of its own server.')
+        self._options = options
+        self._clients: dict[str, Client] = {}
+
+    async def __aenter__(self) -> Self:
+        if self._clients:
+            raise RuntimeError("This group is already open. Share it, or make another.")
+        self.failures.clear()
+        try:
+            async with asyncio.TaskGroup() as group:
+                for key in self._config.enabled:
+                    group.create_task(self._open(key))
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def _open(self, key: str) -> None:
+        entry = self._config.servers[key]
+        launch = Launch(self._config.path, key, entry, os.getcwd(), Home.find())
+        if entry.tools or entry.include_tools is not None:
+            log.warning("%s: only the hub hides and changes tools; a client sees them all.", key)
+        try:
+            roots = [root["uri"] for root in launch.roots()]
+            options = {"roots": roots, "timeout": entry.call_timeout, **self._options}
+            target = launch.target()
+            options["auth"] = _auth(target, launch, entry, options.get("auth"))
+            self._clients[key] = await Client(target, **options).__aenter__()
+        except MCPError as error:
+            log.warning("%s is left out. %s", key, error.message)
+            self.failures[key] = error
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        clients, self._clients = self._clients, {}
+        await asyncio.gather(*(client.close() for client in clients.values()))
+
+    def __getitem__(self, key: str) -> Client:
+        if key in self.failures:
+            raise KeyError(f"{key} did not connect. {self.failures[key].message}")
+        return self._clients[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key in self._config.servers if key in self._clients)
+
+    def __len__(self) -> int:
+        return len(self._clients)
+
+
+def _auth(
+    target: Destination, launch: Launch, entry: ServerEntry, common: "OAuth | None"
+) -> "OAuth | None":
+    if not (entry.url and (common or entry.oauth)):
+        return None
+    from mcpyard.auth.oauth.manager import wants_login
+    from mcpyard.auth.oauth.options import OAuth, configured
+
+    if not wants_login(target, entry.oauth):
+        return None
+    return configured(common or OAuth(), entry.oauth, launch)

@@ -1,29 +1,40 @@
-"""A client's connection: made again when it is next needed, after a login if one is demanded."""
+"""The ways in which a program may name a server, and the connection to it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import os
+import shlex
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Literal, TypeVar
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Outcome
-from mcpyard.core.caller import Caller
-from mcpyard.era.outbound.channel import HttpRefusal
+from mcpyard.core.call import Call, Caller, Handler, Outcome
+from mcpyard.core.masking import Masker
+from mcpyard.era.inbound.service import Service
 from mcpyard.era.outbound.connection import ClientOptions, Connection
-from mcpyard.era.questions import asking_for_urls
-from mcpyard.transport.authorizing import LoginRequired
-from mcpyard.transport.dialing import Destination, dial
+from mcpyard.era.outbound.link import HttpRefusal, LoginRequired
+from mcpyard.era.revisions import REVISIONS
+from mcpyard.era.translate import asking_for_urls
+from mcpyard.server.server import Server
+from mcpyard.transport.dial import Address, Command, Destination, dial, is_url
 from mcpyard.transport.supervisor import Supervisor
 from mcpyard.wire.errors import ConnectionFailed
+from mcpyard.wire.headers import TOKEN
 from mcpyard.wire.methods import LISTEN, WITHOUT_EFFECTS
 
 if TYPE_CHECKING:
-    from mcpyard.auth.oauth.keeper import TokenManager
+    from mcpyard.auth.oauth.manager import TokenManager
     from mcpyard.auth.oauth.options import OAuth
 
 T = TypeVar("T")
+AnyTarget = str | Path | Sequence[str] | Server | Handler
+
+CONFIG_SUFFIXES = (".json", ".jsonc", ".toml")
 
 
 class ClientConnection(Supervisor):
@@ -38,7 +49,7 @@ class ClientConnection(Supervisor):
         super().__init__(target.name)
         self._token_manager: TokenManager | None = None
         if auth:
-            from mcpyard.auth.oauth.attaching import token_manager_of
+            from mcpyard.auth.oauth.manager import token_manager_of
 
             self._token_manager = token_manager_of(target, auth)
             target = replace(target, authorizer=self._token_manager)
@@ -103,3 +114,95 @@ class ClientConnection(Supervisor):
             raise await asyncio.shield(connection.link.ended)
         finally:
             await connection.close()
+
+
+def resolve(
+    target: AnyTarget,
+    headers: Mapping[str, str],
+    env: Mapping[str, str],
+    cwd: str | Path | None,
+    transport: Literal["http", "sse"] | None,
+    protocol: str | None,
+) -> Destination:
+    if protocol is not None and protocol not in REVISIONS:
+        raise ValueError(f"protocol must be one of {', '.join(REVISIONS)}, not {protocol!r}.")
+    if isinstance(target, Mapping) or (isinstance(target, str | Path) and is_config(target)):
+        raise TypeError("A Client has one server. For an mcpServers file, use ClientGroup(path).")
+    is_address = names_address(target)
+    if (headers or transport) and not is_address:
+        raise ValueError("headers and transport are for a URL, which begins with http(s)://.")
+    if (env or cwd) and (is_address or callable(target)):
+        raise ValueError("env and cwd are for a command or a Python file.")
+    if isinstance(target, Server):
+        return Destination(target.name, target._serving, protocol)
+    if serving := getattr(target, "_serving", None):  # A `Hub`, which is too heavy to import.
+        return Destination("The hub", serving, protocol)
+    if callable(target):
+        return Destination("The handler", partial(_serving_handler, target), protocol)
+    masker = Masker()
+    if isinstance(target, str) and is_address:
+        if not is_url(target):
+            raise ValueError("A server's URL must be a valid http:// or https:// address.")
+        _check_headers(headers)
+        masker.learn_setting("url", target)
+        for name, value in headers.items():
+            masker.learn_setting(name, value, is_private=True)
+        address = Address(target, dict(headers), transport)
+        return Destination(str(urlsplit(target).hostname), address, protocol, masker=masker)
+    words = _words(target, cwd)
+    if not words:
+        raise ValueError("Name a server: a URL, a command, or a Server.")
+    command = Command(
+        _runnable(words, cwd),
+        {k: str(v) for k, v in env.items()},
+        None if cwd is None else str(cwd),
+    )
+    masker.learn_arguments(words[1:])
+    for name, value in command.env.items():
+        masker.learn_setting(name, value)
+    return Destination(os.path.basename(words[0]), command, protocol, masker=masker)
+
+
+def _check_headers(headers: Mapping[str, str]) -> None:
+    for name, value in headers.items():
+        if not (TOKEN.fullmatch(name) and value.replace("\t", "").isprintable()):
+            raise ValueError(
+                f"The header {name!r} cannot be sent. Its name must be one word, and its value one "
+                "line, without a line break at its end."
+            )
+
+
+@asynccontextmanager
+async def _serving_handler(handler: Handler) -> AsyncIterator[Service]:
+    yield Service(handler, {"name": "handler", "version": "0"})
+
+
+def names_address(target: AnyTarget) -> bool:
+    """Valid or not. A URL further on is a command's argument."""
+    return isinstance(target, str) and "://" in target.partition(" ")[0]
+
+
+def is_config(target: str | Path) -> bool:
+    return str(target).endswith(CONFIG_SUFFIXES) and os.path.isfile(target)
+
+
+def _words(target: str | Path | Sequence[str], cwd: str | Path | None) -> list[str]:
+    if isinstance(target, Path):
+        return [str(target)]
+    if isinstance(target, str):
+        if os.path.isfile(os.path.join(cwd or "", target)):
+            return [target]
+        if os.name == "posix":
+            return shlex.split(target)
+        return [word.strip('"') for word in shlex.split(target, posix=False)]
+    return [str(word) for word in target]
+
+
+def _runnable(words: list[str], cwd: str | Path | None) -> tuple[str, ...]:
+    """A lone Python file is run by this interpreter; one of ours need not call `run` itself."""
+    script = Path(cwd or "", words[0])
+    if script.suffix != ".py" or not script.is_file():
+        return tuple(words)
+    if len(words) == 1 and b"mcpyard" in script.read_bytes():
+        return sys.executable, "-P", "-m", "mcpyard", "run", words[0]
+    return sys.executable, *words

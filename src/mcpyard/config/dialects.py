@@ -13,7 +13,10 @@ from typing import Any
 from msgspec import inspect
 
 from mcpyard.config import clients
-from mcpyard.config.checking import (
+from mcpyard.config.clients import ClientApp
+from mcpyard.config.documents import DuplicateKey
+from mcpyard.config.model import (
+    ServerEntry,
     checked,
     checked_entry,
     keys_of,
@@ -21,10 +24,7 @@ from mcpyard.config.checking import (
     refuse_guards,
     unused,
 )
-from mcpyard.config.clients import ClientApp
-from mcpyard.config.jsonc import DuplicateKey
-from mcpyard.config.model import ServerEntry
-from mcpyard.config.oauth import OAuthSettings
+from mcpyard.config.sections import OAuthSettings
 from mcpyard.wire.errors import ConfigError
 
 _TEXT = inspect.StrType()

@@ -1,4 +1,4 @@
-"""A JSON or TOML file as text and as data, and changes that keep the two in step."""
+"""A JSON or TOML file as text and as data, and changes that keep its comments and layout."""
 
 import codecs
 import json
@@ -6,17 +6,28 @@ import math
 import os
 import re
 import stat
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from decimal import Decimal
 from difflib import SequenceMatcher
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from mcpyard.config import jsonc
-from mcpyard.config.jsonc import Keys
 from mcpyard.wire.errors import ConfigError
 
+Keys = tuple[str, ...]
+
+# json5 reads about 50 kB a second, so it gets only small files that the standard parser refuses.
+_MOST_FOR_JSON5 = 128 * 1024
+
+_STRING = r""" "[^"\\]*(?:\\.[^"\\]*)*"? | '[^'\\]*(?:\\.[^'\\]*)*'? """
+_COMMENT = r" //[^\r\n]*(?![^\r\n]) | /\*(?:[^*]|\*(?!/))*(?:\*/|\Z) "
+_FLAGS = re.VERBOSE | re.DOTALL
+_EXTRAS = re.compile(rf"{_STRING} | ({_COMMENT} | ,(?=(?:\s|{_COMMENT})*[\]}}]))", _FLAGS)
+_TOKENS = re.compile(rf"""({_COMMENT}) | {_STRING} | [^\s"'/,:\[\]{{}}]+ | \S""", _FLAGS)
+_LINE_COMMENTS = re.compile(r"(?:[ \t]*(?://[^\r\n]*|/\*[^\r\n]*?\*/))*[ \t]*(?=[\r\n])")
 MAX_FILE_BYTES = 128 * 1024 * 1024  # Claude Code keeps its history in the same file.
 
 # What comes along when text is copied from a web page or a chat.
@@ -25,6 +36,210 @@ _PASTED = (
     ("[\u201c\u201d]", 'It has a typographic quote, where a plain " may be meant.'),
     ("\xa0", "It has a no-break space, where a plain one may be meant."),
 )
+
+
+@dataclass(frozen=True)
+class DuplicateKey:
+    """Stands for a key that was given twice. That is a fault only where the key matters."""
+
+
+def loads(text: str) -> Any:
+    """Fractions are Decimals, so that 1.10 keeps its spelling. Raises ValueError."""
+    options: dict[str, Any] = {"object_pairs_hook": _object, "parse_float": Decimal}
+    try:
+        return json.loads(text, **options)
+    except json.JSONDecodeError:
+        bare = _EXTRAS.sub(_blanked, text)
+    try:
+        return json.loads(bare, **options) if bare.strip() else {}
+    except json.JSONDecodeError as error:
+        fault = _explained(error)
+    if len(text) > _MOST_FOR_JSON5:
+        raise ValueError(fault)
+    import json5
+
+    try:
+        value = json5.loads(text, **options)
+    except ValueError:
+        raise ValueError(fault) from None
+    # JSON5 would read "C:\Users" as "C:Users".
+    if re.search(r"""\\[^"'/bfnrtu\r\n]""", bare.replace("\\\\", "")):
+        raise ValueError(fault)
+    return value
+
+
+def plain(value: Any) -> Any:
+    """What `loads` gave, as any JSON reader would give it. Raises ValueError for a repeated key."""
+    if isinstance(value, dict):
+        if twice := [key for key, member in value.items() if isinstance(member, DuplicateKey)]:
+            raise ValueError(f'"{twice[0]}" is given twice. Keep one.')
+        return {key: plain(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return list(map(plain, value))
+    return float(value) if isinstance(value, Decimal) else value
+
+
+def _object(pairs: Any) -> dict[str, Any]:
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        members[key] = DuplicateKey() if key in members and members[key] != value else value
+    return members
+
+
+def _blanked(match: re.Match[str]) -> str:
+    """Blanks keep the line and column of whatever follows."""
+    if not match[1] or (match[1].startswith("/*") and not match[1].endswith("*/")):
+        return match[0]
+    return re.sub(r"[^\n]", " ", match[1])
+
+
+def _explained(error: json.JSONDecodeError) -> str:
+    reason = error.msg.removesuffix(" at").removesuffix(" starting")
+    if "escape" in reason:
+        reason += r". Write each backslash twice, as in C:\\Users"
+    elif not error.doc[error.pos :].strip():
+        reason = "the file ends before its last bracket is closed"
+    elif reason == "Extra data":
+        reason = "text follows the end of the document. One pair of braces must enclose it all"
+    return f"line {error.lineno}, column {error.colno}: {reason}"
+
+
+class _Member(NamedTuple):
+    key: str
+    start: int
+    value: int
+    end: int
+    comma: int | None
+
+
+def _tokens(text: str, start: int) -> Iterator[re.Match[str]]:
+    return (token for token in _TOKENS.finditer(text, start) if not token[1])
+
+
+def _end_of_value(text: str, start: int) -> int:
+    with suppress(ValueError):  # Megabytes of plain JSON are passed over at the speed of C.
+        if text[start] in "{[":
+            return json.JSONDecoder().raw_decode(text, start)[1]
+    depth, tokens = 0, _tokens(text, start)
+    while True:
+        token = next(tokens)
+        depth += (token[0] in "{[") - (token[0] in "}]")
+        if not depth:
+            return token.end()
+
+
+def _members(text: str, opening: int, until: str | None = None) -> tuple[list[_Member], int]:
+    """Those of the object that opens here, and where it closes. The text is known to be valid.
+
+    The member `until` is the last to be listed, and its end is not looked for.
+    """
+    members: list[_Member] = []
+    tokens = _tokens(text, opening + 1)
+    while (key := next(tokens))[0] != "}":
+        name = loads(key[0]) if key[0][0] in "\"'" else key[0]
+        _colon, value = next(tokens), next(tokens).start()
+        if name == until:
+            return [*members, _Member(name, key.start(), value, value, None)], value
+        end = _end_of_value(text, value)
+        tokens = _tokens(text, end)
+        after = next(tokens)
+        comma = after.start() if after[0] == "," else None
+        members.append(_Member(name, key.start(), value, end, comma))
+        if comma is None:
+            return members, after.start()
+    return members, key.start()
+
+
+def with_value(text: str, keys: Keys, value: Any) -> str:
+    """Objects that are missing on the way are made."""
+    newline = "\r\n" if "\r\n" in text else "\n"
+    if not next(_tokens(text, 0), None):
+        text += newline * bool(text and not text.endswith("\n")) + "{}" + newline
+    step = re.search(r"""^([ \t]+)["']""", text, re.MULTILINE)
+    layout = _Layout(newline, step[1] if step else "  ")
+    start = next(_tokens(text, 0)).start()
+    for depth, key in enumerate(keys):
+        if text[start] != "{":
+            value = nested(keys[depth:], value)
+            break
+        members, closing = _members(text, start, until=key)
+        found = next((member for member in members if member.key == key), None)
+        if found is None:
+            value = nested(keys[depth + 1 :], value)
+            return _appended(text, start, members, closing, key, value, layout)
+        start = found.value
+    end = _end_of_value(text, start)
+    return text[:start] + layout.spell(value, _margin(text, start)) + text[end:]
+
+
+def without(text: str, keys: Keys) -> str:
+    """Comments before and after the member stay."""
+    opening = next(_tokens(text, 0)).start()
+    for key in keys[:-1]:
+        opening = _members(text, opening, until=key)[0][-1].value
+    members, _ = _members(text, opening)
+    found = next(member for member in members if member.key == keys[-1])
+    if found.comma is not None:
+        text = text[: found.comma] + text[found.comma + 1 :]
+    before, after = text[: found.start], text[found.end :]
+    if before.rstrip(" \t").endswith("\n") and (rest := re.match(r"[ \t]*\r?\n", after)):
+        text = before.rstrip(" \t") + after[rest.end() :]
+    elif found.comma is None and not before.rstrip(" \t").endswith("\n"):
+        text = before.rstrip(" ") + after
+    else:
+        text = before + after.lstrip(" ")
+    if found.comma is None and len(members) > 1 and (comma := members[-2].comma):
+        text = text[:comma] + text[comma + 1 :]
+    return text
+
+
+class _Layout(NamedTuple):
+    newline: str
+    step: str
+
+    def spell(self, value: Any, margin: str | None) -> str:
+        """Without a margin, on one line."""
+        indent = None if margin is None else self.step
+        text = json.dumps(value, indent=indent, ensure_ascii=False, default=float)
+        return text.replace("\n", f"{self.newline}{margin}")
+
+
+def nested(keys: Keys, value: Any) -> Any:
+    return {keys[0]: nested(keys[1:], value)} if keys else value
+
+
+def _margin(text: str, position: int) -> str:
+    line = text[text.rfind("\n", 0, position) + 1 : position]
+    return line[: len(line) - len(line.lstrip(" \t"))]
+
+
+def _appended(
+    text: str,
+    opening: int,
+    members: list[_Member],
+    closing: int,
+    key: str,
+    value: Any,
+    layout: _Layout,
+) -> str:
+    name, outer = layout.spell(key, None), _margin(text, opening)
+    if not members:
+        margin = outer + layout.step
+        member = f"{margin}{name}: {layout.spell(value, margin)}"
+        lines = [text[:closing].rstrip(), member, outer + text[closing:]]
+        return layout.newline.join(lines)
+    last = members[-1]
+    # The new member has a trailing comma only if the last one had, as some clients refuse them.
+    joint, trail = (",", "") if last.comma is None else ("", ",")
+    place = last.end if last.comma is None else last.comma + 1
+    if "\n" in text[opening : last.start]:
+        margin = _margin(text, last.start)
+        member = f"{layout.newline}{margin}{name}: {layout.spell(value, margin)}"
+        if remark := _LINE_COMMENTS.match(text, place, closing):
+            place = remark.end()
+    else:
+        member = f" {name}: {layout.spell(value, None)}"
+    return text[: last.end] + joint + text[last.end : place] + member + trail + text[place:]
 
 
 def read_bytes(path: Path, limit: int = MAX_FILE_BYTES) -> bytes:
@@ -68,7 +283,7 @@ class Document:
 
     def _parsed(self) -> dict[str, Any]:
         try:
-            data = _toml_loads(self.text) if self.is_toml else jsonc.loads(self.text)
+            data = _toml_loads(self.text) if self.is_toml else loads(self.text)
         except RecursionError:
             raise ConfigError(f"{self.path} is nested too deeply to be a configuration.") from None
         except (ValueError, ArithmeticError) as error:
@@ -83,7 +298,7 @@ class Document:
         value: Any = self.data
         for key in keys:
             value = value.get(key) if isinstance(value, dict) else None
-            if isinstance(value, jsonc.DuplicateKey):
+            if isinstance(value, DuplicateKey):
                 raise ConfigError(f'{self.path}: "{key}" is given twice. Merge the two.')
         return value
 
@@ -98,8 +313,8 @@ class Document:
         changes = {keys: value for keys, value in changes.items() if self._differs(keys, value)}
         if not changes:
             return self
-        put = _toml_with_value if self.is_toml else jsonc.with_value
-        drop = _toml_without if self.is_toml else jsonc.without
+        put = _toml_with_value if self.is_toml else with_value
+        drop = _toml_without if self.is_toml else without
         with suppress(ConfigError, ValueError):
             text = self.text
             for keys, value in changes.items():
@@ -155,7 +370,7 @@ def _toml_with_value(text: str, keys: Keys, value: Any) -> str:
     if isinstance(value, dict):
         newline = "\r\n" if "\r\n" in text else "\n"
         gap = newline * (0 if not text else 1 if text.endswith("\n") else 2)
-        table = tomlkit.dumps(jsonc.nested(keys, value)).replace("\n", newline)
+        table = tomlkit.dumps(nested(keys, value)).replace("\n", newline)
         with suppress(ValueError):  # The table exists, or its parent is an inline one.
             _toml_loads(appended := text + gap + table)
             return appended
@@ -189,7 +404,7 @@ def _toml_edited(text: str, change: Callable[[Any], None]) -> str:
 def _put(table: Any, keys: Keys, value: Any) -> None:
     while keys[1:] and keys[0] in table:
         table, keys = table[keys[0]], keys[1:]
-    table[keys[0]] = jsonc.nested(keys[1:], value)
+    table[keys[0]] = nested(keys[1:], value)
 
 
 def _drop(table: Any, keys: Keys) -> None:

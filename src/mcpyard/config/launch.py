@@ -1,9 +1,10 @@
-"""From an entry to something that can be dialled: variables expanded, paths made absolute."""
+"""From an entry to something that can be dialled: variables expanded, and secrets learnt."""
 
 import io
 import logging
 import os
 import re
+from contextlib import suppress
 from functools import cached_property, lru_cache
 from pathlib import Path
 
@@ -11,14 +12,13 @@ from msgspec.structs import replace
 
 from mcpyard.config.documents import decoded, read_bytes
 from mcpyard.config.home import Home
-from mcpyard.config.model import ServerEntry
-from mcpyard.config.sandbox import Sandbox
+from mcpyard.config.model import Config, ServerEntry
+from mcpyard.config.sections import Sandbox
 from mcpyard.core.masking import Masker
 from mcpyard.core.secrets import is_secret_name
-from mcpyard.transport.dialing import Address, Command, Destination, is_url
-from mcpyard.transport.memory import Serving
+from mcpyard.transport.dial import Address, Command, Destination, Serving, is_url
 from mcpyard.wire.errors import ConfigError, ConnectionFailed
-from mcpyard.wire.fields import Fields
+from mcpyard.wire.fields import Fields, plain
 from mcpyard.wire.headers import TOKEN
 
 log = logging.getLogger("mcpyard")
@@ -99,7 +99,7 @@ class Launch:
         return replace(sandbox, read=read, write=write)
 
     def _confined(self, place: object, sandbox: Sandbox) -> Command:
-        from mcpyard.transport.sandbox.plan import Confinement, confined
+        from mcpyard.sandbox.plan import Confinement, confined
 
         if not isinstance(place, Command):
             raise ConfigError('Only a server with a "command" can be confined. Take this key out.')
@@ -243,3 +243,31 @@ class Launch:
             return decoded(Path(path), read_bytes(Path(path), _MAX_FILE_BYTES))
         except ConfigError as error:
             raise ConfigError(f'{self.where}, key "{key}": {error.message}') from None
+
+
+def learn_secrets(masker: Masker, config: Config, home: Home, project: str) -> None:
+    """A variable that is not set hides no other secret. It is reported where it is needed."""
+    masker.learn_environment()
+    masker.learn_setting("url", home.database_url)
+    with suppress(OSError, ValueError):
+        masker.learn(home.token_file.read_text().strip())
+    for key, entry in config.enabled.items():
+        launch = Launch(config.path, key, entry, project, home, masker)
+        with suppress(ConfigError):
+            launch.unconfined_target()
+        _expand_each(launch, plain(entry), "")
+    settings, launch = (
+        config.settings,
+        Launch(config.path, "", ServerEntry(), project, home, masker),
+    )
+    for section in [*settings.models.values(), *settings.agents.values(), settings.search]:
+        _expand_each(launch, plain(section), "")
+
+
+def _expand_each(launch: Launch, values: dict[str, object], prefix: str) -> None:
+    for name, value in values.items():
+        if isinstance(value, dict) and name in ("env", "headers", "oauth"):
+            _expand_each(launch, value, f"{name}.")
+        elif isinstance(value, str) and (prefix or name in ("url", "baseUrl", "apiKey")):
+            with suppress(ConfigError):
+                launch.expand(value, prefix + name)

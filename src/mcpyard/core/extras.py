@@ -1,9 +1,14 @@
-"""Telling the user how to add an extra to this very installation."""
+"""Loading what needs an extra when it is first used, and telling the user how to install it."""
 
+import asyncio
 import json
 import shlex
 import sys
+from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
+
+from mcpyard.wire.errors import MCPError
 
 
 def installing(extra: str) -> str:
@@ -22,3 +27,21 @@ def installing(extra: str) -> str:
     if find_spec("pip"):
         return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
     return shlex.join(["uv", "pip", "install", "--python", sys.executable, *wanted])
+
+
+def require(package: str) -> None:
+    """Without importing it."""
+    if find_spec(package) is None:
+        raise _missing(package)
+
+
+async def load(module: str) -> Any:
+    """Off the loop, since each of these packages takes about a second."""
+    try:
+        return await asyncio.to_thread(import_module, module)
+    except ModuleNotFoundError as error:
+        raise _missing((error.name or "").partition(".")[0]) from None
+
+
+def _missing(package: str) -> MCPError:
+    return MCPError(f"Agents need {package}, which is in an extra. Run: {installing('agents')}")

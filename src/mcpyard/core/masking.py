@@ -1,10 +1,13 @@
-"""The one service that knows the secrets, and masks them in whatever leaves as a diagnostic."""
+"""The one service that knows the secrets, and masks them in whatever is shown or stored."""
 
 import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from datetime import datetime
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus
@@ -22,7 +25,7 @@ from mcpyard.core.secrets import (
 )
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import as_raw, encode
-from mcpyard.wire.text import well_formed
+from mcpyard.wire.text import printable, well_formed
 
 MASK = "***"
 
@@ -35,6 +38,11 @@ _DECODED_WHOLE = 256 * 1024
 _JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[][{},]')
 
 _decode = msgspec.json.Decoder().decode
+TRACE_VARIABLE = "MCPYARD_TRACE"
+_LONGEST_LINE = 16 * 1024
+
+Echo = Callable[[str, bytes], None]
+"""Takes the peer with an arrow, and a message."""
 
 
 class Masker(logging.Filter):
@@ -266,3 +274,51 @@ def _decode_start(raw: Raw, size: int) -> Any:
             cut = token.start(), closers
     start = _decode(head[: cut[0]] + cut[1]) if cut else None
     return {"…": f"The start of {len(raw)} bytes", "start": start}
+
+
+def masked_message(masker: "Masker", data: bytes) -> tuple[str, bool]:
+    """Its text, and whether that differs from what was sent. Only a secret makes it differ."""
+    text = data.decode(errors="replace")
+    try:
+        compact = encode(msgspec.json.decode(data))
+    except (ValueError, RecursionError):
+        masked = masker.text(text)
+        return masked, masked != text
+    masked = masker.json(msgspec.Raw(compact))
+    return (text, False) if masked == compact.decode() else (masked, True)
+
+
+def environment_masker() -> "Masker":
+
+    masker = Masker()
+    masker.learn_environment()
+    return masker
+
+
+def wire_log(redact: Callable[[str], str] = str) -> Echo | None:
+    """None unless it is asked for. `redact` masks the secrets that the environment lacks."""
+    if os.environ.get(TRACE_VARIABLE, "").strip().lower() in ("", "0", "false", "no", "off"):
+        return None
+    own = environment_masker()
+
+    def echo(peer: str, data: bytes) -> None:
+        text = redact(masked_message(own, data)[0])
+        if len(text) > _LONGEST_LINE:
+            text = f"{text[:_LONGEST_LINE]}…[{len(data)} bytes in all]"
+        moment = datetime.now().time().isoformat("milliseconds")
+        line = printable(f"{moment} {peer} {text.strip()}").replace("\n", " ")
+        with suppress(OSError, ValueError):  # Whoever read our stderr has gone.
+            print(line, file=sys.stderr, flush=True)
+
+    return echo
+
+
+def visible(text: str) -> str:
+    """For text that a person must judge, in which nothing may hide."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text)
+
+
+def shown_json(data: bytes) -> str:
+    return "\n".join(map(visible, msgspec.json.format(data).decode().split("\n")))

@@ -1,13 +1,10 @@
-"""State that travels through the client and must come back unchanged.
-
-A seal is an HMAC over the content, an expiry, the principal and the request. It hides nothing,
-so put nothing inside that the client may not read.
-"""
+"""State and ids that travel through the client: sealed to it, and marked with their replica."""
 
 import base64
 import hashlib
 import hmac
 import os
+import re
 import time
 
 from mcpyard.core.call import Call
@@ -16,6 +13,8 @@ from mcpyard.wire.fields import encode_sorted, plain
 
 _TAG_BYTES = 32
 _EXPIRY_BYTES = 8
+_MARK = "hub-"
+_REPLICA_ID = re.compile(rf"{_MARK}[0-9a-f]{{12}}-".encode())
 
 
 def invalid_state() -> MCPError:
@@ -33,6 +32,11 @@ def binding_of(call: Call) -> bytes:
 
 
 class Sealer:
+    """A seal is an HMAC over the content, an expiry, the principal and the request.
+
+    It hides nothing, so put nothing inside that the client may not read.
+    """
+
     def __init__(self, secret: str | bytes | None = None) -> None:
         """Without a secret, seals are good only in this process."""
         self._key = secret.encode() if isinstance(secret, str) else secret or os.urandom(32)
@@ -61,3 +65,17 @@ class Sealer:
     def _sign(self, body: bytes, call: Call) -> str:
         tag = hmac.digest(self._key, binding_of(call) + body, "sha256")
         return base64.urlsafe_b64encode(tag + body).decode()
+
+
+def new_replica_id() -> str:
+    return f"{_MARK}{os.urandom(6).hex()}-"
+
+
+def replica_id_in(data: bytes) -> str | None:
+    found = _REPLICA_ID.search(data)
+    return found[0].decode() if found else None
+
+
+def without_replica_id(text: str) -> str:
+    found = _REPLICA_ID.match(text.encode())
+    return text[found.end() :] if found else text

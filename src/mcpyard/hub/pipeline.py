@@ -3,10 +3,8 @@
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
-from mcpyard.core.call import Call, Handler, Middleware
-from mcpyard.core.exchange import Event, Tap
+from mcpyard.core.call import Call, Event, Handler, Middleware, Tap
 from mcpyard.hub.dispatcher import Dispatcher
-from mcpyard.hub.finding import ToolSearch
 from mcpyard.hub.middleware.approval import Approvals
 from mcpyard.hub.middleware.client_profile import ClientProfiles
 from mcpyard.hub.middleware.policy import policy
@@ -18,6 +16,7 @@ from mcpyard.hub.middleware.search import Search
 from mcpyard.hub.middleware.strict_audit import strict_audit
 from mcpyard.hub.middleware.upstream import upstream
 from mcpyard.hub.middleware.validate import validate
+from mcpyard.hub.tool_search import ToolSearch
 
 
 def build_pipeline(

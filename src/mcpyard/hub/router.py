@@ -2,13 +2,11 @@
 
 import hmac
 
-from mcpyard.core.call import Call, Result, Target
-from mcpyard.core.caller import Caller
-from mcpyard.core.sealing import Sealer
-from mcpyard.core.stamps import without_replica_id
+from mcpyard.core.call import Call, Caller, Result, Target
+from mcpyard.core.sealing import Sealer, without_replica_id
 from mcpyard.hub.catalogue.section import Offer
-from mcpyard.hub.rules import MatchedRules, Refusal, denial
-from mcpyard.hub.upstream.launch import WorkspaceKey
+from mcpyard.hub.policy import MatchedRules, Refusal, denial
+from mcpyard.hub.upstream.pool import WorkspaceKey
 from mcpyard.hub.upstream.supervisor import Upstream
 from mcpyard.hub.workspace import BundleEndpoint
 from mcpyard.wire import errors

@@ -12,10 +12,9 @@ from mcpyard.hub.catalogue.merge import Catalogue, Links, SharedParts
 from mcpyard.hub.catalogue.pins import Pins
 from mcpyard.hub.catalogue.section import Note
 from mcpyard.hub.catalogue.view import View
-from mcpyard.hub.compat.handles import Handles
-from mcpyard.hub.compat.previews import Previews
-from mcpyard.hub.rules import Policy
-from mcpyard.hub.upstream.launch import WorkspaceKey
+from mcpyard.hub.compat.results import Handles, Previews
+from mcpyard.hub.policy import Policy
+from mcpyard.hub.upstream.pool import WorkspaceKey
 from mcpyard.hub.upstream.supervisor import Upstream
 from mcpyard.wire.fields import Fields
 from mcpyard.wire.methods import TOOLS, ListKind

@@ -15,7 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from mcpyard.hub.status import ServerStatus
+from mcpyard.hub.dispatcher import ServerStatus
 from mcpyard.monitor.statistics import BOUNDS, Tallies
 from mcpyard.version import VERSION
 

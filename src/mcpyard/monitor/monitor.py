@@ -5,13 +5,11 @@ import logging
 import os
 from typing import TYPE_CHECKING
 
-from mcpyard.config.monitor import MonitorSettings
+from mcpyard.config.sections import MonitorSettings
 from mcpyard.core.background import Background
-from mcpyard.core.call import Call, Handler, Outcome
-from mcpyard.core.exchange import FAULTS, Exchange, Tap
+from mcpyard.core.call import FAULTS, Call, Exchange, Handler, Outcome, Tap
 from mcpyard.core.extras import installing
-from mcpyard.core.masking import Masker
-from mcpyard.core.wire_log import wire_log
+from mcpyard.core.masking import Masker, wire_log
 from mcpyard.monitor.capture import Capture
 from mcpyard.monitor.statistics import Statistics
 from mcpyard.wire.errors import MCPError

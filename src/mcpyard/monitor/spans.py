@@ -15,8 +15,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from mcpyard.core.call import Call
-from mcpyard.core.exchange import FAULTS, Exchange
+from mcpyard.core.call import FAULTS, Call, Exchange
 from mcpyard.core.masking import Masker
 from mcpyard.monitor.statistics import KNOWN_METHODS, OTHER
 from mcpyard.version import VERSION

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from msgspec import Struct
 
-from mcpyard.core.exchange import FAULTS, Exchange
-from mcpyard.monitor.traffic import milliseconds
+from mcpyard.core.call import FAULTS, Exchange
+from mcpyard.monitor.capture import milliseconds
 from mcpyard.wire import methods
 
 BOUNDS = (

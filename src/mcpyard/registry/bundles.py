@@ -9,14 +9,12 @@ from msgspec import Meta, Struct
 
 from mcpyard.config.model import BundleEntry, Config
 from mcpyard.core.faults import Conflict, Invalid, NotFound
-from mcpyard.hub.catalogue.patterns import Pattern
-from mcpyard.registry.document import BUNDLE_KEY, Member, PublishedBundle
-from mcpyard.registry.entries import Entries, RegistryEntry
-from mcpyard.registry.history import History
-from mcpyard.registry.validation import check_key, check_text
-from mcpyard.store.additions import Additions, StoredBundle, changing_additions, read_additions
-from mcpyard.store.clock import begin_writing
+from mcpyard.hub.catalogue.bundles import Pattern
+from mcpyard.registry.document import BUNDLE_KEY, Member, PublishedBundle, check_key, check_text
+from mcpyard.registry.entries import Entries, History, RegistryEntry
 from mcpyard.store.database import Database
+from mcpyard.store.registry import Additions, StoredBundle, changing_additions, read_additions
+from mcpyard.store.tables import begin_writing
 from mcpyard.wire.methods import SEPARATOR
 
 MAX_ADDITIONS = 1000

@@ -1,10 +1,19 @@
-"""The parts of a `server.json` that the registry reads. The rest is stored as it came."""
+"""A `server.json`: the parts that the registry reads, and checking them.
 
+The other parts are stored as they came. Nothing here opens a file or a connection.
+"""
+
+import re
 from typing import Annotated, Any, Literal
 
+import msgspec
 from msgspec import Meta, Struct, field
 
 from mcpyard.config.model import BundleEntry, BundleName
+from mcpyard.core.faults import Invalid, converted
+from mcpyard.store.registry import VersionRow
+from mcpyard.transport.dial import is_url
+from mcpyard.wire.methods import SEPARATOR
 
 BUNDLE_KEY = "mcpyard/bundle"
 PUBLISHER_KEY = "io.modelcontextprotocol.registry/publisher-provided"
@@ -12,6 +21,14 @@ OFFICIAL_KEY = "io.modelcontextprotocol.registry/official"
 
 _Short = Annotated[str, Meta(min_length=1, max_length=100)]
 _Given = Annotated[str, Meta(min_length=1)]
+MAX_DOCUMENT_BYTES = 256 * 1024
+PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
+NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]*/[A-Za-z0-9][A-Za-z0-9._-]*")
+
+_MAX_PUBLISHER_BYTES = 4096
+_MAX_DEPTH = 32
+_RANGE = re.compile(r"^[\^~<>=]|\|\||\s-\s|\*|^(v?[0-9]+\.){1,2}[xX](\.[xX0-9]+)?$|^[xX]$")
+_SEMANTIC = re.compile(r"v?([0-9]+)\.([0-9]+)\.([0-9]+)(?:-([0-9A-Za-z.-]+))?(?:\+[0-9A-Za-z.-]+)?")
 
 
 class Input(Struct, rename="camel", kw_only=True):
@@ -117,3 +134,183 @@ class ServerJson(Struct, rename="camel"):
     def substance(self) -> object:
         """What decides what runs, and so never changes within a version."""
         return self.packages, self.remotes, self.meta.bundle
+
+
+class Checked(Struct):
+    server: ServerJson
+    document: bytes
+
+
+def checked_document(data: Any) -> Checked:
+    if not isinstance(data, dict):
+        raise Invalid("", "A server.json is an object with a name, a description and a version.")
+    if "name" not in data and isinstance(data.get("server"), dict):
+        data = data["server"]  # As a registry gave it out.
+    if "version_detail" in data or "mcpServers" in data:
+        form = (
+            "a client's configuration" if "mcpServers" in data else "the obsolete snake_case form"
+        )
+        raise Invalid("", f"This is {form}. Write a server.json of the schema of 2025-12-11.")
+    if isinstance(meta := data.get("_meta"), dict):  # Only a registry may say that about an entry.
+        data = data | {"_meta": {k: v for k, v in meta.items() if k != OFFICIAL_KEY}}
+    server = converted(_cleaned(data, "", 0), ServerJson)
+    document = msgspec.json.encode(data)
+    _need(len(document) <= MAX_DOCUMENT_BYTES, "", f"It is over {MAX_DOCUMENT_BYTES:,} bytes.")
+    _check_description(server)
+    for number, package in enumerate(server.packages):
+        _check_package(package, f"packages[{number}]")
+    for number, remote in enumerate(server.remotes):
+        _check_remote(remote, f"remotes[{number}]")
+    if server.meta.bundle:
+        _need(not server.packages and not server.remotes, "_meta", "a bundle has only servers.")
+        _check_bundle(server.meta.bundle, f"_meta.{BUNDLE_KEY}")
+    return Checked(server, document)
+
+
+def read_document(document: bytes) -> ServerJson:
+    """One that was checked when it was stored."""
+    return converted(_cleaned(msgspec.json.decode(document), "", 0), ServerJson)
+
+
+def _cleaned(value: Any, field: str, depth: int) -> Any:
+    """Without nulls, which some registries write for what is absent."""
+    _need(depth <= _MAX_DEPTH, field[:200], "it is nested too deeply.")
+    if isinstance(value, dict):
+        given = ((k, v) for k, v in value.items() if v is not None)
+        return {k: _cleaned(v, f"{field}.{k}" if field else k, depth + 1) for k, v in given}
+    if isinstance(value, list):
+        return [_cleaned(item, f"{field}[{n}]", depth + 1) for n, item in enumerate(value)]
+    if isinstance(value, str):
+        check_text(value, field)
+    return value
+
+
+def check_text(text: str, field: str) -> None:
+    """For what a database, a process or JSON would not take."""
+    _need(
+        not re.search("[\0\ud800-\udfff]", text),
+        field[:200],
+        "it has a character that is not text.",
+    )
+
+
+def _need(condition: object, field: str, fault: str) -> None:
+    if not condition:
+        raise Invalid(field, fault)
+
+
+def _check_name(name: str, field: str) -> None:
+    _need(
+        NAME.fullmatch(name), field, "write a namespace, one slash and a name: com.example/notes."
+    )
+
+
+def _check_version(version: str, field: str) -> None:
+    _need(version != "latest" and not _RANGE.search(version), field, "name one version, as 1.2.3.")
+    is_plain = version.isprintable() and version == version.strip() and "/" not in version
+    _need(is_plain and version.strip("."), field, "it must be printable, with no slash or padding.")
+
+
+def _check_link(url: str, field: str, schemes: tuple[str, ...] = ("http", "https")) -> None:
+    is_sound = is_url(url) and url.startswith(schemes) and not re.search(r'[\s<>"]', url)
+    _need(is_sound and url.isprintable(), field, f"it must be an {' or '.join(schemes)} address.")
+
+
+def _check_description(server: ServerJson) -> None:
+    _check_name(server.name, "name")
+    _check_version(server.version, "version")
+    _need(server.description.strip(), "description", "it is blank.")
+    _need(server.title is None or server.title.strip(), "title", "it is blank.")
+    if server.website_url:
+        _check_link(server.website_url, "websiteUrl")
+    if (repository := server.repository) and (repository.url or repository.source):
+        _check_link(repository.url, "repository.url")
+        _need(repository.source, "repository.source", "it is required, as in github.")
+        is_inside = not repository.subfolder.startswith("/")
+        is_inside &= ".." not in repository.subfolder.split("/")
+        _need(is_inside, "repository.subfolder", "it must be a path inside the repository.")
+    for number, icon in enumerate(server.icons):
+        _check_link(icon.src, f"icons[{number}].src", ("https",))
+    is_small = len(msgspec.json.encode(server.meta.publisher)) <= _MAX_PUBLISHER_BYTES
+    _need(is_small, f"_meta.{PUBLISHER_KEY}", f"it is over {_MAX_PUBLISHER_BYTES:,} bytes.")
+
+
+def _check_package(package: Package, field: str) -> None:
+    is_word = not re.search(r"^-|\s", package.identifier) and package.identifier.isprintable()
+    _need(is_word, f"{field}.identifier", "it must have no spaces, and not begin with a dash.")
+    if package.version:
+        _check_version(package.version, f"{field}.version")
+    if package.registry_base_url:
+        _check_link(package.registry_base_url, f"{field}.registryBaseUrl")
+    if package.file_sha256 or package.registry_type == "mcpb":
+        is_digest = re.fullmatch("[0-9a-f]{64}", package.file_sha256)
+        _need(is_digest, f"{field}.fileSha256", "it must be 64 lower-case hexadecimal digits.")
+    is_local = package.transport.type == "stdio"
+    fault = "stdio has none." if is_local else "it is required."
+    _need(is_local != bool(package.transport.url), f"{field}.transport.url", fault)
+    for key, arguments in (
+        ("runtimeArguments", package.runtime_arguments),
+        ("packageArguments", package.package_arguments),
+    ):
+        for number, argument in enumerate(arguments):
+            _check_argument(argument, f"{field}.{key}[{number}]")
+
+
+def _check_argument(argument: Argument, field: str) -> None:
+    if argument.type == "positional":
+        is_known = argument.value is not None or argument.value_hint
+        _need(is_known, f"{field}.valueHint", "a positional argument needs it, or a value.")
+    else:
+        is_flag = re.fullmatch(r"[^\s<>$]+", argument.name)
+        _need(
+            is_flag, f"{field}.name", 'give the flag alone, as in --port, and the rest in "value".'
+        )
+
+
+def _check_remote(remote: Transport, field: str) -> None:
+    _need(remote.type != "stdio", f"{field}.type", "it must be streamable-http or sse.")
+    for name in PLACEHOLDER.findall(remote.url):
+        _need(name in remote.variables, f"{field}.url", f'{{{name}}} is not in "variables".')
+    sample = re.sub(r"^\{[^{}]+\}", "https://host", remote.url)
+    _check_link(PLACEHOLDER.sub("1", sample), f"{field}.url")
+
+
+def _check_bundle(bundle: PublishedBundle, field: str) -> None:
+    """It may speak only of its own servers, or enabling it would open up the hub's others."""
+    _need(bundle.name in bundle.bundles, f"{field}.name", 'it is not in "bundles".')
+    for key in [*bundle.servers, *bundle.bundles]:
+        check_key(key, field)
+    for key, member in bundle.servers.items():
+        _check_name(member.name, f"{field}.servers.{key}.name")
+        _check_version(member.version, f"{field}.servers.{key}.version")
+    prefixes = tuple(key + SEPARATOR for key in bundle.servers)
+    for name, entry in bundle.bundles.items():
+        place = f"{field}.bundles.{name}"
+        for key, patterns in (("include", entry.include), ("pinned", entry.pinned)):
+            for number, pattern in enumerate(patterns):
+                fault = f"it must begin with one of the bundle's servers and {SEPARATOR}."
+                _need(pattern.startswith(prefixes), f"{place}.{key}[{number}]", fault)
+        for number, other in enumerate(entry.bundles):
+            _need(other in bundle.bundles, f"{place}.bundles[{number}]", 'it is not in "bundles".')
+
+
+def check_key(key: str, field: str) -> None:
+    """What a server or a bundle is called in the hub."""
+    is_sound = re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", key)
+    fault = f"{key[:80]!r} must be 1 to 64 letters, digits, - and single _ between them."
+    _need(is_sound and SEPARATOR not in f"{key}_", field, fault)
+
+
+def latest_of(rows: list[VersionRow]) -> VersionRow | None:
+    """The highest semantic version that is not deleted or, with none, the last one published."""
+    living = (row for row in rows if row.status != "deleted")
+    return max(living, key=lambda row: (_precedence(row.version), row.published_at), default=None)
+
+
+def _precedence(version: str) -> tuple[object, ...]:
+    match = _SEMANTIC.fullmatch(version)
+    if not match:
+        return ()
+    *numbers, suffix = match.groups()
+    parts = [(0, int(p), "") if p.isdigit() else (1, 0, p) for p in (suffix or "").split(".")]
+    return *map(int, numbers), suffix is None, parts

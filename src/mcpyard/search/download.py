@@ -12,7 +12,7 @@ import msgspec
 from huggingface_hub import errors, hf_hub_download
 from tqdm import tqdm
 
-from mcpyard.search.fetching import TOKENIZER, WEIGHTS, DownloadProgress
+from mcpyard.search.embedding import TOKENIZER, WEIGHTS, DownloadProgress
 from mcpyard.wire.types import Progress
 
 _ELSEWHERE = 'Or give "search" a "folder" or a "baseUrl".'

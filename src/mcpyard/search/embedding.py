@@ -1,11 +1,32 @@
-"""What turns text into vectors, and choosing one from the settings."""
+"""What turns text into vectors: an OpenAI-compatible API, or a model that is fetched by name."""
 
-from typing import Protocol
+import asyncio
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
+from typing import Protocol, Self
 
+import aiohttp
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
+from yarl import URL
+
+from mcpyard.transport.dial import is_url
+from mcpyard.transport.http.client import NETWORK_ERRORS
+from mcpyard.transport.http.ssrf import proxy_for
+from mcpyard.wire.errors import ConfigError, MCPError
+from mcpyard.wire.types import Progress
 
 Vectors = NDArray[np.float32]
+_BATCH_SECONDS = 120
+_QUERY_SECONDS = 5
+_MAX_REPLY_BYTES = 32 * 1024 * 1024
+_REMEDIES = {401: '"apiKey"', 403: '"apiKey"', 429: "its rate limit"}
+TOKENIZER = "tokenizer.json"
+WEIGHTS = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
 
 
 class Embedder(Protocol):
@@ -28,3 +49,133 @@ class Embedder(Protocol):
 def normalized(vectors: Vectors) -> Vectors:
     lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
     return np.asarray(vectors / np.maximum(lengths, 1e-12), np.float32)
+
+
+class _Embedding(msgspec.Struct):
+    embedding: list[float]
+    index: int = 0
+
+
+class _Reply(msgspec.Struct):
+    data: list[_Embedding]
+
+
+class RemoteEmbedder:
+    """Callers read its errors, so they hold neither the address nor anything that the API said."""
+
+    def __init__(self, base_url: str, model: str, key: str) -> None:
+        if not is_url(base_url):
+            raise ConfigError('In "search", "baseUrl" is not a valid http(s) address.')
+        base = URL(base_url)
+        if not (key.isascii() and key.isprintable()) or (key and (base.user or base.password)):
+            raise ConfigError(
+                'In "search", "apiKey" cannot be sent as a bearer token to "baseUrl".'
+            )
+        path = base.path.rstrip("/").removesuffix("/embeddings") + "/embeddings"
+        self._url = base.with_path(path, keep_query=True)
+        self._model = model
+        self._width: int | None = None
+        self._http = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {key}"} if key else {}, proxy=proxy_for(self._url)
+        )
+        self.identity = ""
+
+    @classmethod
+    async def open(cls, base_url: str, model: str, key: str) -> Self:
+        endpoint = cls(base_url, model, key)
+        try:
+            await endpoint.embed(["tool"])
+        except BaseException:
+            await endpoint.close()
+            raise
+        endpoint.identity = f"{endpoint._url} {model} {endpoint._width}"
+        return endpoint
+
+    def readable(self, text: str) -> str:
+        return text
+
+    async def embed(self, texts: list[str], seconds: float = _BATCH_SECONDS) -> Vectors:
+        body = await self._post(texts, seconds)
+        try:
+            rows = sorted(msgspec.json.decode(body, type=_Reply).data, key=lambda row: row.index)
+        except (msgspec.DecodeError, UnicodeError, RecursionError):
+            rows = []
+        widths = {len(row.embedding) for row in rows}
+        if len(rows) != len(texts) or len(widths) != 1 or 0 in widths:
+            raise _fault('did not answer with one vector for each text. Check "baseUrl".')
+        vectors = np.array([row.embedding for row in rows])
+        if np.abs(vectors).max() > 1e15:  # Their squares would not fit in 32 bits.
+            raise _fault("answered with numbers that are out of range.")
+        self._width = self._width or vectors.shape[1]
+        if self._width not in widths:
+            raise _fault("changed the size of its vectors.")
+        return vectors.astype(np.float32)
+
+    async def embed_query(self, query: str) -> Vectors:
+        return (await self.embed([query], _QUERY_SECONDS)).ravel()
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def _post(self, texts: list[str], seconds: float) -> bytearray:
+        request = {"model": self._model, "input": texts, "encoding_format": "float"}
+        timeout, body = aiohttp.ClientTimeout(total=seconds), bytearray()
+        try:
+            async with self._http.post(
+                self._url, json=request, timeout=timeout, allow_redirects=False
+            ) as response:
+                if response.status != 200:
+                    usual = "its log" if response.status >= 500 else '"baseUrl" and "model"'
+                    remedy = _REMEDIES.get(response.status, usual)
+                    raise _fault(f"answered with HTTP {response.status}. Check {remedy}.")
+                async for chunk in response.content.iter_any():
+                    body += chunk
+                    if len(body) > _MAX_REPLY_BYTES:
+                        raise _fault("sent an answer that is too large.")
+        except TimeoutError:
+            raise _fault(f"did not answer in {seconds:g} s.") from None
+        except (*NETWORK_ERRORS, ValueError, RuntimeError) as error:
+            raise _fault(f'cannot be reached ({type(error).__name__}). Check "baseUrl".') from None
+        return body
+
+
+def _fault(predicate: str) -> MCPError:
+    return MCPError(f"The embeddings endpoint {predicate}")
+
+
+class DownloadProgress(msgspec.Struct, omit_defaults=True):
+    """One line from the child."""
+
+    progress: Progress | None = None
+    folder: str | None = None
+    fault: str | None = None
+
+
+async def fetch_model(name: str, report: Callable[[Progress], None]) -> Path:
+    """The folder in Hugging Face's cache. A model that is there costs no request.
+
+    A child process downloads it, since a thread could not be stopped.
+    """
+    child = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "mcpyard.search.download", name),
+        stdin=DEVNULL,
+        stdout=PIPE,
+        stderr=DEVNULL,
+        env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"},
+    )
+    assert child.stdout
+    news = DownloadProgress()
+    try:
+        async for line in child.stdout:
+            news = msgspec.json.decode(line, type=DownloadProgress)
+            if news.progress:
+                report(news.progress)
+        await child.wait()
+    finally:
+        if child.returncode is None:
+            child.kill()
+            await child.wait()
+    if news.folder is None:
+        fault = news.fault or f"the download ended with code {child.returncode}."
+        raise MCPError(f"The model {name} could not be fetched: {fault}")
+    return Path(news.folder)

@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from mcpyard.config.home import Home
-from mcpyard.config.search import SearchSettings
+from mcpyard.config.sections import SearchSettings
 from mcpyard.core.background import Background, backoff
 from mcpyard.core.extras import installing
-from mcpyard.hub.finding import Searchable, SearchResult, ToolSearch
-from mcpyard.search.documents import MAX_TOOLS
-from mcpyard.search.shelf import ToolSet
+from mcpyard.hub.tool_search import Searchable, SearchResult, ToolSearch
+from mcpyard.search.keywords import MAX_TOOLS, ToolSet
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.text import well_formed
 from mcpyard.wire.types import Progress

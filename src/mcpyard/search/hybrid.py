@@ -1,39 +1,232 @@
-"""Search by words and meaning together: one model, and one index over every caller's tools."""
+"""Search by words and meaning together: one model, and one Zvec index for all callers."""
 
 import asyncio
+import itertools
 import os
+import shutil
+import sqlite3
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import zvec
+from filelock import FileLock, Timeout
 
 from mcpyard.config.home import Home
 from mcpyard.config.launch import Launch
 from mcpyard.config.model import ServerEntry
-from mcpyard.config.search import DEFAULT_MODEL, SearchSettings
-from mcpyard.search.documents import ToolDocument, digest
-from mcpyard.search.embedding import Embedder, Vectors, normalized
-from mcpyard.search.endpoint import RemoteEmbedder
-from mcpyard.search.fetching import fetch_model
-from mcpyard.search.index import Index, IndexClosed, IndexFolder
-from mcpyard.search.ranking import Ranking
-from mcpyard.search.shelf import ToolSet
-from mcpyard.search.vector_cache import VectorCache
-from mcpyard.search.words import words
-from mcpyard.wire.errors import ConfigError
+from mcpyard.config.sections import DEFAULT_MODEL, SearchSettings
+from mcpyard.search.embedding import Embedder, RemoteEmbedder, Vectors, fetch_model, normalized
+from mcpyard.search.keywords import MAX_TOOLS, ToolDocument, ToolSet, digest, words
+from mcpyard.wire.errors import ConfigError, MCPError
 from mcpyard.wire.types import Progress
 
+_INSERTED_AT_ONCE = 200
+
+with suppress(RuntimeError):  # The program around us has set Zvec up already.
+    zvec.init(log_level=zvec.LogLevel.FATAL, query_threads=1, optimize_threads=1)
+_KEYWORD_WEIGHT = 0.6
+_SERVER_SHARE = 0.25  # A terse tool is known by the company that it keeps.
 T = TypeVar("T")
 
+_MAX_ROWS = 2 * MAX_TOOLS
+_SCHEMA = """
+    CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, used REAL, vector BLOB);
+    CREATE INDEX IF NOT EXISTS by_use ON vectors (used);
+"""
+_DAY = 24 * 3600
 _FORMAT = "1"  # Changes whenever the same documents would give another index.
 _BATCH = 16  # Tools, of two texts each. Some endpoints take no more than 32 texts.
 _LABEL_WEIGHT = 0.5  # In a long description's vector, the name alone would hardly show.
+
+
+class IndexFolder:
+    """The first folder that no living engine has claimed."""
+
+    def __init__(self, parent: Path) -> None:
+        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for number in itertools.count():
+            self.folder = parent / f"index-{number}"
+            self._lock = FileLock(parent / f"index-{number}.lock", timeout=0, thread_local=False)
+            with suppress(Timeout):
+                self._lock.acquire()
+                break
+
+    def keep_only(self, kept: Path) -> None:
+        for path in self.folder.glob("*"):
+            if path != kept:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def release(self) -> None:
+        self._lock.release()
+
+
+class IndexClosed(MCPError):
+    def __init__(self) -> None:
+        super().__init__("A newer index has taken this one's place.")
+
+
+class Index:
+    """Its methods block, and any thread may call them. Zvec's faults are RuntimeError."""
+
+    def __init__(self, path: Path, documents: Sequence[ToolDocument]) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+        collection = zvec.open(str(path), zvec.CollectionOption(read_only=True))
+        keys = collection.resolve_internal_ids(list(range(len(documents))))
+        self.rows = {bytes.fromhex(key): row for row, key in enumerate(keys) if key}
+        if self.rows.keys() != {document.key for document in documents}:
+            collection.close()
+            raise RuntimeError("The index does not hold the tools that were put in it.")
+        self._collection: zvec.Collection | None = collection
+
+    @classmethod
+    def build(
+        cls, path: Path, documents: Sequence[ToolDocument], vectors: Vectors, stop: threading.Event
+    ) -> Self:
+        draft = path.with_name("draft")
+        for leftover in (draft, path):
+            shutil.rmtree(leftover, ignore_errors=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        collection = zvec.create_and_open(str(draft), _schema(vectors.shape[1]))
+        try:
+            for start in range(0, len(documents), _INSERTED_AT_ONCE):
+                if stop.is_set():
+                    raise IndexClosed
+                part = slice(start, start + _INSERTED_AT_ONCE)
+                collection.insert(list(map(_entry, documents[part], vectors[part])))
+            collection.optimize()
+        finally:
+            collection.close()
+        return cls(draft.rename(path), documents)
+
+    def scores(self, keywords: str, vector: Vectors) -> tuple[Vectors, Vectors]:
+        """BM25 and cosine, by row. Having them all lets each caller rank its own tools exactly."""
+        by_words = np.zeros(len(self.rows), np.float32)
+        if keywords:
+            by_words = self._scores(zvec.Query("keywords", fts=zvec.Fts(match_string=keywords)))
+        return by_words, self._scores(zvec.Query("meaning", vector=vector))
+
+    def _scores(self, query: zvec.Query) -> Vectors:
+        with self._lock:
+            if self._collection is None:
+                raise IndexClosed
+            rows, found = self._collection.query_internal_ids(
+                query, topk=len(self.rows), return_scores=True
+            )
+        scores = np.zeros(len(self.rows), np.float32)
+        scores[rows[rows >= 0]] = found[rows >= 0]
+        return scores
+
+    def close(self) -> None:
+        with self._lock:
+            if self._collection is not None:
+                self._collection.close()
+            self._collection = None
+
+    def discard(self) -> None:
+        self.close()
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def _schema(width: int) -> zvec.CollectionSchema:
+    stemmed = zvec.FtsIndexParam("whitespace", ["ascii_folding", "stemmer"])
+    exact = zvec.FlatIndexParam(zvec.MetricType.IP)
+    return zvec.CollectionSchema(
+        "tools",
+        zvec.FieldSchema("keywords", zvec.DataType.STRING, index_param=stemmed),
+        zvec.VectorSchema("meaning", zvec.DataType.VECTOR_FP32, width, index_param=exact),
+    )
+
+
+def _entry(document: ToolDocument, vector: Vectors) -> zvec.Doc:
+    return zvec.Doc(
+        document.key.hex(),
+        vectors={"meaning": vector.tolist()},
+        fields={"keywords": document.keywords},
+    )
+
+
+class Ranking:
+    """Scores are scaled among the shelf's own tools, so the weights hold for any model."""
+
+    def __init__(self, index: Index, tool_set: ToolSet) -> None:
+        self.index = index
+        self._rows = np.array([index.rows[document.key] for document in tool_set.documents])
+        numbers: dict[str, int] = {}
+        self._servers = np.array(
+            [numbers.setdefault(t.server, len(numbers)) for t in tool_set.tools]
+        )
+        self._server_sizes = np.bincount(self._servers)
+
+    def best(self, query: str, vector: Vectors, understood: float, limit: int) -> list[int]:
+        """Positions on the shelf. `understood` is the share of the query that the vector holds."""
+        scores = self.index.scores(" ".join(dict.fromkeys(words(query))), vector)
+        by_words, by_meaning = (kind[self._rows] for kind in scores)
+        of_server = np.bincount(self._servers, by_meaning) / self._server_sizes
+        meaning = (1 - _SERVER_SHARE) * by_meaning + _SERVER_SHARE * of_server[self._servers]
+        total = understood * _scaled(meaning - meaning.min()) + _KEYWORD_WEIGHT * _scaled(by_words)
+        return [int(position) for position in np.argsort(-total, kind="stable")[:limit]]
+
+
+def _scaled(scores: Vectors) -> Vectors:
+    return scores / max(float(scores.max()), 1e-6)
+
+
+class VectorCache:
+    """Embeddings that are already paid for, by a digest of model and text. Processes share it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def read(self, keys: list[bytes]) -> dict[bytes, Vectors]:
+        def work(database: sqlite3.Connection) -> dict[bytes, Vectors]:
+            now = time.time()
+            database.executemany(
+                "UPDATE vectors SET used = ? WHERE key = ? AND used < ?",
+                ((now, key, now - _DAY) for key in keys),
+            )
+            select = "SELECT vector FROM vectors WHERE key = ?"
+            rows = ((key, database.execute(select, (key,)).fetchone()) for key in keys)
+            return {key: np.frombuffer(row[0], np.float32) for key, row in rows if row}
+
+        return self._transact(work)
+
+    def write(self, vectors: dict[bytes, Vectors]) -> None:
+        rows = [(key, time.time(), vector.tobytes()) for key, vector in vectors.items()]
+        self._transact(lambda db: db.executemany("REPLACE INTO vectors VALUES (?, ?, ?)", rows))
+
+    def trim(self) -> None:
+        self._transact(
+            lambda database: database.execute(
+                "DELETE FROM vectors WHERE rowid IN "
+                "(SELECT rowid FROM vectors ORDER BY used DESC LIMIT -1 OFFSET ?)",
+                (_MAX_ROWS,),
+            )
+        )
+
+    def _transact(self, work: Callable[[sqlite3.Connection], T], *, again: bool = True) -> T:
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            with closing(sqlite3.connect(self._path, timeout=30)) as database, database:
+                database.executescript(_SCHEMA)
+                return work(database)
+        except sqlite3.DatabaseError as error:
+            damaged = error.sqlite_errorcode & 0xFF in (
+                sqlite3.SQLITE_CORRUPT,
+                sqlite3.SQLITE_NOTADB,
+            )
+            if not (damaged and again):
+                raise
+        self._path.unlink(missing_ok=True)
+        return self._transact(work, again=False)
 
 
 class HybridSearch:

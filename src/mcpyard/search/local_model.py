@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mcpyard.search.embedding import Vectors
-from mcpyard.search.fetching import TOKENIZER, WEIGHTS
-from mcpyard.search.words import UNSPACED
+from mcpyard.search.embedding import TOKENIZER, WEIGHTS, Vectors
+from mcpyard.search.keywords import UNSPACED
 from mcpyard.wire.errors import MCPError
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # It is read as the library loads.

@@ -7,15 +7,12 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Handler, Outcome, Result
-from mcpyard.core.caller import Caller
-from mcpyard.core.paging import read_list
-from mcpyard.server.lifespan import Lifespan
-from mcpyard.server.prompts import PromptHandler, complete_from_schema
-from mcpyard.server.resources import ResourceHandler
+from mcpyard.core.background import Lifespan
+from mcpyard.core.call import Call, Caller, Handler, Outcome, Result, read_list
+from mcpyard.server.function import Visible, shows
+from mcpyard.server.resources import PromptHandler, ResourceHandler, complete_from_schema
 from mcpyard.server.runs import FunctionRunner
 from mcpyard.server.tools import ToolHandler, with_prefix
-from mcpyard.server.visibility import Visible, shows
 from mcpyard.wire import methods
 from mcpyard.wire.errors import ResourceNotFound, unknown_cursor, unknown_name
 from mcpyard.wire.fields import field, required

@@ -1,7 +1,9 @@
-"""An author's function: what it takes, and calling it."""
+"""An author's function: what it takes, who sees it, and calling it."""
 
 import asyncio
 import inspect
+import logging
+import re
 import typing
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,17 +12,43 @@ from typing import Annotated, Any, get_args, get_origin
 
 from msgspec import Raw, Struct
 
+from mcpyard.core.call import Caller
 from mcpyard.core.validation import SchemaCheck, describe, shown
 from mcpyard.server.codecs import Codec, Schema, codec_for, dump, object_schema
 from mcpyard.server.context import Context
-from mcpyard.server.docstrings import read_docstring
 from mcpyard.server.threads import in_thread
 from mcpyard.wire.errors import CallTimeout, ConfigError, ConnectionFailed, MCPError
 from mcpyard.wire.fields import RawFields, plain
 
+_INDENTED = r"(?:\n*^[ \t]+.*$)"
+_PARAMETERS = re.compile(
+    rf"""
+    ^(?:Args|Arguments|Parameters|Params):[ ]*${_INDENTED}+                  # Google
+    | ^Parameters\n-+$(?:\n*^(?!.+\n-+$)(?:[ \t]+.*|[\w*, ]+[ ]:.*|\w+)$)+   # NumPy
+    | ^[:@](?:param|parameter|arg|type)[ ].*${_INDENTED}*                    # Sphinx and Epydoc
+    """,
+    re.MULTILINE | re.VERBOSE,
+)
 _EMPTY = inspect.Parameter.empty
 # These would end the process, or tell the caller about the servers that a function itself uses.
 _ACCIDENTS = (SystemExit, ConnectionFailed, CallTimeout, ConfigError)
+log = logging.getLogger("mcpyard")
+
+Visible = Callable[[Caller], bool]
+
+
+def read_docstring(text: str) -> tuple[str | None, dict[str, str]]:
+    """Only the section on parameters leaves the description: a warning after it must stay."""
+    sections = _PARAMETERS.findall(text)
+    if not sections:
+        return text or None, {}
+    import docstring_parser
+
+    parsed = docstring_parser.parse("Summary.\n\n" + "\n".join(sections))
+    notes = {p.arg_name: " ".join(p.description.split()) for p in parsed.params if p.description}
+    if not notes:
+        return text, {}
+    return re.sub(r"\n{3,}", "\n\n", _PARAMETERS.sub("", text)).strip() or None, notes
 
 
 class InvalidArguments(MCPError):
@@ -215,3 +243,23 @@ def _or_none(hint: Any) -> Any:
     """The schema shows the default, so a model may well send it."""
     base = get_args(hint)[0] if get_origin(hint) is Annotated else hint
     return hint if type(None) in get_args(base) else hint | None
+
+
+def checked_rule(visible: Visible | None) -> Visible | None:
+    if visible is not None and (not callable(visible) or inspect.iscoroutinefunction(visible)):
+        raise TypeError("visible must be a plain function that takes the Caller, and not async.")
+    return visible
+
+
+def shows(visible: Visible | None, caller: Caller | None) -> bool:
+    """A rule that fails hides. With no caller, it is the server itself that looks."""
+    if visible is None or caller is None:
+        return True
+    try:
+        verdict: object = visible(caller)
+        if inspect.isawaitable(verdict):
+            raise TypeError("It gave something to await, which would always count as true.")
+        return bool(verdict)
+    except Exception:
+        log.exception("A `visible` function failed, so its component is hidden.")
+        return False

@@ -9,20 +9,19 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
 
+from mcpyard.core.background import Lifespan
 from mcpyard.core.call import Call, Handler, Middleware, Outcome, Result, tool_error
 from mcpyard.core.parking import QUESTION_TIMEOUT
 from mcpyard.core.sealing import Sealer
 from mcpyard.core.subscriptions import Broadcast, Interests
 from mcpyard.era.inbound.service import Service
 from mcpyard.server.components import Components, Mount
-from mcpyard.server.lifespan import Lifespan
-from mcpyard.server.prompts import Completer, PromptHandler
-from mcpyard.server.resources import ResourceHandler, ResourceOptions
+from mcpyard.server.function import Visible, checked_rule
+from mcpyard.server.resources import Completer, PromptHandler, ResourceHandler, ResourceOptions
 from mcpyard.server.runs import FunctionRunner
 from mcpyard.server.threads import on_loop
 from mcpyard.server.tools import Described, ToolHandler, ToolOptions, check_options
 from mcpyard.server.users import Auth, checked_auth
-from mcpyard.server.visibility import Visible, checked_rule
 from mcpyard.wire import methods
 from mcpyard.wire.errors import ToolError, unknown_method
 from mcpyard.wire.fields import Fields, plain, present
@@ -30,7 +29,7 @@ from mcpyard.wire.methods import PROMPTS, RESOURCES, TEMPLATES, TOOLS, ListKind
 from mcpyard.wire.types import Icon
 
 if TYPE_CHECKING:
-    from mcpyard.server.asgi import MountedApp
+    from mcpyard.server.serve import MountedApp
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -225,7 +224,7 @@ class Server:
         tls_key: str | Path | None = None,
     ) -> None:
         """Serve on stdio, or over HTTP if given a port, until stopped."""
-        from mcpyard.server.serving import HttpServing, run
+        from mcpyard.server.serve import HttpServing, run
 
         if port is not None and not isinstance(port, int):
             raise TypeError(f"Write run() for stdio or run(port=8000) for HTTP, not run({port!r}).")
@@ -234,8 +233,8 @@ class Server:
 
     def asgi(self, *, allowed_hosts: Iterable[str] = ()) -> "MountedApp":
         """An application with `/mcp` and `/sse`. Name the hosts that it is reached by, or `"*"`."""
-        from mcpyard.server.admission import guarded_app
-        from mcpyard.server.asgi import MountedApp
+        from mcpyard.server.auth import guarded_app
+        from mcpyard.server.serve import MountedApp
         from mcpyard.transport.http.endpoint import Endpoint
 
         endpoint = Endpoint(self._service())

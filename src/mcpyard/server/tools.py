@@ -13,8 +13,7 @@ from mcpyard.core.call import Call, Result, tool_error
 from mcpyard.core.validation import SchemaCheck
 from mcpyard.server.codecs import Codec, Schema, codec_for, dump, object_schema
 from mcpyard.server.context import Context
-from mcpyard.server.function import Function, InvalidArguments
-from mcpyard.server.visibility import Visible, checked_rule
+from mcpyard.server.function import Function, InvalidArguments, Visible, checked_rule
 from mcpyard.wire import headers
 from mcpyard.wire.errors import MCPError, ToolError
 from mcpyard.wire.fields import Fields, RawFields, field, plain, present

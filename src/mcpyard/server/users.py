@@ -43,7 +43,7 @@ class Issuer:
         jwks_url: str | None = None,
         check: Check | None = None,
     ) -> None:
-        from mcpyard.config.auth import fault_in
+        from mcpyard.config.sections import fault_in
 
         scopes = scopes.split() if isinstance(scopes, str) else list(scopes)
         if fault := fault_in(url, resource, jwks_url, scopes):

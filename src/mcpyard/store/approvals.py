@@ -1,23 +1,45 @@
-"""Calls that wait for approval. Each step is one transaction, so no approval is spent twice."""
+"""What waits for an administrator: calls to approve, and changed definitions to accept.
 
+Each step is one transaction, so no approval is spent twice.
+"""
+
+import difflib
+import hashlib
 import os
 import time
+from collections import Counter
+from collections.abc import Collection
 from datetime import UTC, datetime
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import msgspec
 import sqlalchemy as sa
 from msgspec import Struct
 
 from mcpyard.core.faults import Conflict, NotFound
+from mcpyard.core.masking import shown_json
 from mcpyard.store.changes import announce
-from mcpyard.store.clock import begin_writing
-from mcpyard.store.tables.hub import approvals
+from mcpyard.store.tables import approvals, begin_writing, definitions
+from mcpyard.wire.fields import encode_sorted
 
 APPROVALS = "approvals"  # The topic of changes.
 MAX_WAITING = 100  # For each principal.
 
 Status = Literal["waiting", "approved", "denied", "used"]
+DEFINITIONS = "definitions"  # The topic of changes.
+ID_LENGTH = 24  # Too long for a server to find two definitions that share one.
+_VERSIONS_KEPT = 10  # Of each name, for each status.
+_MAX_ROWS = 20_000  # For each server.
+_MAX_DIFFED_LINES = 2000
+
+ChangeStatus = Literal["first", "recorded", "withheld", "accepted"]
+Kind = Literal["tool", "prompt", "template", "instructions"]
+_column = definitions.c
+
+# In the `tool` column, any other kind is written before the name, between two of this byte. No
+# UTF-8 text has it, so no tool can pass for another kind.
+_KIND_MARK = b"\xff"
+_LISTED = "listed"  # A row of this kind says that the first list of the kind it names is known.
 
 
 class ApprovalRequest(Struct, rename="camel", kw_only=True):
@@ -172,3 +194,166 @@ def open_approvals(connection: sa.Connection) -> list[Approval]:
 def claims(connection: sa.Connection) -> set[str]:
     """The claimants that have nothing to do but wait."""
     return set(connection.scalars(sa.select(approvals.c.claimant).filter_by(status="waiting")))
+
+
+class DefinitionChange(Struct, rename="camel"):
+    id: str
+    server: str
+    kind: Kind
+    tool: str  # The name of the tool or prompt, the URI template, or "instructions".
+    status: ChangeStatus
+    seen_at: datetime
+    diff: str  # Unified, from the definition that was in force; of a new one, from nothing.
+
+
+class Definition(Struct, frozen=True):
+    kind: str
+    name: str
+    text: bytes  # Canonical JSON.
+
+    @classmethod
+    def of(cls, kind: Kind, name: str, json: Any) -> "Definition":
+        return cls(kind, name, encode_sorted(msgspec.json.decode(json)))
+
+    @classmethod
+    def of_instructions(cls, text: str) -> "Definition":
+        """As a list of lines, so that a diff shows those that changed."""
+        return cls("instructions", "instructions", encode_sorted(text.split("\n")))
+
+    def id_at(self, server: str) -> str:
+        whole = server.encode() + b"\0" + _tag(self.kind) + self.text
+        return hashlib.sha256(whole).hexdigest()[:ID_LENGTH]
+
+
+def _tag(kind: str) -> bytes:
+    return b"" if kind == "tool" else _KIND_MARK + kind.encode() + _KIND_MARK
+
+
+def _kind_and_name(stored: bytes) -> tuple[str, str]:
+    if not stored.startswith(_KIND_MARK):
+        return "tool", stored.decode()
+    _, kind, name = stored.split(_KIND_MARK)
+    return kind.decode(), name.decode()
+
+
+def _by_id(
+    server: str, listed: list[Definition], complete: Collection[Kind]
+) -> dict[str, Definition]:
+    marks = [Definition(_LISTED, kind, encode_sorted(kind)) for kind in complete]
+    return {definition.id_at(server): definition for definition in listed + marks}
+
+
+def has_news(
+    connection: sa.Connection,
+    server: str,
+    listed: list[Definition],
+    complete: Collection[Kind],
+    *,
+    pinned: bool,
+) -> bool:
+    """Whether `review` would write anything."""
+    known = sa.select(_column.id).filter_by(server=server)
+    settled = known if pinned else known.where(_column.status != "withheld")
+    return bool(_by_id(server, listed, complete).keys() - set(connection.scalars(settled)))
+
+
+def review(
+    connection: sa.Connection,
+    server: str,
+    listed: list[Definition],
+    complete: Collection[Kind],
+    *,
+    pinned: bool,
+) -> list[DefinitionChange]:
+    """A server's first list of each kind is trusted. Of the `complete` kinds, even an empty one."""
+    current = _by_id(server, listed, complete)
+    begin_writing(connection)
+    brief = sa.select(_column.id, _column.tool, _column.status, _column.seen_at).filter_by(
+        server=server
+    )
+    known = connection.execute(brief.order_by(_column.seen_at)).all()
+    if not pinned:  # What was withheld is in use now, and stays so if it is pinned again.
+        for row in known:
+            if row.status == "withheld" and row.id in current:
+                connection.execute(
+                    definitions.update().filter_by(id=row.id).values(status="recorded")
+                )
+    names = {row.id: _kind_and_name(row.tool) for row in known}
+    seen_kinds = {name if kind == _LISTED else kind for kind, name in names.values()}
+    later = "withheld" if pinned else "recorded"
+    in_force = {row.tool: row.id for row in known if row.status != "withheld"}
+    now, rows = time.time(), []
+    for digest, definition in current.items():
+        if digest not in names:
+            name = _tag(definition.kind) + definition.name.encode()
+            earlier = in_force.get(name)
+            previous = earlier and connection.scalar(
+                sa.select(_column.definition).filter_by(id=earlier)
+            )
+            status = later if definition.kind in seen_kinds else "first"
+            row_values = {"id": digest, "server": server, "tool": name, "seen_at": now}
+            rows.append(
+                row_values | {"status": status, "definition": definition.text, "previous": previous}
+            )
+    if not rows:
+        return []
+    connection.execute(definitions.insert(), rows)
+    past = [row for row in known if row.id not in current and names[row.id][0] != _LISTED]
+    _prune(connection, past, _MAX_ROWS - len(current))
+    announce(connection, DEFINITIONS)
+    fresh = definitions.select().filter_by(server=server, seen_at=now, status=later)
+    return list(map(_read_change, connection.execute(fresh.limit(1000))))
+
+
+def _prune(connection: sa.Connection, past: list[Any], room: int) -> None:
+    """Withheld versions are counted apart, so that a flood of them drops none that is accepted."""
+    counts: Counter[tuple[bytes, bool]] = Counter()
+    for row in sorted(past, key=lambda row: (row.status == "withheld", -row.seen_at)):
+        kind = row.tool, row.status == "withheld"
+        counts[kind] += 1
+        if counts[kind] >= _VERSIONS_KEPT or room <= 0:
+            connection.execute(definitions.delete().filter_by(id=row.id))
+        else:
+            room -= 1
+
+
+def accepted(connection: sa.Connection, server: str) -> frozenset[str]:
+    query = sa.select(_column.id).where(_column.server == server, _column.status != "withheld")
+    return frozenset(connection.scalars(query))
+
+
+def changes(
+    connection: sa.Connection, limit: int, *, only_withheld: bool
+) -> list[DefinitionChange]:
+    """The newest first."""
+    wanted = _column.status == "withheld" if only_withheld else _column.status != "first"
+    query = definitions.select().where(wanted).order_by(_column.seen_at.desc(), _column.tool)
+    return list(map(_read_change, connection.execute(query.limit(limit))))
+
+
+def accept(connection: sa.Connection, change_id: str) -> DefinitionChange:
+    begin_writing(connection)
+    change = definitions.update().filter_by(id=change_id, status="withheld")
+    accepting = change.values(status="accepted").returning(definitions)
+    row = connection.execute(accepting).first() if change_id.isalnum() else None
+    if row is None:
+        raise NotFound(f"No definition is withheld under {change_id[:40]!r}.")
+    announce(connection, DEFINITIONS)
+    return _read_change(row)
+
+
+def _read_change(row: sa.Row[Any]) -> DefinitionChange:
+    before, after = _lines(row.previous), _lines(row.definition)
+    if len(before) + len(after) > _MAX_DIFFED_LINES:  # Matching them up takes quadratic time.
+        lines = [*(f"-{line}" for line in before), *(f"+{line}" for line in after)]
+    else:
+        lines = list(difflib.unified_diff(before, after, lineterm=""))[2:]
+    seen_at = datetime.fromtimestamp(row.seen_at, UTC)
+    kind, name = _kind_and_name(row.tool)
+    return DefinitionChange(
+        row.id, row.server, cast(Kind, kind), name, row.status, seen_at, "\n".join(lines)
+    )
+
+
+def _lines(definition: bytes | None) -> list[str]:
+    return shown_json(definition).split("\n") if definition else []

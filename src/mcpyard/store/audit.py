@@ -1,15 +1,17 @@
-"""The rows of the audit log: appending, reading a stretch at a time, and deleting the oldest."""
+"""The rows of the audit log: appending, reading a stretch at a time, and deleting."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain
+from typing import Any
 
 import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from mcpyard.store.bulk import insert_rows
-from mcpyard.store.clock import begin_writing
-from mcpyard.store.tables.audit import audit_head, audit_records
+from mcpyard.store.tables import audit_head, audit_records, begin_writing
 
+_MOST_AT_ONCE = 128
 MAX_STRANGERS = 10_000
 STRETCH = 5000  # The most rows that one transaction looks at, so that others soon get a turn.
 
@@ -25,6 +27,34 @@ _ADVANCE = (
     .returning(audit_head.c.seq, audit_head.c.position)
 )
 _HEAD = sa.select(audit_head.c.seq, audit_head.c.position)
+
+
+def insert_rows(connection: sa.Connection, table: sa.Table, rows: Sequence[Sequence[Any]]) -> None:
+    """Each row has every column, in order, as text, bytes or a number."""
+    driver: Any = connection.connection.driver_connection
+    if connection.dialect.name == "postgresql":
+        with driver.cursor() as cursor, cursor.copy(f"COPY {_target(table)} FROM STDIN") as copy:
+            for row in rows:
+                copy.write_row(row)
+        return
+    # `executemany` would hand the interpreter's lock to the event loop and back for each row.
+    done = 0
+    while left := len(rows) - done:
+        count = min(1 << left.bit_length() - 1, _MOST_AT_ONCE)  # Few sizes, so all stay prepared.
+        values = tuple(chain.from_iterable(rows[done : done + count]))
+        driver.execute(_insert(table, count), values)
+        done += count
+
+
+def _target(table: sa.Table) -> str:
+    columns = ", ".join(f'"{column.name}"' for column in table.columns)
+    return f'"{table.name}" ({columns})'
+
+
+@lru_cache(maxsize=64)
+def _insert(table: sa.Table, count: int) -> str:
+    row = f"({','.join('?' * len(table.columns))})"
+    return f"INSERT INTO {_target(table)} VALUES {','.join([row] * count)}"  # noqa: S608
 
 
 class AuditRow(Struct, gc=False):

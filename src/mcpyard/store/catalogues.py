@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 import sqlalchemy as sa
 from msgspec import Struct, structs
 
-from mcpyard.store.clock import begin_writing
 from mcpyard.store.database import Database
-from mcpyard.store.tables.hub import catalogues
+from mcpyard.store.tables import begin_writing, catalogues
 
 MAX_ROWS = 2000
 

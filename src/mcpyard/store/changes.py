@@ -1,7 +1,8 @@
-"""Telling every hub on a database that something in it has changed."""
+"""How the hubs on one database learn of changes to it, and where they reach each other."""
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -10,16 +11,19 @@ from typing import NoReturn
 
 import sqlalchemy as sa
 
-from mcpyard.config.following import edits
+from mcpyard.config.changes import edits
 from mcpyard.core.background import within
 from mcpyard.store.database import Database, StoreError
-from mcpyard.store.tables.base import CHANNEL, topics
+from mcpyard.store.tables import CHANNEL, begin_writing, replicas, topics
 
 log = logging.getLogger("mcpyard")
 
 _RETRY_SECONDS = 1
 
 Follower = Callable[[], Awaitable[None]]
+REPLICAS = "replicas"  # The topic of changes.
+RENEWAL_SECONDS = 600
+_FORGOTTEN_SECONDS = 6 * RENEWAL_SECONDS
 
 
 def announce(connection: sa.Connection, topic: str) -> None:
@@ -90,3 +94,29 @@ class ChangeFeed:
         except Exception:  # The next change must still be noticed.
             log.exception("Unexpected error while taking up a change to the database.")
         return True
+
+
+def enlist(connection: sa.Connection, replica_id: str, url: str) -> None:
+    """The list says where to look. Whether one is alive is found out by asking it."""
+    begin_writing(connection)
+    now, column = time.time(), replicas.c
+    stale = (column.stamp == replica_id) | (column.seen_at < now - _FORGOTTEN_SECONDS)
+    connection.execute(replicas.delete().where(stale))
+    connection.execute(replicas.insert().values(stamp=replica_id, url=url, seen_at=now))
+    announce(connection, REPLICAS)
+
+
+def leave(connection: sa.Connection, replica_id: str) -> None:
+    begin_writing(connection)
+    connection.execute(replicas.delete().filter_by(stamp=replica_id))
+    announce(connection, REPLICAS)
+
+
+def addresses(connection: sa.Connection) -> dict[str, str]:
+    return {row.stamp: row.url for row in connection.execute(replicas.select())}
+
+
+def own_address(connection: sa.Connection) -> str | None:
+    """This machine's, as PostgreSQL sees it."""
+    address: str | None = connection.scalar(sa.text("SELECT host(inet_client_addr())"))
+    return address

@@ -9,12 +9,11 @@ from functools import partial
 import sqlalchemy as sa
 from msgspec import Struct
 
-from mcpyard.auth.oauth.encryption import KEY_VARIABLE, Cipher
-from mcpyard.auth.oauth.storage import LOCK_SECONDS, UnreadableLogin
+from mcpyard.auth.oauth.options import LOCK_SECONDS, UnreadableLogin
 from mcpyard.store.changes import announce
-from mcpyard.store.clock import begin_writing
 from mcpyard.store.database import Database, StoreError
-from mcpyard.store.tables.credentials import credentials
+from mcpyard.store.encryption import KEY_VARIABLE, Cipher
+from mcpyard.store.tables import begin_writing, credentials
 
 LOGINS = "logins"  # Announced when someone logs in or out, and not when a token is renewed.
 

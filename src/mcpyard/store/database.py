@@ -1,32 +1,38 @@
 """Opening the database, bringing it up to date, and using it off the event loop."""
 
 import asyncio
+import logging
 import math
+import os
+import shutil
+import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import sqlalchemy as sa
+from filelock import FileLock
 from sqlalchemy.exc import SQLAlchemyError
 
-from mcpyard.auth.oauth.encryption import Cipher
 from mcpyard.config.home import Home
 from mcpyard.core.background import Background
 from mcpyard.core.extras import installing
-from mcpyard.store.clock import start_over
-from mcpyard.store.keys import make_key
-from mcpyard.store.sqlite import SQLite
-from mcpyard.store.tables import metadata
-from mcpyard.store.tables.base import clock
+from mcpyard.store.encryption import Cipher
+from mcpyard.store.tables import begin_writing, clock, keys, metadata, start_over
 from mcpyard.wire.errors import ConfigError, MCPError
 
 if TYPE_CHECKING:
     from mcpyard.store.postgres import Postgres
 
+_BUSY_SECONDS = 10
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+_LEAST_FREE_BYTES = 64 * 1024
+_KEPT_JOURNAL_BYTES = 16 * 1024 * 1024
 T = TypeVar("T")
 
 MIGRATIONS = Path(__file__).with_name("migrations")
@@ -34,6 +40,102 @@ MIGRATIONS = Path(__file__).with_name("migrations")
 _READERS = 3  # So that a long search does not hold up the check of a token.
 _QUEUED_SECONDS = 0.5
 _RETRY_SECONDS = 0.5
+log = logging.getLogger("mcpyard")
+
+_FRESH_SECONDS = 1.0
+_WAIT_SECONDS = 0.5  # Less than the second that a balancer usually allows.
+
+
+class SQLite:
+    fault: str | None = None  # A file is never away.
+    Error = sqlite3.Error
+
+    def __init__(self, file: Path) -> None:
+        self.url = sa.URL.create("sqlite", database=str(file))
+        self.name = str(file)
+        self._file = file
+
+    def engine(self, *, read_only: bool) -> sa.Engine:
+        engine = sa.create_engine(self.url, connect_args={"timeout": _BUSY_SECONDS})
+        sa.event.listen(engine, "connect", _configure)
+        if read_only:
+            sa.event.listen(engine, "connect", lambda raw, _: raw.execute("PRAGMA query_only=ON"))
+        sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+        return engine
+
+    @contextmanager
+    def alone(self, engine: sa.Engine) -> Iterator[sa.Connection]:
+        """A transaction for migrating. Hubs that share a home may start together."""
+        self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with opening_lock(self._file):
+            if not self._file.exists():
+                os.close(os.open(self._file, os.O_CREAT | os.O_WRONLY, 0o600))
+            with engine.begin() as connection:
+                yield connection
+                driver: Any = connection.connection.driver_connection
+            if driver.total_changes:  # What a migration has encrypted must leave the file at once.
+                driver.execute("PRAGMA wal_checkpoint")
+
+    @contextmanager
+    def impatient(self, connection: sa.Connection) -> Iterator[None]:
+        """Within it, another writer's lock is waited for only for a moment."""
+        connection.exec_driver_sql("PRAGMA busy_timeout=50")
+        try:
+            yield
+        finally:
+            connection.exec_driver_sql(f"PRAGMA busy_timeout={_BUSY_SECONDS * 1000}")
+
+    def is_locked_out(self, error: BaseException) -> bool:
+        return error_code(error) == sqlite3.SQLITE_BUSY
+
+    def explain(self, error: BaseException) -> str:
+        if self.is_locked_out(error):
+            return f"{error} by another process. Try again when that has finished writing"
+        if error_code(error) in _NO_ROOM and self._is_disk_full():
+            return "its disk is full. Make room there"
+        is_damaged = error_code(error) in _DAMAGED
+        return f"{error}{'. Restore a backup, or move it away to start afresh' * is_damaged}"
+
+    def _is_disk_full(self) -> bool:
+        with suppress(OSError):
+            return shutil.disk_usage(self._file.parent).free < _LEAST_FREE_BYTES
+        return False
+
+    def close(self) -> None:
+        pass
+
+
+def opening_lock(file: Path) -> FileLock:
+    """While it is held, no other process of ours opens the database."""
+    return FileLock(f"{file}.lock", timeout=6 * _BUSY_SECONDS)
+
+
+def error_code(error: BaseException) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _configure(connection: Any, record: object) -> None:
+    # The driver would leave changes to tables outside the transaction, and a crash half done.
+    connection.isolation_level = None
+    connection.execute("PRAGMA journal_mode=WAL")
+    connection.execute(f"PRAGMA journal_size_limit={_KEPT_JOURNAL_BYTES}")
+
+
+def shared_key(connection: sa.Connection, name: str) -> bytes:
+    """It waits for other writers only if the key has yet to be made."""
+    query = sa.select(keys.c.secret).filter_by(name=name)
+    secret: bytes | None = connection.scalar(query)
+    if secret is None:
+        start_over(connection)
+        begin_writing(connection)
+        secret = connection.scalar(query)
+    return secret or make_key(connection, name)
+
+
+def make_key(connection: sa.Connection, name: str) -> bytes:
+    secret = os.urandom(32)
+    connection.execute(keys.insert().values(name=name, secret=secret))
+    return secret
 
 
 class StoreError(MCPError):
@@ -224,3 +326,44 @@ def _create(connection: sa.Connection, revision: str) -> None:
     connection.execute(version.insert().values(version_num=revision))
     connection.execute(clock.insert().values(id=1, written_at=0))
     make_key(connection, "sealing")  # So that no hub has to write in order to start.
+
+
+class WriteProbe:
+    """Anyone may ask, so all who do share one small write a second."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._failure: str | None = None
+        self._ended_at = -math.inf
+        self._writing: asyncio.Task[None] | None = None
+        self._background = Background()
+
+    @property
+    def fault(self) -> str | None:
+        """As far as is known."""
+        return self._database.fault or self._failure
+
+    async def check(self) -> str | None:
+        """While the write waits for another process's, the last verdict stands."""
+        if self._writing is None and time.monotonic() - self._ended_at > _FRESH_SECONDS:
+            self._writing = self._background.spawn(self._write())
+        if self._writing:
+            await asyncio.wait([self._writing], timeout=_WAIT_SECONDS)
+        return self.fault
+
+    async def _write(self) -> None:
+        try:
+            await self._database.run(begin_writing)
+        except StoreError as error:
+            if self._failure is None:
+                log.error("%s The hub is not ready.", error.message)
+            self._failure, self._ended_at = error.message, time.monotonic()
+            if self._database.is_shared and self._database.fault:
+                self._ended_at = -math.inf  # Nothing was tried, and it may be back at any moment.
+        else:
+            self._failure, self._ended_at = None, time.monotonic()
+        finally:
+            self._writing = None
+
+    async def close(self) -> None:
+        await self._background.close()

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from psycopg.pq.abc import PGconn
 
 from mcpyard.core.masking import MASK
-from mcpyard.store.tables.base import CHANNEL
+from mcpyard.store.tables import CHANNEL
 from mcpyard.wire.errors import ConfigError
 
 APPLICATION = "mcpyard"

@@ -12,14 +12,13 @@ import sqlalchemy as sa
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from mcpyard.core.caller import OWNER, Identity
+from mcpyard.core.call import OWNER, Identity
 from mcpyard.core.faults import Conflict, NotFound
 from mcpyard.store.changes import announce
-from mcpyard.store.clock import begin_writing
 from mcpyard.store.database import Database
-from mcpyard.store.tables.agents import agent_runs as runs
-from mcpyard.store.tables.agents import agent_steps as steps
-from mcpyard.store.tables.tokens import tokens
+from mcpyard.store.tables import agent_runs as runs
+from mcpyard.store.tables import agent_steps as steps
+from mcpyard.store.tables import begin_writing, tokens
 from mcpyard.store.transcripts import UNFINISHED, Run, RunStatus, Step, close_below
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import encode

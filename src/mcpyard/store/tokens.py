@@ -10,18 +10,17 @@ import msgspec
 import sqlalchemy as sa
 from msgspec import Meta, Struct
 
-from mcpyard.auth.named import Grant, digest_of, new_token
+from mcpyard.auth.tokens import Grant, digest_of, new_token
 from mcpyard.config.model import BundleName
-from mcpyard.core.caller import OWNER, Identity
+from mcpyard.core.call import OWNER, Identity
 from mcpyard.core.faults import Conflict, Invalid, NotFound
 from mcpyard.store.approvals import withdraw_all
 from mcpyard.store.changes import announce
-from mcpyard.store.clock import begin_writing, microseconds, moment
 from mcpyard.store.credentials import forget_principal
 from mcpyard.store.database import Database
 from mcpyard.store.runs import disown_runs
-from mcpyard.store.spans import span_in
-from mcpyard.store.tables.tokens import tokens
+from mcpyard.store.tables import begin_writing, microseconds, moment, tokens
+from mcpyard.wire.text import span_in
 
 TOKENS = "tokens"  # The topic of changes.
 MAX_TOKENS = 10_000

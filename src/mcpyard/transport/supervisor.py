@@ -4,8 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from typing import Literal
 
-from mcpyard.core.call import Call, Outcome
-from mcpyard.core.caller import Caller
+from mcpyard.core.call import Call, Caller, Outcome
 from mcpyard.era.outbound.connection import Connection
 from mcpyard.wire.errors import ConnectionFailed
 

@@ -1,25 +1,58 @@
 """The hub's paths, and who may use each."""
 
+import asyncio
 from collections.abc import Coroutine
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from mcpyard.app.runtime import Runtime
-from mcpyard.auth.admission import ProtectedApp
-from mcpyard.auth.bearer import bearer_token
-from mcpyard.auth.owner import as_owner
-from mcpyard.core.caller import Identity
-from mcpyard.transport.http.asgi import App, HttpError, Request
+from mcpyard.auth.bearer import ProtectedApp, bearer_token
+from mcpyard.auth.tokens import as_owner
+from mcpyard.config.model import Config
+from mcpyard.core.call import Identity
+from mcpyard.hub.catalogue.bundles import Selection, Spellings
+from mcpyard.hub.policy import Policy
+from mcpyard.monitor.statistics import OTHER, Tallies
+from mcpyard.transport.http.asgi import App, HttpError, Request, SiteGuard, is_loopback
 from mcpyard.transport.http.endpoint import Endpoint
-from mcpyard.transport.http.guard import SiteGuard, is_loopback
-from mcpyard.web.metrics import serve_metrics
 from mcpyard.web.page import InspectorPage
 from mcpyard.wire.fields import encode
 
 if TYPE_CHECKING:
-    from mcpyard.web.replicas.peers import Peers
+    from mcpyard.web.replicas import Peers
 
 _API = ("/api/", "/v0.1/")
+
+
+async def serve_metrics(hub: Runtime, request: Request, identity: Identity) -> None:
+    from mcpyard.monitor.metrics import Metrics
+
+    if request.scope["method"] not in ("GET", "HEAD"):
+        raise HttpError(405, "Metrics are read with GET.", headers=[(b"allow", b"GET, HEAD")])
+    tallies = hub.monitor.statistics.totals()
+    if not identity.admin:
+        tallies = _seen_by(identity, hub.config, tallies)
+    metrics = Metrics(tallies, hub.dispatcher.statuses() if identity.granted is None else None)
+    body, kind = await asyncio.to_thread(metrics.render, request.headers.get("accept", ""))
+    headers = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
+    await request.send({"type": "http.response.start", "status": 200, "headers": headers})
+    await request.send({"type": "http.response.body", "body": body})
+
+
+def _seen_by(identity: Identity, config: Config, tallies: Tallies) -> Tallies:
+    """Those of the tools and prompts that it would be offered."""
+    selection = None if identity.granted is None else Selection(identity.granted, config)
+    policy = Policy(config, identity.principal)
+
+    def is_offered(server: str, name: str) -> bool:
+        if name in ("", OTHER):
+            return selection is None
+        spellings = Spellings.of_name(name)
+        matched_rules = policy.matched_rules(server, spellings)
+        is_denied = matched_rules is not None and matched_rules.always_denies
+        return not is_denied and (selection is None or selection.has(server, spellings))
+
+    return {series: tally for series, tally in tallies.items() if is_offered(*series[1:])}
 
 
 class HubApp(ProtectedApp):
@@ -51,7 +84,7 @@ class HubApp(ProtectedApp):
     @cached_property
     def _api(self) -> App:
         """Most hubs are never asked, and need not hold it in memory."""
-        from mcpyard.web.api.application import api_application
+        from mcpyard.web.api.admin import api_application
 
         return api_application(self._hub, self.page)
 

@@ -1,14 +1,20 @@
 """The inspector's page, and signing in to it."""
 
 import asyncio
+import hashlib
+import secrets
+import time
 from functools import cache
 from pathlib import Path
 
-from mcpyard.core.caller import OWNER, Identity
+from mcpyard.core.call import OWNER, Identity
 from mcpyard.transport.http.asgi import HttpError, Request
-from mcpyard.web.signing_in import CODE_SECONDS, SESSION_PREFIX, SESSION_SECONDS, SignInCodes
 from mcpyard.wire.fields import encode
 
+CODE_SECONDS = 10 * 60
+SESSION_SECONDS = 12 * 3600
+SESSION_PREFIX = "mcpyi_"
+_MAX_KEPT = 64
 _FOLDER = Path(__file__).with_name("inspector")
 _TYPES = {
     ".html": b"text/html; charset=utf-8",
@@ -32,6 +38,36 @@ _HEADERS = [
 _SIGNED_IN = Identity(OWNER.principal, admin=True)
 _ELSEWHERE = "MCP is served at /mcp, and at /sse for clients of HTTP+SSE. The inspector is at /."
 _FOR_A_LINK = "`mcpyard inspect` gives a new link."
+
+
+class SignInCodes:
+    """Random secrets that expire. They are kept as digests, so a lookup's timing tells nothing.
+
+    A link ends up in logs and histories, so what it holds works once and not for long.
+    """
+
+    def __init__(self, seconds: float, prefix: str = "") -> None:
+        self._seconds = seconds
+        self._prefix = prefix
+        self._expiries: dict[bytes, float] = {}
+
+    def issue(self) -> str:
+        if len(self._expiries) >= _MAX_KEPT:
+            del self._expiries[next(iter(self._expiries))]
+        secret = self._prefix + secrets.token_urlsafe(24)
+        self._expiries[_digest(secret)] = time.time() + self._seconds
+        return secret
+
+    def is_valid(self, secret: str) -> bool:
+        return self._expiries.get(_digest(secret), 0) > time.time()
+
+    def take(self, secret: str) -> bool:
+        """Whether it was valid. It no longer is."""
+        return self._expiries.pop(_digest(secret), 0) > time.time()
+
+
+def _digest(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode()).digest()
 
 
 class InspectorPage:

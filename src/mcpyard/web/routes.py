@@ -18,7 +18,7 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route as StarletteRoute
 
 from mcpyard.app.runtime import Runtime
-from mcpyard.audit.admin import AdminChange
+from mcpyard.audit.format import AdminChange
 from mcpyard.core.faults import Conflict, Invalid, NotFound, SourceFailed, converted, parsed
 from mcpyard.store.database import StoreError
 from mcpyard.version import VERSION

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol
 import msgspec
 from msgspec import Struct
 
-from mcpyard.config.agents import ModelEntry
+from mcpyard.config.sections import ModelEntry
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import encode
 from mcpyard.wire.types import (

@@ -15,7 +15,7 @@ from mcpyard.agent.models.api import (
     fitted,
     tool_use,
 )
-from mcpyard.config.agents import ModelEntry
+from mcpyard.config.sections import ModelEntry
 from mcpyard.wire.fields import Fields, encode, present
 from mcpyard.wire.text import well_formed
 from mcpyard.wire.types import (

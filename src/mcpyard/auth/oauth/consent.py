@@ -3,22 +3,98 @@
 import asyncio
 import base64
 import hashlib
+import hmac
 import inspect
+import os
 import secrets
+import socket
+import sys
+import threading
+import webbrowser
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 from urllib.parse import quote, urlencode
 
+from aiohttp import web
 from yarl import URL
 
-from mcpyard.auth.oauth import issuing
-from mcpyard.auth.oauth.browser import show_link
-from mcpyard.auth.oauth.landing import RedirectListener, listen_for_redirect
-from mcpyard.auth.oauth.options import OAuth, is_local_redirect
-from mcpyard.auth.oauth.records import Authority, Login, Metadata
+from mcpyard.auth.oauth.issuer import known_client, one_line, register, ssrf_guard_of, with_tokens
+from mcpyard.auth.oauth.options import Authority, Login, Metadata, OAuth, is_local_redirect
 from mcpyard.wire.errors import MCPError
 
+_ANY_PORT = "http://127.0.0.1:0/callback"
+_HEADERS = {"cache-control": "no-store", "referrer-policy": "no-referrer", "connection": "close"}
 _PATIENCE_MINUTES = 15
 _OFFLINE = "offline_access"
+
+
+def open_browser(link: str) -> None:
+    """Without a desktop, Python would start a text browser, which takes over the terminal."""
+    has_desktop = any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
+    if has_desktop or sys.platform in ("darwin", "win32"):
+        # Some browsers return only when they are closed.
+        threading.Thread(target=webbrowser.open, args=(link,), daemon=True).start()
+
+
+def show_link(link: str) -> None:
+    print(f"To log in, open this link:\n\n  {link}\n", file=sys.stderr)
+    open_browser(link)
+
+
+class RedirectListener:
+    def __init__(self, uri: str) -> None:
+        self.uri = uri
+        self.state = secrets.token_urlsafe(24)
+        self.answer: asyncio.Future[dict[str, str]] = asyncio.get_running_loop().create_future()
+
+    def take(self, url: URL) -> bool:
+        """Whether this is the answer to our request. Any web page can send a browser here."""
+        query = url.query
+        is_ours = hmac.compare_digest(ascii(query.get("state")), ascii(self.state))
+        if not is_ours or len(query) != len(set(query)):
+            return False
+        if not self.answer.done():
+            self.answer.set_result(dict(query))
+        return True
+
+    async def greet(self, request: web.BaseRequest) -> web.Response:
+        if not self.take(request.rel_url):
+            text = "This is not the login that is being waited for. Open the newest link."
+            return web.Response(status=400, text=text, headers=_HEADERS)
+        text = "You can close this tab. The program that asked you to log in shows how it went."
+        return web.Response(text=text, headers=_HEADERS)
+
+
+@asynccontextmanager
+async def listen_for_redirect(required: str | None) -> AsyncIterator[RedirectListener]:
+    """At the `required` URI, or else on any free port."""
+    if required and not is_local_redirect(required):
+        yield RedirectListener(required)
+        return
+    with _bind(URL(required or _ANY_PORT)) as listening:
+        redirect = RedirectListener(
+            required or str(URL(_ANY_PORT).with_port(listening.getsockname()[1]))
+        )
+        runner = web.ServerRunner(web.Server(redirect.greet, access_log=None), shutdown_timeout=1)
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listening).start()
+            yield redirect
+        finally:
+            await runner.cleanup()
+
+
+def _bind(url: URL) -> socket.socket:
+    host = "127.0.0.1" if url.host == "localhost" else url.host or ""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, url.port or 0), family=family)
+    except OSError as error:
+        raise MCPError(
+            f"The login cannot listen at {url}: {error.strerror}. Free that port, or register and "
+            "set another redirect URI."
+        ) from None
 
 
 async def ask_consent(options: OAuth, authority: Authority, scopes: list[str]) -> Login:
@@ -27,16 +103,16 @@ async def ask_consent(options: OAuth, authority: Authority, scopes: list[str]) -
         raise MCPError("The issuer lets no person log in. Use the grant client_credentials.")
     if "S256" not in (metadata.code_challenge_methods_supported or ()):
         raise MCPError("The issuer does not offer PKCE with S256, without which a login is unsafe.")
-    endpoint = issuing.ssrf_guard_of(authority).checked(metadata.authorization_endpoint)
+    endpoint = ssrf_guard_of(authority).checked(metadata.authorization_endpoint)
     # Alone, this scope would take the place of those that the issuer grants by default.
     if scopes and not options.scopes and _OFFLINE in (metadata.scopes_supported or ()):
         scopes = list(dict.fromkeys([*scopes, _OFFLINE]))
     verifier = secrets.token_urlsafe(48)
     async with listen_for_redirect(options.redirect_uri) as redirect:
-        client = issuing.known_client(options, authority)
+        client = known_client(options, authority)
         # An earlier registration may be forgotten, or held to another port or to fewer scopes, and
         # the issuer would tell only the browser.
-        client = client or await issuing.register(authority, redirect.uri, scopes)
+        client = client or await register(authority, redirect.uri, scopes)
         digest = hashlib.sha256(verifier.encode()).digest()
         request = {
             "response_type": "code",
@@ -54,7 +130,7 @@ async def ask_consent(options: OAuth, authority: Authority, scopes: list[str]) -
         query = urlencode({**endpoint.query, **request}, quote_via=quote)
         link = f"{endpoint.with_query(None).with_fragment(None)}?{query}"
         answer = await _answer(options, link, redirect)
-    return await issuing.with_tokens(
+    return await with_tokens(
         Login(authority, client, scopes),
         options,
         "authorization_code",
@@ -106,5 +182,5 @@ def _code(answer: dict[str, str], metadata: Metadata) -> str:
         raise MCPError("The answer does not name the issuer that was asked, so it is not used.")
     if "error" in answer or not answer.get("code"):
         said = f"{answer.get('error', 'no code came')} {answer.get('error_description', '')}"
-        raise MCPError(f"The login was refused: {issuing.one_line(said)}.")
+        raise MCPError(f"The login was refused: {one_line(said)}.")
     return answer["code"]

@@ -1,17 +1,135 @@
-"""`OAuth`: how a client signs in, as its user or a configuration says."""
+"""`OAuth`: how a client signs in, what a login holds, and where that is kept."""
 
+import asyncio
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 from urllib.parse import urlsplit
 
-from mcpyard.auth.oauth.storage import MemoryStorage, Storage
+from msgspec import Struct
+
+from mcpyard.config.home import write_private
 from mcpyard.config.launch import Launch
-from mcpyard.config.oauth import Grant, OAuthSettings
-from mcpyard.transport.dialing import is_url
-from mcpyard.transport.http.guard import is_loopback
-from mcpyard.wire.errors import ConfigError
+from mcpyard.config.sections import Grant, OAuthSettings
+from mcpyard.era.outbound.link import Zone
+from mcpyard.transport.dial import is_url
+from mcpyard.transport.http.asgi import is_loopback
+from mcpyard.wire.errors import ConfigError, MCPError
+
+LOCK_SECONDS = 60  # Longer than any request that is made under a lock.
+
+
+class Metadata(Struct, omit_defaults=True):
+    """An authorization server's metadata (RFC 8414)."""
+
+    issuer: str
+    token_endpoint: str
+    authorization_endpoint: str | None = None
+    registration_endpoint: str | None = None
+    revocation_endpoint: str | None = None
+    scopes_supported: list[str] | None = None
+    code_challenge_methods_supported: list[str] | None = None
+    token_endpoint_auth_methods_supported: list[str] | None = None
+    client_id_metadata_document_supported: bool | None = None
+    authorization_response_iss_parameter_supported: bool | None = None
+
+
+class Authority(Struct, omit_defaults=True):
+    """Who gives out tokens for one server."""
+
+    metadata: Metadata
+    resource: str
+    fenced_by: str  # The origin that the user chose, and where it was found.
+    zone: Zone
+    default_scopes: list[str] = []
+    is_guessed: bool = False  # Nothing is published, so the endpoints are the customary ones.
+
+
+class Registration(Struct, omit_defaults=True):
+    """Who we are to one issuer. A secret that the user configured is not copied here."""
+
+    client_id: str
+    client_secret: str | None = None
+    token_endpoint_auth_method: str | None = None
+
+
+class Login(Struct, omit_defaults=True):
+    """A stored format."""
+
+    authority: Authority
+    client: Registration
+    scopes: list[str]  # Those that were asked for.
+    is_unattended: bool = False  # Of the client itself, which can always get another token.
+    settings: str = ""  # A digest of the options that it was made with.
+    access_token: str | None = None  # None once the issuer has ended the login.
+    refresh_token: str | None = None
+    expires_at: float | None = None  # Seconds since the epoch.
+    renew_at: float | None = None
+
+
+class UnreadableLogin(MCPError):
+    """A login is stored, but cannot be read. A new one would mend that."""
+
+
+class Storage(Protocol):
+    """The hub passes in its database. The two below serve other programs."""
+
+    async def load(self, key: str) -> str | None: ...
+
+    async def save(self, key: str, text: str) -> None: ...
+
+    def lock(self, key: str) -> AbstractAsyncContextManager[object]:
+        """Held from reading a refresh token until its successor is saved."""
+
+
+class MemoryStorage:
+    def __init__(self) -> None:
+        self._texts: dict[str, str] = {}
+        self._locks: dict[str, asyncio.Lock] = {}
+
+    async def load(self, key: str) -> str | None:
+        return self._texts.get(key)
+
+    async def save(self, key: str, text: str) -> None:
+        self._texts[key] = text
+
+    def lock(self, key: str) -> asyncio.Lock:
+        return self._locks.setdefault(key, asyncio.Lock())
+
+
+class FolderStorage:
+    """Files that only their owner can read, which any number of processes may share."""
+
+    def __init__(self, folder: str | Path) -> None:
+        self._folder = Path(folder).expanduser().absolute()
+
+    async def load(self, key: str) -> str | None:
+        file = self._folder / f"{key}.json"
+        with self._explaining():
+            return file.read_text("utf-8", "replace") if file.exists() else None
+
+    async def save(self, key: str, text: str) -> None:
+        with self._explaining():
+            await asyncio.to_thread(write_private, self._folder / f"{key}.json", text.encode())
+
+    @asynccontextmanager
+    async def lock(self, key: str) -> AsyncIterator[None]:
+        from filelock import AsyncFileLock
+
+        with self._explaining():
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            async with AsyncFileLock(self._folder / f"{key}.lock", timeout=LOCK_SECONDS):
+                yield
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise MCPError(f"Logins cannot be kept in {self._folder}: {error}") from None
 
 
 @dataclass(frozen=True, kw_only=True)

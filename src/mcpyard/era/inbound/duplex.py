@@ -4,11 +4,11 @@ import asyncio
 import math
 import time
 
-from mcpyard.core.caller import Identity
+from mcpyard.core.call import Identity
 from mcpyard.era.inbound import stateless
 from mcpyard.era.inbound.service import CUT_SHORT, DRAIN_POLL_SECONDS, MessageSink, Service
 from mcpyard.era.inbound.session import Session
-from mcpyard.era.vocabulary import INITIALIZE
+from mcpyard.era.revisions import INITIALIZE
 from mcpyard.wire.errors import INVALID_REQUEST, MCPError
 from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId, encode_error
 from mcpyard.wire.methods import LISTEN

@@ -1,18 +1,17 @@
-"""What a transport is given to serve, and what it gives in return for sending."""
+"""What a transport is given to serve, and what it gives in return."""
 
 import asyncio
 import logging
+import time
+import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from msgspec import Raw, Struct
 
-from mcpyard.core.call import LOG_RANKS, Handler
-from mcpyard.core.caller import Identity
-from mcpyard.core.exchange import Exchange, Tap
-from mcpyard.core.wire_log import wire_log
-from mcpyard.era.inbound.unanswered import UnansweredCalls
-from mcpyard.era.vocabulary import PROGRESS_TOKEN
+from mcpyard.core.call import LOG_RANKS, Exchange, Handler, Identity, InputRequired, Tap, Waiting
+from mcpyard.core.masking import wire_log
+from mcpyard.era.revisions import PROGRESS_TOKEN
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError
 from mcpyard.wire.fields import Fields, encode
 from mcpyard.wire.jsonrpc import Incoming, Message, encode_notification
@@ -25,10 +24,39 @@ from mcpyard.wire.methods import (
     SERVER_INFO,
 )
 
+_MAX_CALLS = 4096
+_RECENT_SECONDS = 60.0
 log = logging.getLogger("mcpyard")
 
 
 _MAX_UNREAD_CHANGES = 1024
+
+
+class UnansweredCalls:
+    """Calls whose client is away fetching answers. No request runs, but they are not over."""
+
+    def __init__(self) -> None:
+        # By the hash of the state. A call that expires must not be kept alive from here.
+        self._calls: dict[int, tuple[float, weakref.ref[Waiting] | None]] = {}
+
+    def __bool__(self) -> bool:
+        """Of a call that is not parked in this process, we know only when it asked."""
+        recently = time.monotonic() - _RECENT_SECONDS
+        return any(
+            (waiting := parked()) and waiting.is_parked if parked else asked > recently
+            for asked, parked in self._calls.values()
+        )
+
+    def add(self, outcome: InputRequired) -> None:
+        if outcome.state is None:
+            return
+        if len(self._calls) >= _MAX_CALLS:
+            del self._calls[next(iter(self._calls))]
+        reference = weakref.ref(outcome.waiting) if outcome.waiting else None
+        self._calls[hash(outcome.state)] = time.monotonic(), reference
+
+    def resumed(self, state: str) -> None:
+        self._calls.pop(hash(state), None)
 
 
 class Service:

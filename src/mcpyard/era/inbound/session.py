@@ -10,14 +10,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Question, Result, result_of
-from mcpyard.core.caller import Caller, Identity
-from mcpyard.core.exchange import Direction, Exchange, client_label
-from mcpyard.core.questions import refusal, supports
+from mcpyard.core.call import (
+    Call,
+    Caller,
+    Direction,
+    Exchange,
+    Identity,
+    Question,
+    Result,
+    client_label,
+    result_of,
+)
+from mcpyard.core.questions import carry_through, refusal, supports
 from mcpyard.core.subscriptions import ALL_CHANGES, MAX_WATCHED, Interests, Subscription
-from mcpyard.core.tasks import carry_through
-from mcpyard.era import vocabulary as words
-from mcpyard.era.downgrade import downgrade_result
+from mcpyard.era import revisions as words
 from mcpyard.era.inbound.service import (
     MessageSink,
     Notifier,
@@ -28,8 +34,13 @@ from mcpyard.era.inbound.service import (
     exchange_of,
     is_given_up,
 )
-from mcpyard.era.questions import pushed_params, upgrade_answer, usable_capabilities
 from mcpyard.era.revisions import NEWEST, NEWEST_WITH_SESSIONS, WITH_SESSIONS, Revision
+from mcpyard.era.translate import (
+    downgrade_result,
+    pushed_params,
+    upgrade_answer,
+    usable_capabilities,
+)
 from mcpyard.wire import errors, jsonrpc, methods
 from mcpyard.wire.errors import MCPError, ResourceNotFound
 from mcpyard.wire.fields import Fields, field, present, required

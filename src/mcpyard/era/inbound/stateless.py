@@ -4,11 +4,18 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
-from mcpyard.core.call import Call, Emit, InputRequired, Outcome, Result
-from mcpyard.core.caller import Caller, Identity
-from mcpyard.core.exchange import client_label
+from mcpyard.core.call import (
+    Call,
+    Caller,
+    Emit,
+    Identity,
+    InputRequired,
+    Outcome,
+    Result,
+    client_label,
+)
 from mcpyard.core.questions import refusal
-from mcpyard.era import vocabulary as words
+from mcpyard.era import revisions as words
 from mcpyard.era.inbound.service import (
     MessageSink,
     Notifier,
@@ -19,8 +26,8 @@ from mcpyard.era.inbound.service import (
     exchange_of,
     is_given_up,
 )
-from mcpyard.era.questions import asking_for_urls
 from mcpyard.era.revisions import REVISIONS, STATELESS, WITH_SESSIONS
+from mcpyard.era.translate import asking_for_urls
 from mcpyard.wire import errors
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, RawFields, field, present

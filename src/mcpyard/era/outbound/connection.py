@@ -1,4 +1,4 @@
-"""What connections to servers of both eras have in common."""
+"""What connections to servers of both eras have in common, and the stateless kind."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -6,18 +6,22 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from mcpyard.core.call import Call, Outcome, Result
+from mcpyard.core.call import Call, InputRequired, Outcome, Question, Result, read_list
 from mcpyard.core.parking import Parking
-from mcpyard.era.outbound.link import QUIET_METHODS, Link, OpenRequest
-from mcpyard.era.revisions import Revision
-from mcpyard.era.vocabulary import PROGRESS_TOKEN
-from mcpyard.wire import methods
+from mcpyard.core.questions import answering_roots, for_the_wire
+from mcpyard.era import revisions as words
+from mcpyard.era.outbound.link import QUIET_METHODS, HttpRefusal, Link, OpenRequest
+from mcpyard.era.revisions import PROGRESS_TOKEN, Revision
+from mcpyard.wire import errors, headers, methods
 from mcpyard.wire.errors import CallTimeout, ConnectionFailed, MCPError
-from mcpyard.wire.fields import Fields, RawFields, field
-from mcpyard.wire.jsonrpc import RequestId, encode_notification, id_in
+from mcpyard.wire.fields import Fields, RawFields, as_raw, field, plain, required
+from mcpyard.wire.jsonrpc import Message, RequestId, encode_notification, id_in
 
 log = logging.getLogger("mcpyard")
+_RECHECK_SECONDS = 10
+_MAX_MIRRORING_TOOLS = 100_000
 
 
 class ClientOptions(Struct):
@@ -142,3 +146,144 @@ def strip_meta(fields: Fields, key: str) -> Any:
     else:
         del fields["_meta"]
     return value
+
+
+class StatelessConnection(Connection):
+    def __init__(self, link: Link, options: ClientOptions, revision: Revision) -> None:
+        super().__init__(link, options)
+        self.revision = revision
+        self._mirrored: dict[str, headers.ParamPaths] = {}  # By tool.
+
+    def adopt(self, discovery: Result) -> None:
+        """Take the link over, now that the server has proved to be of this era."""
+        self.discovery = discovery
+        self.link.on_message, self.link.revision = self._receive, self.revision.name
+        if not self.link.channel.stream_per_request:
+            self.link.on_cancel = self._announce_cancellation
+
+    async def __call__(self, call: Call) -> Outcome:
+        roots = self._options.roots
+        if roots is None:
+            return await self._round(call)
+        return await answering_roots(self._round, call, roots)
+
+    async def _round(self, call: Call) -> Outcome:
+        try:
+            result = await self.send(call)
+        except MCPError as error:
+            result = await self._recover(call, error)
+        if "_meta" in result and call.method != methods.DISCOVER:
+            strip_meta(result, methods.SERVER_INFO)
+        kind = field(result, "resultType", str, "complete")
+        if kind == "input_required":
+            return _read_questions(result)
+        if kind != "complete" and not call.caller.capabilities.get("extensions"):
+            raise MCPError(f"{self.link.name} returned an unknown resultType, {kind!r}.")
+        if call.method == methods.TOOLS.method and self.link.channel.stream_per_request:
+            self._learn_mirroring(result)
+        return result
+
+    async def send(self, call: Call) -> Result:
+        request_id = self.link.next_id()
+        meta = self._meta(call, request_id)
+        meta[words.PROTOCOL_VERSION] = self.revision.name
+        meta[words.CLIENT_CAPABILITIES] = call.caller.capabilities
+        meta[words.CLIENT_INFO] = self._options.info
+        if call.log_level and call.method != methods.LISTEN:
+            meta[words.LOG_LEVEL] = call.log_level
+        params = {**call.params, "_meta": meta}
+        if call.answers:
+            params["inputResponses"] = for_the_wire(call.answers)
+        if call.state is not None:
+            params["requestState"] = call.state
+        mirrored = self._headers(call) if self.link.channel.stream_per_request else None
+        return await self.link.start(request_id, call, params, mirrored).wait() or {}
+
+    async def _cheapest_request(self, timeout: float) -> object:
+        return await self._round(Call(methods.DISCOVER, {}, timeout=timeout))
+
+    def _headers(self, call: Call) -> dict[str, str]:
+        mirrored = {words.VERSION_HEADER: self.revision.name, words.METHOD_HEADER: call.method}
+        if call.param_headers:
+            mirrored |= call.param_headers
+        key = headers.NAME_FIELDS.get(call.method)
+        if key and (name := field(call.params, key, str)) is not None:
+            mirrored[words.NAME_HEADER] = headers.wrap(name)
+            if call.method == methods.CALL_TOOL and (paths := self._mirrored.get(name)):
+                mirrored |= headers.param_headers(paths, call.param("arguments"))
+        return mirrored
+
+    async def _recover(self, call: Call, error: MCPError) -> Result:
+        if error.code == errors.HEADER_MISMATCH and call.method == methods.CALL_TOOL:
+            # Nothing ran. The tool's schema is unknown to us, or has changed.
+            listing = Call(methods.TOOLS.method, {}, call.caller, timeout=call.timeout)
+            await read_list(self, listing, self.link.name)
+            return await self.send(replace(call, param_headers=None))
+        if _doubts_the_era(error) and (
+            call.method == methods.DISCOVER or await self._era_is_gone()
+        ):
+            # The server was replaced by one of another era, which a fresh connection will detect.
+            reason = f"{self.link.name} no longer speaks {self.revision.name}: {error.message}"
+            self.link.closed(ConnectionFailed(reason))
+            raise ConnectionFailed(reason, sent=False)
+        raise error
+
+    async def _era_is_gone(self) -> bool:
+        """A proxy may have refused only that request, and other calls must not suffer for it."""
+        try:
+            await self.send(Call(methods.DISCOVER, {}, timeout=_RECHECK_SECONDS))
+        except MCPError as error:
+            return _doubts_the_era(error)
+        return False
+
+    def _learn_mirroring(self, page: Result) -> None:
+        listed = as_raw(page.get(methods.TOOLS.key))
+        if not self._mirrored and headers.ANNOTATION.encode() not in bytes(listed):
+            return
+        if len(self._mirrored) > _MAX_MIRRORING_TOOLS:
+            self._mirrored.clear()
+        kept = []
+        for tool in field(page, methods.TOOLS.key, list[RawFields], []):
+            name = str(plain(tool.get("name")))
+            try:
+                self._mirrored[name] = headers.param_paths(plain(tool.get("inputSchema")))
+            except ValueError as fault:
+                log.warning("%s: the tool %r is set aside: %s.", self.link.name, name, fault)
+            else:
+                kept.append(tool)
+        page[methods.TOOLS.key] = kept
+
+    def _receive(self, message: Message, related: RequestId | None) -> None:
+        method = message.method or ""
+        params: Fields = message.params or {}
+        if message.request_id is not None:
+            raise MCPError("Servers send no requests in this revision.", errors.METHOD_NOT_FOUND)
+        if method == methods.PROGRESS:
+            self._relay_progress(params, message.data)
+        elif method == methods.CANCELLED:
+            listen = self.link.pending.get(id_in(params, "requestId"))
+            if listen and listen.call.method == methods.LISTEN:
+                self.link.pending.pop(listen.request_id).settle({})
+        elif "_meta" in params and (tag := strip_meta(params, words.SUBSCRIPTION_ID)):
+            if listen := self.link.pending.get(id_in({"id": tag}, "id")):
+                listen.emit(method, params)
+        else:
+            self._relay_to_caller(method, params, related, message.data)
+
+
+def _read_questions(result: Result) -> InputRequired:
+    asked = field(result, "inputRequests", dict[str, RawFields], {})
+    questions = {
+        key: Question(required(request, "method", str), field(request, "params", RawFields, {}))
+        for key, request in asked.items()
+    }
+    state = field(result, "requestState", str)
+    if not questions and state is None:
+        raise MCPError("The server asks for input, but sent neither a question nor a state.")
+    known = ("resultType", "inputRequests", "requestState")
+    return InputRequired(questions, state, {k: v for k, v in result.items() if k not in known})
+
+
+def _doubts_the_era(error: MCPError) -> bool:
+    refused = isinstance(error, HttpRefusal) and error.status == 400
+    return refused or error.code == errors.UNSUPPORTED_VERSION

@@ -1,18 +1,19 @@
-"""Requests in flight on one channel: their ids, their deadlines and their responses."""
+"""A channel to a server, and the requests in flight on it: their ids, deadlines and ends."""
 
 import asyncio
 import math
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Literal, Protocol
 
-from mcpyard.core.call import Call, Result
-from mcpyard.core.exchange import Direction
+from msgspec import Struct
+
+from mcpyard.core.background import WarningLimiter
+from mcpyard.core.call import Call, Direction, Result
+from mcpyard.core.masking import wire_log
 from mcpyard.core.parking import LiveCall
-from mcpyard.core.warnings import WarningLimiter
-from mcpyard.core.wire_log import wire_log
-from mcpyard.era.outbound.abandoned import AbandonedCalls
-from mcpyard.era.outbound.channel import Channel, ProcessEnded, message_for
-from mcpyard.era.vocabulary import OLD_RESOURCE_NOT_FOUND, SESSION_ONLY_METHODS
+from mcpyard.era.revisions import OLD_RESOURCE_NOT_FOUND, SESSION_ONLY_METHODS
 from mcpyard.wire import jsonrpc, methods
 from mcpyard.wire.errors import (
     INVALID_PARAMS,
@@ -24,8 +25,144 @@ from mcpyard.wire.errors import (
 from mcpyard.wire.fields import Fields
 from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId
 
+_SILENT_SECONDS = 600.0
+_MAX_CALLS = 256
 # Requests that report no progress, and are never taken for the source of a question or a log.
 QUIET_METHODS = SESSION_ONLY_METHODS | {methods.DISCOVER, methods.LISTEN, *methods.LISTS}
+Zone = Literal["public", "private", "link-local"]
+
+
+class HttpRefusal(ConnectionFailed):
+    """The server answered with an HTTP status in place of a JSON-RPC response."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message, sent=not 400 <= status < 500)
+        self.status = status
+
+
+class ProcessEnded(ConnectionFailed):
+    """The server's process exited. The message ends with the last that it wrote to stderr."""
+
+    def __init__(self, summary: str, last_output: str = "", *, sent: bool = True) -> None:
+        super().__init__(summary + last_output, sent=sent)
+        self.summary = summary
+        self.has_output = bool(last_output)
+        self.served: set[str] = set()  # The principals whose calls that output may quote.
+
+
+def message_for(principal: str | None, error: MCPError) -> str:
+    """What a caller may be told of a failure. None is for text that any caller may get to see."""
+    if isinstance(error, ProcessEnded) and error.has_output and error.served - {principal}:
+        return f"{error.summary} Others use it too, so only an administrator sees its last output."
+    return error.message
+
+
+class StartTimeout(ConnectionFailed):
+    """The server was reached or started, but did not answer."""
+
+
+class SessionExpired(ConnectionFailed):
+    def __init__(self) -> None:
+        super().__init__("The server no longer knows our session.", sent=False)
+
+
+class Receiver(Protocol):
+    def received(self, incoming: Incoming, related: RequestId | None = None) -> None:
+        """`related` is the request on whose stream it came, where the transport can tell."""
+
+    def request_failed(self, request_id: RequestId, error: MCPError) -> None: ...
+
+    def session_expired(self) -> None: ...
+
+    def closed(self, error: ConnectionFailed) -> None: ...
+
+
+class Channel(ABC):
+    stream_per_request = False  # Requests carry headers, and each reply has its own stream.
+    predates_stateless = False  # No stateless server offers this transport, so probing is futile.
+
+    redact: Callable[[str], str] = staticmethod(str)  # Masks secrets in what the server says.
+
+    @abstractmethod
+    async def open(self, receiver: Receiver) -> None: ...
+
+    @abstractmethod
+    def send(
+        self,
+        data: bytes,
+        request_id: RequestId | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        """Never blocks: failures go to the receiver. Without `headers`, the session's are used."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    def drop(self, request_id: RequestId) -> None:  # noqa: B027
+        """Stop reading the stream of this request, if it has one."""
+
+    def has_unread_input(self) -> bool:
+        """Whether the server is known not to have read what it was sent, as while it starts."""
+        return False
+
+    def last_output(self) -> str:
+        """What the server last said outside the protocol, as a sentence to append to an error."""
+        return ""
+
+    async def establish(self, version: str, initialized: bytes) -> None:
+        """Send the message that ends the handshake, ahead of all that follow."""
+        self.send(initialized)
+
+
+class _Abandoned(Struct):
+    principal: str | None  # None for the calls of several.
+    patience: float
+    last_sign: float
+
+
+class AbandonedCalls:
+    """Calls that we gave up, and on which the server may still be working.
+
+    A server may ignore a cancellation, and one that obeys it need not answer. So a call counts as
+    open until its response comes, or until it has shown no sign of life for a long time.
+    """
+
+    def __init__(self) -> None:
+        self._calls: dict[RequestId | None, _Abandoned] = {}  # None stands for all that overflowed.
+
+    def add(self, request_id: RequestId, principal: str, timeout: float | None) -> None:
+        self._forget_silent()
+        call = _Abandoned(principal, max(timeout or 0, _SILENT_SECONDS), time.monotonic())
+        if len(self._calls) < _MAX_CALLS:
+            self._calls[request_id] = call
+            return
+        merged = self._calls.setdefault(None, call)
+        merged.patience, merged.last_sign = max(merged.patience, call.patience), call.last_sign
+        if merged.principal != principal:
+            merged.principal = None
+
+    def answered(self, request_id: RequestId) -> None:
+        self._calls.pop(request_id, None)
+
+    def progressed(self, request_id: RequestId | None) -> None:
+        if call := self._calls.get(request_id) or self._calls.get(None):
+            call.last_sign = time.monotonic()
+
+    def renew_all(self) -> None:
+        """The server said something that any of them may have caused."""
+        self._forget_silent()
+        now = time.monotonic()
+        for call in self._calls.values():
+            call.last_sign = now
+
+    def has_others_than(self, principal: str) -> bool:
+        self._forget_silent()
+        return any(call.principal != principal for call in self._calls.values())
+
+    def _forget_silent(self) -> None:
+        if self._calls:
+            now = time.monotonic()
+            self._calls = {n: c for n, c in self._calls.items() if now < c.last_sign + c.patience}
 
 
 class OpenRequest(LiveCall):
@@ -240,3 +377,35 @@ def _classified(call: Call, error: MCPError) -> MCPError:
     ):
         return ResourceNotFound(str(call.param("uri")), error.message, error.data)
     return error
+
+
+class Challenge(Struct, frozen=True):
+    """A server's demand for a token (401), or for one with more scopes (403)."""
+
+    status: int = 401
+    scopes: tuple[str, ...] = ()
+    metadata_url: str | None = None
+    zone: Zone | None = None  # Where the server was found.
+    refused: str | None = None  # The token that the request carried.
+
+
+class LoginRequired(HttpRefusal):
+    """Only a person can get the token that the server wants."""
+
+    def __init__(self, message: str, challenge: Challenge) -> None:
+        super().__init__(message, challenge.status)
+        self.challenge = challenge
+
+
+class Authorizer(Protocol):
+    async def token(self) -> str | None:
+        """For the next request."""
+
+    async def renew(self, challenge: Challenge) -> None:
+        """Get a better token without asking anyone, or raise why not."""
+
+    def refusal(self, challenge: Challenge) -> HttpRefusal:
+        """The error for a challenge that renewing has not satisfied."""
+
+    async def settle(self) -> None:
+        """Let a renewal finish: the refresh token that it has spent is gone."""

@@ -1,4 +1,4 @@
-"""Finding out which era a server speaks, and connecting in it.
+"""Finding out which era a server speaks, connecting in it, and remembering it for next time.
 
 The probe is `server/discover`. An old server may answer it with an error, ignore it, stop reading,
 or exit, and a new one may merely be slow to start. So silence decides nothing: a moment after the
@@ -6,16 +6,16 @@ server has read the probe, the handshake is sent as well, and its answers settle
 """
 
 import asyncio
+import hashlib
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
-from mcpyard.core.call import Call, Result
-from mcpyard.core.caller import Caller
-from mcpyard.era.outbound.channel import Channel, HttpRefusal
-from mcpyard.era.outbound.connection import ClientOptions, Connection
-from mcpyard.era.outbound.link import Link
+from mcpyard.core.call import Call, Caller, Result
+from mcpyard.era.outbound.connection import ClientOptions, Connection, StatelessConnection
+from mcpyard.era.outbound.link import Channel, HttpRefusal, Link
 from mcpyard.era.outbound.session import SessionConnection
-from mcpyard.era.outbound.stateless import StatelessConnection
 from mcpyard.era.revisions import NEWEST, NEWEST_WITH_SESSIONS, REVISIONS, WITH_SESSIONS, Revision
 from mcpyard.wire import errors
 from mcpyard.wire.errors import ConnectionFailed, MCPError
@@ -26,6 +26,7 @@ _PROBE_SECONDS = 2.0
 _GLANCE_SECONDS = 0.1
 _WEDGED_SECONDS = 10.0
 _NO_VERDICT_STATUSES = (401, 403, 407, 429, 502, 503, 504)
+_LIFETIME_SECONDS = 7 * 24 * 3600  # After that, a server that was upgraded is noticed.
 
 
 class _Spoiled(MCPError):
@@ -189,3 +190,32 @@ def _says_nothing_of_era(error: MCPError, link: Link) -> bool:
     return (
         isinstance(error, ConnectionFailed) and link.channel.stream_per_request and not error.sent
     )
+
+
+class EraCache:
+    """One small file for each server, named by a digest of its settings. Any may be deleted."""
+
+    def __init__(self, folder: Path, settings: bytes) -> None:
+        self._path = folder / hashlib.sha256(settings).hexdigest()[:32]
+
+    def recall(self) -> tuple[str | None, str | None]:
+        """The transport and the revision, or None for each."""
+        with suppress(OSError, ValueError):
+            if time.time() - self._path.stat().st_mtime < _LIFETIME_SECONDS:
+                transport, revision = self._path.read_text().split()
+                return transport, revision
+        return None, None
+
+    def remember(self, transport: str, revision: str) -> None:
+        if self.recall() == (transport, revision):
+            return
+        with suppress(OSError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            for entry in self._path.parent.iterdir():
+                if time.time() - entry.stat().st_mtime > _LIFETIME_SECONDS:
+                    entry.unlink()
+            self._path.write_text(f"{transport} {revision}\n")
+
+    def forget(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()

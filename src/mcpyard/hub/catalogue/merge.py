@@ -16,7 +16,7 @@ from mcpyard.hub.catalogue.names import markers_for, qualified, scheme_of
 from mcpyard.hub.catalogue.pins import Pins
 from mcpyard.hub.catalogue.section import Note, Offer, Section, SectionKey, withholding_note
 from mcpyard.hub.upstream.listing import Listing
-from mcpyard.store.definitions import Definition
+from mcpyard.store.approvals import Definition
 from mcpyard.wire.fields import encode
 from mcpyard.wire.methods import LISTS, PROMPTS, RESOURCES, SEPARATOR, TEMPLATES, TOOLS, ListKind
 

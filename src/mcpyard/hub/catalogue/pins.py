@@ -16,13 +16,13 @@ from msgspec import Struct
 
 from mcpyard.config.model import Config
 from mcpyard.core.background import Background
-from mcpyard.core.exchange import Event
+from mcpyard.core.call import Event
 from mcpyard.hub.upstream.listing import Items, Listing
 from mcpyard.hub.upstream.supervisor import Upstream
-from mcpyard.store import definitions
+from mcpyard.store import approvals
+from mcpyard.store.approvals import DEFINITIONS, Definition, DefinitionChange, Kind
 from mcpyard.store.changes import ChangeFeed
 from mcpyard.store.database import Database, StoreError
-from mcpyard.store.definitions import DEFINITIONS, Definition, DefinitionChange, Kind
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import RawFields, field
 from mcpyard.wire.methods import PROMPTS, SEPARATOR, TEMPLATES, TOOLS, ListKind
@@ -146,7 +146,7 @@ class Pins:
         pinned = [key for key, entry in self._config().enabled.items() if entry.pin]
         if pinned:
             accepted = await self._database.read(
-                lambda db: {key: definitions.accepted(db, key) for key in pinned}
+                lambda db: {key: approvals.accepted(db, key) for key in pinned}
             )
             if accepted != self._accepted:
                 self._accepted = accepted
@@ -155,12 +155,12 @@ class Pins:
 
 def _has_news(key: str, snapshot: _Snapshot, connection: sa.Connection) -> bool:
     listed = _listed(snapshot)
-    return definitions.has_news(connection, key, listed, snapshot.complete, pinned=snapshot.pinned)
+    return approvals.has_news(connection, key, listed, snapshot.complete, pinned=snapshot.pinned)
 
 
 def _review(key: str, snapshot: _Snapshot, connection: sa.Connection) -> list[DefinitionChange]:
     listed = _listed(snapshot)
-    return definitions.review(connection, key, listed, snapshot.complete, pinned=snapshot.pinned)
+    return approvals.review(connection, key, listed, snapshot.complete, pinned=snapshot.pinned)
 
 
 def _listed(snapshot: _Snapshot) -> list[Definition]:

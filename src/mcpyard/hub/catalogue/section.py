@@ -15,11 +15,10 @@ from mcpyard.config.model import ServerEntry, ToolOverride
 from mcpyard.hub.catalogue.names import public_name, qualified, scheme_of
 from mcpyard.hub.catalogue.pins import PINNED_LISTS
 from mcpyard.hub.compat.arguments import ArgumentCheck
-from mcpyard.hub.compat.definitions import mend
-from mcpyard.hub.compat.schemas import rewrite
+from mcpyard.hub.compat.definitions import mend, rewrite
 from mcpyard.hub.upstream.listing import Items
 from mcpyard.server.tools import DEPRECATION_NOTICE
-from mcpyard.store.definitions import Definition
+from mcpyard.store.approvals import Definition
 from mcpyard.wire import headers
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, RawFields, encode, field, plain

@@ -7,13 +7,12 @@ from typing import Any, Generic, TypeVar
 from msgspec import Raw
 
 from mcpyard.core.call import Result
-from mcpyard.hub.catalogue.bundles import Selection
+from mcpyard.hub.catalogue.bundles import Pattern, Selection, Spellings
 from mcpyard.hub.catalogue.merge import Catalogue
-from mcpyard.hub.catalogue.patterns import Pattern, Spellings
+from mcpyard.hub.catalogue.names import relink
 from mcpyard.hub.catalogue.section import Note, Offer, Section
-from mcpyard.hub.finding import Searchable
-from mcpyard.hub.links import relink
-from mcpyard.hub.rules import MatchedRules, Policy
+from mcpyard.hub.policy import MatchedRules, Policy
+from mcpyard.hub.tool_search import Searchable
 from mcpyard.wire.fields import present
 from mcpyard.wire.methods import BASIC_CAPABILITIES, RESOURCES, SEPARATOR, TEMPLATES, ListKind
 

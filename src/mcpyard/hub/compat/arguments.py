@@ -7,8 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from mcpyard.core.references import follow
-from mcpyard.core.validation import SchemaCheck
+from mcpyard.core.validation import SchemaCheck, follow
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import RawFields, as_raw, plain
 from mcpyard.wire.jsonrpc import too_deep

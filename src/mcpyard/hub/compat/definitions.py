@@ -1,11 +1,15 @@
-"""Mending definitions. Most clients drop a whole list for one entry that they cannot read."""
+"""Repairing definitions, and rewriting schemas for model providers that refuse valid ones.
+
+Most clients drop a whole list for one entry that they cannot read. A rewrite only ever loosens a
+schema, and calls are still checked against the original.
+"""
 
 from functools import lru_cache
 from typing import Any
 
 import msgspec
 
-from mcpyard.core.validation import SchemaCheck
+from mcpyard.core.validation import SchemaCheck, follow
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, encode, plain
 from mcpyard.wire.methods import PROMPTS, TOOLS, ListKind
@@ -29,6 +33,34 @@ _DECODERS = {
     for kind, shapes in (*_OF_KIND.items(), (None, _OPTIONAL))
 }
 _CONSTRAINTS = frozenset({"type", "$ref", "anyOf", "oneOf", "allOf", "enum", "const", "items"})
+Schema = dict[str, Any]
+
+_MAX_NODES = 2000  # References can double a schema's size at each level.
+_MAX_DEPTH = 40
+_BOOKKEEPING = frozenset({"$schema", "$id", "$anchor", "$comment", "$defs", "definitions", "$ref"})
+_ONE_SCHEMA = (
+    "items",
+    "additionalProperties",
+    "not",
+    "if",
+    "then",
+    "else",
+    "contains",
+    "propertyNames",
+)
+_MANY_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems")
+_NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
+_NOT_AT_THE_ROOT = ("anyOf", "oneOf", "allOf", "not", "if", "then", "else", "enum", "const")
+_OPENAPI = frozenset(
+    """
+    type title description nullable enum format default properties required items anyOf
+    minimum maximum minLength maxLength minItems maxItems pattern
+    """.split()  # noqa: SIM905
+)
+_KINDS = ("string", "number", "integer", "boolean", "array", "object")
+_ANY_ITEM: Schema = {
+    "anyOf": [{"type": kind} for kind in ("string", "number", "boolean", "object")]
+}
 
 
 def mend(kind: ListKind, item: Fields) -> list[str]:
@@ -122,3 +154,139 @@ def _mend_object(schema: Fields, name: str) -> list[str]:
             properties[key] = {"not": {}} if value is False else {}
             faults.append(f"the property `{key}` in its `{name}` is rewritten as an object")
     return faults
+
+
+def rewrite(schema: Schema, profile: str) -> Schema:
+    flat = _flatten_root(_Inliner(schema).expand(schema, ("#",), 0))
+    return _openapi(flat) if profile == "gemini" else flat
+
+
+class _Inliner:
+    def __init__(self, root: Schema) -> None:
+        self._root = root
+        self._nodes = 0
+
+    def expand(self, node: Any, inside: tuple[str, ...], depth: int) -> Schema:
+        self._nodes += 1
+        if not isinstance(node, dict) or depth > _MAX_DEPTH:
+            return {}
+        schema = {key: value for key, value in node.items() if key not in _BOOKKEEPING}
+        if isinstance(schema.get("items"), list):  # How older drafts spell a tuple.
+            schema["prefixItems"] = schema.pop("items")
+        for key, value in schema.items():
+            if key in _ONE_SCHEMA and isinstance(value, dict):
+                schema[key] = self.expand(value, inside, depth + 1)
+            elif key in _MANY_SCHEMAS and isinstance(value, list):
+                schema[key] = [self.expand(part, inside, depth + 1) for part in value]
+            elif key in _NAMED_SCHEMAS and isinstance(value, dict):
+                schema[key] = {k: self.expand(v, inside, depth + 1) for k, v in value.items()}
+        if target := follow(self._root, node.get("$ref")):
+            if node["$ref"] in inside or self._nodes > _MAX_NODES:
+                outline: Schema = {
+                    key: target[key] for key in ("type", "description") if key in target
+                }
+            else:
+                outline = self.expand(target, (*inside, node["$ref"]), depth + 1)
+            schema = outline | schema
+        if "array" in _types_of(schema) and not (
+            schema.get("items") and schema["items"] is not True
+        ):
+            members = schema.get("prefixItems")
+            schema["items"] = {"anyOf": members} if members else _ANY_ITEM
+        return schema
+
+
+def _types_of(schema: Schema) -> list[Any]:
+    stated = schema.get("type", [])
+    return stated if isinstance(stated, list) else [stated]
+
+
+def _parts(schema: Schema, key: str) -> list[Any]:
+    parts = schema.get(key)
+    return parts if isinstance(parts, list) else []
+
+
+def _required(schema: Schema) -> list[str]:
+    return [name for name in _parts(schema, "required") if isinstance(name, str)]
+
+
+def _properties(schema: Schema) -> dict[str, Schema]:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def _flatten_root(schema: Schema) -> Schema:
+    """One object with the properties of every alternative, requiring what all of them require."""
+    flat = {key: value for key, value in schema.items() if key not in _NOT_AT_THE_ROOT}
+    own = _properties(schema)
+    variants: dict[str, dict[bytes, Schema]] = {}
+    required = _required(schema)
+    for key in ("allOf", "anyOf", "oneOf"):
+        parts = [_flatten_root(part) for part in _parts(schema, key)]
+        for part in parts:
+            for name, member in part["properties"].items():
+                variants.setdefault(name, {})[encode(member)] = member
+        demands = [_required(part) for part in parts]
+        names = [name for demand in demands for name in demand]
+        required += names if key == "allOf" else [n for n in names if all(n in d for d in demands)]
+        if key != "allOf" and len(demands) > 1 and all(demands):
+            options = "; ".join(dict.fromkeys(" and ".join(demand) for demand in demands))
+            flat["description"] = f"{flat.get('description', '')} Give one of: {options}.".strip()
+    merged = {
+        name: {"anyOf": list(found.values())} if len(found) > 1 else next(iter(found.values()))
+        for name, found in variants.items()
+    }
+    flat |= {
+        "type": "object",
+        "properties": own | {k: v for k, v in merged.items() if k not in own},
+    }
+    if required:
+        flat["required"] = list(dict.fromkeys(required))
+    return flat
+
+
+def _openapi(schema: Schema) -> Schema:
+    """The subset of OpenAPI 3.0 that Gemini's function declarations take."""
+    schema = dict(schema)
+    for part in _parts(schema, "allOf"):
+        schema = part | schema | {"properties": _properties(part) | _properties(schema)}
+    kinds = [kind for kind in _KINDS if kind in _types_of(schema)]
+    choices = _parts(schema, "anyOf") or _parts(schema, "oneOf")
+    if len(kinds) > 1:
+        choices = [schema | {"type": kind, "anyOf": [], "oneOf": []} for kind in kinds]
+        kinds = []
+    nullable = "null" in _types_of(schema) or any(
+        _types_of(choice) == ["null"] for choice in choices
+    )
+    choices = [_openapi(choice) for choice in choices if _types_of(choice) != ["null"]]
+    if choices:
+        about = {key: schema[key] for key in ("title", "description", "default") if key in schema}
+        fitted = (choices[0] if len(choices) == 1 else {"anyOf": choices}) | about
+    else:
+        fitted = _openapi_leaf(schema, kinds[0] if kinds else None)
+    return fitted | {"nullable": True} if nullable else fitted
+
+
+def _openapi_leaf(schema: Schema, kind: Any) -> Schema:
+    fitted = {key: value for key, value in schema.items() if key in _OPENAPI and key != "anyOf"}
+    options = [schema["const"]] if "const" in schema else _parts(schema, "enum")
+    options = [option for option in options if option is not None]
+    fitted.pop("enum", None)
+    if options and all(isinstance(option, str) for option in options):
+        fitted["enum"], kind = options, "string"
+    elif options:
+        note = f"One of {encode(options).decode()}."
+        fitted["description"] = f"{fitted.get('description', '')} {note}".strip()
+    fitted["type"] = kind or ("object" if _properties(schema) else "string")
+    if fitted.get("format") != "date-time":
+        fitted.pop("format", None)
+    members = _properties(schema) if fitted["type"] == "object" else {}
+    properties = {name: _openapi(member) for name, member in members.items()}
+    required = [name for name in _required(schema) if name in properties]
+    items = schema.get("items") if fitted["type"] == "array" else None
+    structure = {
+        "properties": properties if fitted["type"] == "object" else None,
+        "required": required or None,
+        "items": _openapi(items) if isinstance(items, dict) else None,
+    }
+    return {key: value for key, value in (fitted | structure).items() if value is not None}

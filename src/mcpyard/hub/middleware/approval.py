@@ -13,18 +13,17 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mcpyard.config.policy import ApprovalSettings, Rule
+from mcpyard.config.sections import ApprovalSettings, Rule
 from mcpyard.core.background import within
-from mcpyard.core.call import Call, Handler, InputRequired, Outcome, Question
-from mcpyard.core.exchange import Event
+from mcpyard.core.call import Call, Event, Handler, InputRequired, Outcome, Question
 from mcpyard.core.faults import Conflict
+from mcpyard.core.masking import shown_json, visible
 from mcpyard.core.questions import supports
 from mcpyard.core.sealing import invalid_state
-from mcpyard.core.showing import shown_json, visible
 from mcpyard.hub.dispatcher import Dispatcher
 from mcpyard.hub.middleware.record import exchange_of
+from mcpyard.hub.policy import Refusal, decision_of
 from mcpyard.hub.router import Route, route_of
-from mcpyard.hub.rules import Refusal, decision_of
 from mcpyard.store import approvals
 from mcpyard.store.approvals import APPROVALS, Approval, ApprovalRequest
 from mcpyard.wire.errors import MCPError

@@ -8,12 +8,17 @@ from msgspec import Raw
 
 from mcpyard.config.model import ClientProfile
 from mcpyard.core.call import Call, Handler, Outcome, result_of, tool_error
-from mcpyard.core.tasks import is_task
+from mcpyard.core.questions import is_task
 from mcpyard.hub.catalogue.view import PageCache
-from mcpyard.hub.compat import helpers
-from mcpyard.hub.compat.handles import WAIT_FOR_RESULT
-from mcpyard.hub.compat.previews import READ_RESULT, SCHEME
-from mcpyard.hub.compat.schemas import rewrite
+from mcpyard.hub.compat.definitions import rewrite
+from mcpyard.hub.compat.results import (
+    CHECKS,
+    READ_RESULT,
+    SCHEME,
+    WAIT_FOR_RESULT,
+    browse,
+    helpers_for,
+)
 from mcpyard.hub.dispatcher import Dispatcher
 from mcpyard.hub.workspace import BundleEndpoint
 from mcpyard.wire.errors import MCPError
@@ -61,9 +66,9 @@ class ClientProfiles:
             endpoint.previews,
             endpoint.handles,
         )
-        if name in helpers.CHECKS and name in helpers.helpers_for(profile):
+        if name in CHECKS and name in helpers_for(profile):
             try:
-                arguments = plain(helpers.CHECKS[name].apply(call.params.get("arguments")))
+                arguments = plain(CHECKS[name].apply(call.params.get("arguments")))
                 if name == READ_RESULT:
                     limit, offset = profile.preview_bytes or 0, int(arguments.get("offset", 0))
                     return {"content": previews.part(arguments["id"], offset, limit)}
@@ -73,7 +78,7 @@ class ClientProfiles:
                     )
                 else:
                     forward = partial(self._forward, endpoint)
-                    outcome = await helpers.browse(forward, call, name, arguments)
+                    outcome = await browse(forward, call, name, arguments)
             except MCPError as error:
                 return tool_error(error.message)
         elif profile.handle_after:
@@ -86,7 +91,7 @@ class ClientProfiles:
 
 
 def _fitted_list(profile: ClientProfile, original: Raw) -> Raw:
-    own = helpers.helpers_for(profile)
+    own = helpers_for(profile)
     listed: list[Fields] = field({"tools": original}, "tools", list[RawFields], [])
     tools = [tool for tool in listed if field(tool, "name", str) not in own]
     tools += map(dict, own.values())

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from mcpyard.core.background import Background
 from mcpyard.core.call import Call, Handler, InputRequired, Middleware, Outcome, Question, Result
 from mcpyard.core.parking import LiveCall, Parking
-from mcpyard.core.tasks import finish_task, is_task
+from mcpyard.core.questions import finish_task, is_task
 from mcpyard.hub.middleware.record import exchange_of
+from mcpyard.hub.policy import Refusal
 from mcpyard.hub.router import Route, route_of
-from mcpyard.hub.rules import Refusal
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, as_raw, plain
 

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable
 
 from mcpyard.core.call import Call, Handler, Outcome
+from mcpyard.hub.policy import decision_of, denial
 from mcpyard.hub.router import route_of
-from mcpyard.hub.rules import decision_of, denial
 from mcpyard.wire.methods import SEPARATOR
 
 

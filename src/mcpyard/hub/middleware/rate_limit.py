@@ -5,13 +5,13 @@ import time
 from collections import OrderedDict
 from collections.abc import Awaitable
 
-from mcpyard.config.policy import RateLimit
+from mcpyard.config.sections import RateLimit
 from mcpyard.core.call import Call, Handler, Outcome
 from mcpyard.core.questions import MAX_ROUNDS
-from mcpyard.hub.catalogue.patterns import glob
+from mcpyard.hub.catalogue.bundles import glob
 from mcpyard.hub.dispatcher import Dispatcher
 from mcpyard.hub.middleware.resolve import note_meant
-from mcpyard.hub.rules import Refusal
+from mcpyard.hub.policy import Refusal
 from mcpyard.wire import methods
 
 _MAX_BUCKETS = 10_000

@@ -12,15 +12,20 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from mcpyard.core.call import (
+    FAULTS,
+    LONGEST_NAME,
     Call,
+    Exchange,
     Handler,
     InputRequired,
     Outcome,
+    Tap,
+    Verdict,
     as_request,
     as_response,
+    client_label,
     tool_error,
 )
-from mcpyard.core.exchange import FAULTS, LONGEST_NAME, Exchange, Tap, Verdict, client_label
 from mcpyard.core.masking import Masker
 from mcpyard.wire.errors import MCPError, ToolError
 from mcpyard.wire.fields import plain

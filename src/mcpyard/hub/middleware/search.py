@@ -11,7 +11,7 @@ from mcpyard.core.call import Call, Handler, Outcome, Result, result_of, tool_er
 from mcpyard.hub.catalogue.view import PageCache, View
 from mcpyard.hub.compat.arguments import ArgumentCheck, UnfitArguments
 from mcpyard.hub.dispatcher import Dispatcher
-from mcpyard.hub.finding import ToolSearch
+from mcpyard.hub.tool_search import ToolSearch
 from mcpyard.hub.workspace import BundleEndpoint
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError
 from mcpyard.wire.fields import Fields, RawFields, encode, field, plain, present, required

@@ -9,8 +9,8 @@ from mcpyard.core.call import Call, Handler, Outcome
 from mcpyard.core.workers import in_process
 from mcpyard.hub.compat.arguments import is_heavy
 from mcpyard.hub.middleware.record import exchange_of
+from mcpyard.hub.policy import Examined, Refusal, examine
 from mcpyard.hub.router import route_of
-from mcpyard.hub.rules import Examined, Refusal, examine
 from mcpyard.wire.headers import check_param_headers
 
 

@@ -10,12 +10,11 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from mcpyard.core.call import Call, Handler, Outcome, as_request, as_response, result_of
-from mcpyard.era.outbound.channel import Channel, Receiver
 from mcpyard.era.outbound.connection import ClientOptions, Connection
-from mcpyard.era.outbound.link import Link
+from mcpyard.era.outbound.link import Channel, Link, Receiver
 from mcpyard.era.revisions import NEWEST
 from mcpyard.server.server import Server
-from mcpyard.transport.memory import Serving
+from mcpyard.transport.dial import Serving
 from mcpyard.version import VERSION
 from mcpyard.wire.errors import MCPError, ToolError
 from mcpyard.wire.fields import plain

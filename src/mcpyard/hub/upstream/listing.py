@@ -13,11 +13,9 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from mcpyard.core.background import Background, backoff
-from mcpyard.core.call import Call
-from mcpyard.core.caller import Caller
-from mcpyard.core.paging import WholeList, read_list
-from mcpyard.era.outbound.channel import message_for
+from mcpyard.core.call import Call, Caller, WholeList, read_list
 from mcpyard.era.outbound.connection import Connection
+from mcpyard.era.outbound.link import message_for
 from mcpyard.wire.errors import METHOD_NOT_FOUND, MCPError
 from mcpyard.wire.fields import encode, field
 from mcpyard.wire.methods import LISTS, TOOLS, ListKind

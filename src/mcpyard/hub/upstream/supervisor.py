@@ -7,6 +7,7 @@ policy: when to retry, when a server is idle or hung, and how long its calls may
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
@@ -16,21 +17,19 @@ from msgspec import Struct
 
 from mcpyard.config.model import ServerEntry
 from mcpyard.core.background import Background, backoff, within
-from mcpyard.core.call import Call, Outcome, Result
-from mcpyard.core.caller import Caller
+from mcpyard.core.call import Call, Caller, Outcome, Result
 from mcpyard.core.parking import Parking
 from mcpyard.core.subscriptions import ALL_CHANGES, Subscription, keep_listening
-from mcpyard.era.outbound.channel import message_for
 from mcpyard.era.outbound.connection import Connection
-from mcpyard.hub.upstream.gate import ConcurrencyLimit
+from mcpyard.era.outbound.link import LoginRequired, message_for
 from mcpyard.hub.upstream.health import Health
 from mcpyard.hub.upstream.listing import Lister, Listing
-from mcpyard.transport.authorizing import LoginRequired
 from mcpyard.transport.supervisor import Supervisor
 from mcpyard.wire import methods
 from mcpyard.wire.errors import ConfigError, ConnectionFailed, MCPError
 from mcpyard.wire.fields import Fields
 
+_WAITING_PER_SLOT = 8
 log = logging.getLogger("mcpyard")
 
 _STEADY_SECONDS = 10.0  # A server that ran this long has its earlier failures forgotten.
@@ -40,6 +39,60 @@ _ACKNOWLEDGE_SECONDS = 1.0
 _SLOW_LIST_SECONDS = 2.0
 _IDLE_GLANCE_SECONDS = 10.0  # An edit may have shortened the wait.
 _DRAIN_POLL_SECONDS = 0.05
+
+
+class ConcurrencyLimit:
+    def __init__(self, name: str, slots: int) -> None:
+        self.inside = 0
+        self._name = name
+        # By principal. They take turns, so that one's backlog is no other's.
+        self._waiting: dict[str, deque[asyncio.Future[None]]] = {}
+        self.resize(slots)
+
+    def resize(self, slots: int) -> None:
+        self._slots = slots
+        self._max_waiting = max(slots * _WAITING_PER_SLOT, 64)
+        self._admit()
+
+    def try_enter(self) -> bool:
+        if self.inside >= self._slots:
+            return False
+        self.inside += 1
+        return True
+
+    async def wait_to_enter(self, principal: str = "") -> None:
+        queue = self._waiting.setdefault(principal, deque())
+        if len(queue) >= self._max_waiting:
+            raise MCPError(
+                f"{self._name} is busy: {self._slots} calls are running and {self._max_waiting} "
+                'are waiting, which is the limit. Try again later, or raise its "maxCalls".'
+            )
+        turn = asyncio.get_running_loop().create_future()
+        queue.append(turn)
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():
+                self.leave()
+            elif turn in queue:
+                queue.remove(turn)
+            raise
+
+    def leave(self) -> None:
+        self.inside -= 1
+        if self._waiting:
+            self._admit()
+
+    def _admit(self) -> None:
+        while self._waiting and self.inside < self._slots:
+            principal = next(iter(self._waiting))
+            queue = self._waiting.pop(principal)
+            turn = queue.popleft() if queue else None
+            if queue:
+                self._waiting[principal] = queue
+            if turn and not turn.done():
+                self.inside += 1
+                turn.set_result(None)
 
 
 class UpstreamListener(Protocol):

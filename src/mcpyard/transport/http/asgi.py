@@ -1,14 +1,24 @@
-"""The few pieces of ASGI that the MCP endpoints need. A framework would double their cost."""
+"""The few pieces of ASGI that the MCP endpoints need, and the guards on a request.
 
-from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+A framework would double the endpoints' cost.
+"""
+
+import asyncio
+import ipaddress
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from mcpyard.wire.errors import INVALID_REQUEST, MCPError
+from mcpyard.wire.framing import frame
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, TOO_LARGE, RequestId, encode_error
 
 if TYPE_CHECKING:
-    from mcpyard.core.caller import Identity
-    from mcpyard.transport.http.leases import Hold
+    from mcpyard.core.call import Identity
 
 Scope = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[MutableMapping[str, Any]]]
@@ -17,6 +27,7 @@ App = Callable[[Scope, Receive, Send], Awaitable[None]]
 Headers = Sequence[tuple[bytes, bytes]]
 
 _JSON_TYPE = (b"content-type", b"application/json")
+_LONGEST_TIMER = 30.0  # Timers stand still while a machine sleeps, and an expiry does not.
 
 
 class HttpError(MCPError):
@@ -108,3 +119,154 @@ class Request:
     async def disconnected(self) -> None:
         while (await self.receive())["type"] != "http.disconnect":
             pass
+
+
+class Lease:
+    def __init__(self, expires: float = math.inf, on_expiry: Callable[[], None] = lambda: None):
+        """`expires` is in seconds since the epoch."""
+        self.expires = expires
+        self.holds: set[Hold] = set()
+        self.sessions: set[Callable[[], None]] = set()  # Each ends one.
+        self.on_expiry = on_expiry
+        self._timer: asyncio.TimerHandle | None = None
+
+    def hold(self, request: Request) -> None:
+        """From the request's own task, which is the one that gets cancelled."""
+        request.hold = Hold(self, request)
+        self.add(request.hold)
+
+    def add(self, hold: "Hold") -> None:
+        hold.lease.holds.discard(hold)
+        hold.lease = self
+        self.holds.add(hold)
+        if self._timer is None and self.expires != math.inf:
+            self._set_timer()
+
+    def _set_timer(self) -> None:
+        delay = min(self.expires - time.time(), _LONGEST_TIMER)
+        self._timer = asyncio.get_running_loop().call_later(delay, self._check_time)
+
+    def _check_time(self) -> None:
+        self._timer = None
+        if time.time() >= self.expires:
+            self.on_expiry()
+        else:
+            self._set_timer()
+
+    def forget_expiry(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def end_streams(self, refusal: HttpError) -> None:
+        """Calls finish and sessions stay, for a client that will come back with a good token."""
+        for hold in [hold for hold in self.holds if hold.is_endless]:
+            hold.cut(refusal)
+
+    def end(self, refusal: HttpError) -> None:
+        self.forget_expiry()
+        for hold in list(self.holds):
+            hold.cut(refusal)
+        for end_session in list(self.sessions):
+            end_session()
+
+
+class Hold:
+    """One request under a lease."""
+
+    __slots__ = ("_send", "_sent", "_task", "awaited", "is_endless", "lease", "refusal")
+
+    def __init__(self, lease: Lease, request: Request) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self.lease = lease
+        self.is_endless: bool = request.scope["method"] == "GET"
+        self.awaited: RequestId | None = None  # The call whose response the client waits for.
+        self.refusal: HttpError | None = None  # Why it was cut off.
+        self._task = task
+        self._sent: MutableMapping[str, Any] | None = None
+        self._send, request.send = request.send, self._note
+
+    def _note(self, event: MutableMapping[str, Any]) -> Awaitable[None]:
+        self._sent = event
+        return self._send(event)
+
+    def release(self) -> None:
+        self.lease.holds.discard(self)
+
+    def cut(self, refusal: HttpError) -> None:
+        self.release()
+        self.refusal = refusal
+        self._task.cancel()
+
+    async def wind_up(self) -> None:
+        """After the cut: closes a response that has begun, or raises the refusal."""
+        assert self.refusal is not None
+        while self._task.uncancel():
+            pass
+        refusal, sent = self.refusal.answering(self.awaited), self._sent
+        if sent is None:
+            raise refusal
+        if sent["type"] == "http.response.start" or sent.get("more_body"):
+            last = b"" if self.awaited is None else frame(refusal.body)
+            with suppress(OSError, RuntimeError):  # The cut may have come in the middle of a send.
+                await self._send({"type": "http.response.body", "body": last})
+
+
+@lru_cache(maxsize=64)
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
+def _host_of(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return ""
+    return "" if "@" in parts.netloc else parts.hostname or ""
+
+
+class SiteGuard:
+    """Admits requests addressed to `localhost`, an IP address or an allowed name.
+
+    Rebinding needs a name that the attacker owns, so an address is safe as a `Host`. As an
+    `Origin` it is not: only loopback, the allowed names and our own origin pass.
+    """
+
+    def __init__(self, allowed_hosts: Iterable[str], remedy: str) -> None:
+        self._given = {host if host == "*" else _host_of(f"//{host}") for host in allowed_hosts}
+        self._allowed = self._given - {""}
+        self._remedy = remedy
+        self._fault = lru_cache(maxsize=64)(self._find_fault)
+
+    def set_public_host(self, host: str | None) -> None:
+        """The one that OAuth knows the server by, which may change while it runs."""
+        self._allowed = (self._given | {_host_of(f"//{host or ''}")}) - {""}
+        self._fault.cache_clear()
+
+    def check(self, request: Request) -> None:
+        headers = request.headers
+        if fault := self._fault(headers.get("host", ""), headers.get("origin")):
+            raise HttpError(403, f"{fault} {self._remedy}")
+
+    def _find_fault(self, host: str, origin: str | None) -> str | None:
+        name = _host_of(f"//{host}")
+        if not (name == "localhost" or _is_address(name) or self._allowed & {name, "*"}):
+            return f"The Host {host[:100]!r} is not allowed."
+        if origin is None or origin.partition("://")[2] == host:
+            return None
+        page = _host_of(origin)
+        if is_loopback(page) or (page != "*" and page in self._allowed):
+            return None
+        return f"The Origin {origin[:100]!r} is not allowed."

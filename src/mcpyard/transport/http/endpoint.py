@@ -4,33 +4,47 @@ import asyncio
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 from urllib.parse import parse_qs, quote
 
-from mcpyard.core.caller import Identity
+from msgspec.structs import replace
+
+from mcpyard.core.call import Identity
 from mcpyard.era.inbound import stateless
 from mcpyard.era.inbound.duplex import Duplex, batch_refusal, respond_to_batch
 from mcpyard.era.inbound.service import CUT_SHORT, DRAIN_POLL_SECONDS, Service
-from mcpyard.era.revisions import REVISIONS
-from mcpyard.era.vocabulary import INITIALIZE, SESSION_HEADER, VERSION_HEADER
-from mcpyard.transport.http.asgi import HttpError, Request
-from mcpyard.transport.http.leases import Hold
-from mcpyard.transport.http.reply import Clock, Reply
-from mcpyard.transport.http.retention import Retention
-from mcpyard.transport.http.sessions import (
+from mcpyard.era.revisions import INITIALIZE, REVISIONS, SESSION_HEADER, VERSION_HEADER
+from mcpyard.transport.http.asgi import (
+    Disconnected,
+    Hold,
+    HttpError,
+    Receive,
+    Request,
+    Scope,
+    Send,
+    SiteGuard,
+)
+from mcpyard.transport.http.streams import (
     MAX_SESSIONS,
     SESSION_TIMEOUT,
+    Clock,
+    EventStream,
     HttpSession,
+    Reply,
+    Retention,
     Sessions,
     continues,
 )
-from mcpyard.transport.http.streams import EventStream
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId, decode, encode_error
 from mcpyard.wire.methods import LISTEN
 
 MAX_STATELESS_REQUESTS = 20_000
+PATHS = "MCP is served at /mcp, and at /sse for clients of HTTP+SSE."
+
+Authenticate = Callable[[Request], Awaitable[Identity]]
+"""Raises `HttpError` for a caller that may not come in."""
 
 
 class Endpoint:
@@ -297,3 +311,48 @@ def _is_reply(incoming: Message | list[Message | Malformed]) -> bool:
     return isinstance(incoming, Message) and (
         incoming.method is None or incoming.request_id is None
     )
+
+
+class McpApp:
+    def __init__(self, endpoint: Endpoint, guard: SiteGuard, authenticate: Authenticate) -> None:
+        self._endpoint = endpoint
+        self._guard = guard
+        self._authenticate = authenticate
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive, send)
+        try:
+            try:
+                self._guard.check(request)
+                await self.route(request, request.path)
+            except asyncio.CancelledError:
+                if request.hold is None or request.hold.refusal is None:
+                    raise
+                await request.hold.wind_up()
+            finally:
+                if request.hold:
+                    request.hold.release()
+        except HttpError as refusal:
+            await self.refuse(request, refusal)
+        except Disconnected:
+            pass
+
+    async def refuse(self, request: Request, refusal: HttpError) -> None:
+        await request.reply(refusal.status, refusal.body, refusal.headers)
+
+    async def route(self, request: Request, path: str) -> None:
+        kind, _, part = path[1:].partition("/")
+        if kind not in ("mcp", "sse"):
+            raise HttpError(404, PATHS)
+        identity = request.identity = await self._authenticate(request)
+        if part:
+            self.check_bundle(identity, part)
+            identity = replace(identity, bundle=part)
+        if kind == "mcp":
+            await self._endpoint.streamable(request, identity)
+        else:
+            await self._endpoint.legacy_sse(request, identity)
+
+    def check_bundle(self, identity: Identity, bundle: str) -> None:
+        """Only a hub has any."""
+        raise HttpError(404, PATHS)

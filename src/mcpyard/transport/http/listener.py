@@ -8,22 +8,90 @@ import socket
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from mcpyard.transport.descriptors import raise_limit
 from mcpyard.transport.http.asgi import App
-from mcpyard.transport.http.heads import HeadLimitingProtocol
-from mcpyard.transport.pipes import DRAIN_SECONDS
+from mcpyard.transport.stdio import DRAIN_SECONDS
+from mcpyard.transport.system import raise_limit
 from mcpyard.wire.errors import ConfigError, MCPError
 
 if TYPE_CHECKING:
     from mcpyard.transport.http.tls import Certificate
 
+_MOST_GATHERED = 16 * 1024  # Well below the size at which a transport asks its writer to pause.
+_MAX_HEAD_BYTES = 256 * 1024
 _BACKLOG = 2048
 _YOUNG_OBJECTS = 10_000
 _KEEP_ALIVE_SECONDS = 120  # Longer than any common client's, so that it is never we who hang up.
+
+
+class _GatheringTransport:
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._call_soon = asyncio.get_running_loop().call_soon
+        self._held = b""
+        self.is_closing = transport.is_closing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if len(self._held) + len(data) > _MOST_GATHERED:
+            self.flush()
+            self._transport.write(data)
+            return
+        if not self._held:
+            self._call_soon(self.flush)
+        self._held += data
+
+    def flush(self) -> None:
+        held, self._held = self._held, b""
+        if held and not self.is_closing():
+            self._transport.write(held)
+
+    def close(self) -> None:
+        self.flush()
+        self._transport.close()
+
+
+class GatheringProtocol(HttpToolsProtocol):
+    """uvicorn's protocol, with the writes of one turn of the event loop gathered into one.
+
+    uvicorn sends a response's head and body apart, which takes two packets and wakes the client
+    twice.
+    """
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        self._gathering = _GatheringTransport(transport)
+        super().connection_made(cast(asyncio.Transport, self._gathering))
+
+    def eof_received(self) -> None:
+        """The connection closes next, though a client that has only stopped sending still reads."""
+        self._gathering.flush()
+        super().eof_received()
+
+
+class HeadLimitingProtocol(GatheringProtocol):
+    """uvicorn's parser has no limit on the head, and gathers it before a token can be checked."""
+
+    _head_bytes = 0  # Since the last piece of a body, or the end of the last request.
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > _MAX_HEAD_BYTES:
+            self.send_400_response("The URL and headers are over the limit of 256 KiB.")
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_message_complete()
 
 
 def bind(host: str, port: int) -> socket.socket:

@@ -7,10 +7,9 @@ from contextlib import suppress
 import aiohttp
 
 from mcpyard.core.background import backoff, within
-from mcpyard.era.outbound.channel import Receiver, SessionExpired
-from mcpyard.era.vocabulary import SESSION_HEADER, VERSION_HEADER
-from mcpyard.transport.authorizing import LoginRequired
-from mcpyard.transport.http.client_base import (
+from mcpyard.era.outbound.link import LoginRequired, Receiver, SessionExpired
+from mcpyard.era.revisions import SESSION_HEADER, VERSION_HEADER
+from mcpyard.transport.http.client import (
     EVENT_STREAM,
     JSON,
     NETWORK_ERRORS,
@@ -20,8 +19,8 @@ from mcpyard.transport.http.client_base import (
 )
 from mcpyard.wire import errors
 from mcpyard.wire.errors import ConnectionFailed, MCPError
+from mcpyard.wire.framing import EventParser
 from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId, decode
-from mcpyard.wire.sse import EventParser
 
 log = logging.getLogger("mcpyard")
 

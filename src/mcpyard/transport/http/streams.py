@@ -1,14 +1,25 @@
-"""Server-sent event streams: what waits to be written, and writing it."""
+"""Sessions, replies and event streams: what waits to be written, and what is kept for resuming."""
 
 import asyncio
+import os
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
+from typing import Protocol
 
-from mcpyard.transport.http.asgi import Request
-from mcpyard.transport.http.retention import Retention
-from mcpyard.wire import sse
+from msgspec.structs import replace
 
+from mcpyard.core.call import Identity
+from mcpyard.era.inbound.service import Service
+from mcpyard.era.inbound.session import Session
+from mcpyard.transport.http.asgi import HttpError, Lease, Request
+from mcpyard.wire import framing
+
+_MIB = 1024 * 1024
+_LARGE_BYTES = _MIB // 2
+_OVERHEAD_BYTES = 2048  # Of an empty stream, so that their number is bounded too.
 KEEP_ALIVE_SECONDS = 15.0
 MAX_UNREAD_BYTES = 4 * 1024 * 1024
 _HISTORY_BYTES = 256 * 1024
@@ -18,6 +29,72 @@ _STREAM_HEADERS = (
     (b"cache-control", b"no-cache, no-transform"),
     (b"x-accel-buffering", b"no"),
 )
+_TICK_SECONDS = 0.05
+_TICKS_TO_WATCH = 2
+_TICKS_TO_RESUMABLE = 10
+_TICKS_TO_KEEP_ALIVE = int(KEEP_ALIVE_SECONDS / _TICK_SECONDS)
+MAX_SESSIONS = 10_000
+SESSION_TIMEOUT = 3600.0
+_SWEEP_SECONDS = 60.0
+_STANDING = b"0"
+_STANDING_BYTES = 256 * 1024  # Many clients never open that stream.
+
+
+class Kept(Protocol):
+    def forget(self) -> None: ...
+
+
+class _Pool:
+    """The oldest go first. The newest stays for its time, whatever its size."""
+
+    def __init__(self, room: int, seconds: float) -> None:
+        self._room = room
+        self._seconds = seconds
+        self._entries: dict[Kept, tuple[int, float]] = {}  # With the size and the time to go.
+        self._size = 0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, stream: Kept, size: int) -> None:
+        self._entries[stream] = size, time.monotonic() + self._seconds
+        self._size += size
+        self._trim()
+
+    def discard(self, stream: Kept) -> None:
+        if entry := self._entries.pop(stream, None):
+            self._size -= entry[0]
+
+    def _trim(self) -> None:
+        now = time.monotonic()
+        while self._entries:
+            oldest, (_, expires) = next(iter(self._entries.items()))
+            if expires > now and (self._size <= self._room or len(self._entries) == 1):
+                if self._timer is None:
+                    self._timer = asyncio.get_running_loop().call_later(expires - now, self._wake)
+                return
+            self.discard(oldest)
+            oldest.forget()
+
+    def _wake(self) -> None:
+        self._timer = None
+        self._trim()
+
+
+class Retention:
+    """What was written whole has probably arrived, so it never pushes out what has not."""
+
+    def __init__(self) -> None:
+        self._unsent = _Pool(128 * _MIB, 180)
+        self._sent = _Pool(8 * _MIB, 180)
+        self._sent_large = _Pool(16 * _MIB, 10)
+
+    def keep(self, stream: Kept, size: int, *, sent: bool) -> None:
+        self.discard(stream)
+        sent_pool = self._sent_large if size > _LARGE_BYTES else self._sent
+        (sent_pool if sent else self._unsent).add(stream, size + _OVERHEAD_BYTES)
+
+    def discard(self, stream: Kept) -> None:
+        for pool in (self._unsent, self._sent, self._sent_large):
+            pool.discard(stream)
 
 
 class EventStream:
@@ -63,7 +140,7 @@ class EventStream:
             self._history_bytes -= len(self._history.popleft()[1])
         self._last_number += 1
         event_id = None if self.name is None else b"%s-%d" % (self.name, self._last_number)
-        frame = sse.frame(data, name=kind, event_id=event_id)
+        frame = framing.frame(data, name=kind, event_id=event_id)
         self._unread.append((self._last_number, frame))
         self.unread_bytes += len(frame)
         self._notify()
@@ -149,7 +226,7 @@ class EventStream:
         """In pieces, each of which waits for the last. That shows whether the client took it."""
         frames = self._take()
         # Proxies hold back headers that have no body, and hang up on silence.
-        body, self._cut_off = frames or sse.KEEP_ALIVE, bool(frames)
+        body, self._cut_off = frames or framing.KEEP_ALIVE, bool(frames)
         for start in range(0, len(body), _WRITE_BYTES):
             if start:
                 await asyncio.sleep(0)
@@ -167,3 +244,228 @@ class EventStream:
             await self.write_to(request, gone)
         finally:
             gone.cancel()
+
+
+class Clock:
+    """Ages the replies that have yet to start. A timer for each would be a tenth of a call."""
+
+    def __init__(self) -> None:
+        self.ages: dict[Reply, int] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None  # The one that a tick is due on.
+
+    def add(self, reply: "Reply") -> None:
+        self.ages[reply] = 0
+        if self._loop is None or self._loop.is_closed():
+            self._loop = asyncio.get_running_loop()
+            self._loop.call_later(_TICK_SECONDS, self._tick, self._loop)
+
+    def _tick(self, loop: asyncio.AbstractEventLoop) -> None:
+        for reply, age in list(self.ages.items()):
+            self.ages[reply] = age + 1
+            reply.reached(age + 1)
+        if self.ages:
+            loop.call_later(_TICK_SECONDS, self._tick, loop)
+        else:
+            self._loop = None
+
+
+class Reply:
+    """A `MessageSink`. Most calls end before any of its tasks has to exist, which keeps them cheap.
+
+    A stateless request passes `on_gone`, since a client that leaves cancels it. Its headers are
+    held back as long as possible, since an error needs its own status. A session's request passes
+    `open_stream`, and gets a stream early so that it can be resumed.
+    """
+
+    __slots__ = ("_clock", "_gone", "_on_gone", "_open", "_over", "_request", "_stream", "_writer")
+
+    def __init__(
+        self,
+        request: Request,
+        clock: Clock,
+        open_stream: Callable[[], EventStream] = EventStream,
+        on_gone: Callable[[], object] | None = None,
+    ) -> None:
+        self._request = request
+        self._clock = clock
+        self._open = open_stream
+        self._on_gone = on_gone
+        self._over = False
+        self._stream: EventStream | None = None
+        self._writer: asyncio.Task[None] | None = None
+        self._gone: asyncio.Task[None] | None = None
+        clock.add(self)
+
+    @property
+    def congested(self) -> bool:
+        return self._stream is not None and self._stream.congested
+
+    def send(self, data: bytes) -> None:
+        if not self._over:
+            self._start_stream().send(data)
+
+    def reached(self, ticks: int) -> None:
+        if ticks >= (_TICKS_TO_KEEP_ALIVE if self._on_gone else _TICKS_TO_RESUMABLE):
+            self._start_stream()
+        elif ticks == _TICKS_TO_WATCH and self._on_gone:
+            self._watch()
+
+    def _watch(self) -> asyncio.Task[None]:
+        if self._gone is None:
+            self._gone = asyncio.create_task(self._notice_departure())
+        return self._gone
+
+    async def _notice_departure(self) -> None:
+        await self._request.disconnected()
+        if self._on_gone and not self._over:
+            self._on_gone()
+
+    def _start_stream(self) -> EventStream:
+        if self._stream is None:
+            self._clock.ages.pop(self, None)
+            self._stream = self._open()
+            self._writer = asyncio.create_task(self._stream.write_to(self._request, self._watch()))
+        return self._stream
+
+    async def finish(self, response: bytes | None, status: int = 200) -> None:
+        """None ends the reply without a response, as after a cancellation."""
+        if response is None:
+            self._start_stream()
+        self._over = True
+        if self._stream is None or self._writer is None:
+            self._clock.ages.pop(self, None)
+            await self._request.reply(status, response or b"")
+            return
+        if response is not None:
+            self._stream.send(response)
+        self._stream.end()
+        await self._writer
+
+    def close(self) -> None:
+        self._over = True
+        self._clock.ages.pop(self, None)
+        if self._gone:
+            self._gone.cancel()
+            self._gone = None  # Its traceback leads back here, and the cycle would hold the memory.
+        if self._stream and self._writer:
+            self._stream.end()
+            self._writer.cancel()
+
+
+def continues(session: Session, identity: Identity) -> bool:
+    """Whether the caller may use the session, which then has any rights that they have gained.
+
+    One who has lost any must start afresh, since the session may hold what they can no longer see.
+    """
+    before = session.caller.identity
+    if identity == before:
+        return True
+    rights = {"granted": before.granted, "scopes": before.scopes, "admin": before.admin}
+    has_bundles = identity.granted is None or (
+        before.granted is not None and identity.granted >= before.granted
+    )
+    has_all = has_bundles and identity.scopes >= before.scopes and identity.admin >= before.admin
+    if not has_all or replace(identity, **rights) != before:
+        return False
+    session.widen(identity)
+    return True
+
+
+class HttpSession(Session):
+    def __init__(self, service: Service, identity: Identity, retention: Retention) -> None:
+        self._retention = retention
+        self.standing = EventStream(_STANDING, _STANDING_BYTES, retention)
+        super().__init__(service, identity, self.standing)
+        self.id = service.replica_id + os.urandom(16).hex()
+        self.last_used = self.last_seen = time.monotonic()
+        self._streams = {_STANDING: self.standing}
+        self._last_stream = 0
+        self.on_close: Callable[[], None] = lambda: None
+
+    @property
+    def attached(self) -> bool:
+        """Whether a client is reading one of its streams."""
+        return any(stream.attached for stream in self._streams.values())
+
+    def open_stream(self) -> EventStream:
+        if self.standing.ended:  # The session has, so this one only carries its last words.
+            return EventStream()
+        self._last_stream += 1
+        name = b"%d" % self._last_stream
+        forget = partial(self._streams.pop, name, None)
+        stream = self._streams[name] = EventStream(name, MAX_UNREAD_BYTES, self._retention, forget)
+        if self.revision and self.revision.primed_streams:
+            stream.send(b"")
+        return stream
+
+    def resume_stream(self, last_event_id: str) -> EventStream | None:
+        name, _, number = last_event_id.encode().partition(b"-")
+        stream = self._streams.get(name)
+        if stream is None or not number.isdigit() or len(number) > 18:
+            return None
+        stream.rewind(int(number))
+        return stream
+
+    def close(self) -> None:
+        super().close()
+        while self._streams:
+            self._streams.popitem()[1].release()
+        self.standing.end()
+        self.on_close()
+
+
+class Sessions:
+    def __init__(self, timeout: Callable[[], float]) -> None:
+        self._timeout = timeout
+        self._sessions: dict[str, HttpSession] = {}
+        self._sweeper: asyncio.TimerHandle | None = None
+
+    def __iter__(self) -> Iterator[HttpSession]:
+        return iter(list(self._sessions.values()))
+
+    def add(self, session: HttpSession, lease: Lease | None) -> None:
+        """At the limit the longest idle session goes; its client only has to initialize again."""
+        if len(self._sessions) >= MAX_SESSIONS:
+            idle = [s for s in self if not s.running and not s.attached]
+            if not idle:
+                session.close()
+                raise HttpError(503, f"{MAX_SESSIONS} sessions are in use, which is the limit.")
+            for oldest in sorted(idle, key=lambda s: s.last_used)[: MAX_SESSIONS // 100]:
+                self.end(oldest)
+        self._sessions[session.id] = session
+        if lease:
+            end = partial(self.end, session)
+            lease.sessions.add(end)
+            session.on_close = partial(lease.sessions.discard, end)
+        if self._sweeper is None:
+            self._sweep()
+
+    def find(self, session_id: str, identity: Identity) -> HttpSession | None:
+        session = self._sessions.get(session_id)
+        if session is None or not continues(session, identity):
+            return None
+        session.last_used = time.monotonic()
+        return session
+
+    def end(self, session: HttpSession) -> None:
+        self._sessions.pop(session.id, None)
+        session.close()
+
+    def _sweep(self) -> None:
+        now = time.monotonic()
+        for session in self:
+            if session.attached:
+                session.last_seen = now
+            elif now - max(session.last_used, session.last_seen) > self._timeout():
+                self.end(session)
+        self._sweeper = None
+        if self._sessions:
+            interval = min(self._timeout() / 4, _SWEEP_SECONDS)
+            self._sweeper = asyncio.get_running_loop().call_later(interval, self._sweep)
+
+    def close(self) -> None:
+        for session in self:
+            self.end(session)
+        if self._sweeper:
+            self._sweeper.cancel()
+            self._sweeper = None

@@ -1,4 +1,4 @@
-"""The MCP Registry API, under `/v0.1`.
+"""The MCP Registry API under `/v0.1`, and the routes that enable servers and store bundles.
 
 A name's slash may come plain or encoded, so the name is matched as two parts of the path.
 """
@@ -6,6 +6,12 @@ A name's slash may come plain or encoded, so the name is matched as two parts of
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from msgspec import Struct
+
+from mcpyard.app.runtime import Runtime
+from mcpyard.config.model import BundleEntry
+from mcpyard.registry.bundles import Bundle, Bundles, Publication
+from mcpyard.registry.enable import Choice, Enabled, Enabler, Plan
 from mcpyard.registry.entries import (
     Changed,
     Entries,
@@ -15,6 +21,7 @@ from mcpyard.registry.entries import (
     StatusChange,
     Visibility,
 )
+from mcpyard.registry.sync import SyncReport, SyncRequest, sync
 from mcpyard.web.routes import ApiRoute
 
 _SERVER = "/v0.1/servers/{namespace}/{name}"
@@ -74,4 +81,96 @@ def registry_routes(entries: Entries, refresh: Callable[[], Awaitable[None]]) ->
         ApiRoute("GET", _VERSION, get_version),
         ApiRoute("PUT", _VERSION, update_version),
         ApiRoute("DELETE", _VERSION, delete_version),
+    ]
+
+
+class Removed(Struct):
+    """The keys of the servers and bundles that left the hub."""
+
+    removed: list[str]
+
+
+def enabling_routes(hub: Runtime) -> list[ApiRoute]:
+    source = hub.source
+
+    def enabling() -> Enabler:
+        return Enabler(hub.database, source.file)
+
+    async def plan(body: Choice) -> Plan:
+        """Show what enabling an entry would run. Nothing changes."""
+        return await enabling().plan(body)
+
+    async def enable(body: Choice) -> Plan:
+        """Enable an entry. `confirm` must be the digest of its plan."""
+        enabled = await enabling().enable(body)
+        await hub.changes.catch_up()
+        return enabled
+
+    async def list_enabled() -> list[Enabled]:
+        """The servers that are enabled from the registry, with their health."""
+        return await enabling().enabled(hub.dispatcher.statuses())
+
+    async def disable(key: str) -> Removed:
+        """Take a server out of the hub by its key, or all that an entry added by its name."""
+        removed = await enabling().disable(key)
+        await hub.changes.catch_up()
+        return Removed(removed)
+
+    async def sync_from(body: SyncRequest) -> SyncReport:
+        """Copy what has changed in another registry."""
+        report = await sync(hub.database, body)
+        await hub.changes.catch_up()
+        return report
+
+    return [
+        ApiRoute("POST", "/api/registry/plan", plan, is_change=False),
+        ApiRoute("POST", "/api/registry/enabled", enable),
+        ApiRoute("GET", "/api/registry/enabled", list_enabled),
+        ApiRoute("DELETE", "/api/registry/enabled/{key:path}", disable),
+        ApiRoute("POST", "/api/registry/sync", sync_from),
+    ]
+
+
+def bundle_routes(hub: Runtime) -> list[ApiRoute]:
+    source = hub.source
+
+    def bundles() -> Bundles:
+        return Bundles(hub.database, source.file)
+
+    async def list_bundles() -> list[Bundle]:
+        """List the bundles of the file and of the database."""
+        return await bundles().all()
+
+    async def get_bundle(name: str) -> Bundle:
+        """Get a bundle's definition."""
+        return await bundles().get(name)
+
+    async def get_bundle_contents(name: str) -> dict[str, list[str]]:
+        """The tools, prompts, resources and templates that a bundle has now."""
+        await bundles().get(name)
+        return await hub.dispatcher.bundle_contents(name)
+
+    async def put_bundle(name: str, body: BundleEntry) -> Bundle:
+        """Create or replace a stored bundle. Its clients are told."""
+        bundle = await bundles().put(name, body)
+        await hub.changes.catch_up()
+        return bundle
+
+    async def remove_bundle(name: str) -> Removed:
+        """Remove a stored bundle."""
+        removed = await bundles().remove(name)
+        await hub.changes.catch_up()
+        return Removed(removed)
+
+    async def publish_bundle(name: str, body: Publication) -> RegistryEntry:
+        """Publish a bundle to the registry, naming the servers that it needs."""
+        return await bundles().publish(name, body)
+
+    return [
+        ApiRoute("GET", "/api/bundles", list_bundles),
+        ApiRoute("GET", "/api/bundles/{name}", get_bundle),
+        ApiRoute("PUT", "/api/bundles/{name}", put_bundle),
+        ApiRoute("DELETE", "/api/bundles/{name}", remove_bundle),
+        ApiRoute("GET", "/api/bundles/{name}/contents", get_bundle_contents),
+        ApiRoute("POST", "/api/bundles/{name}/publish", publish_bundle),
     ]

@@ -1,0 +1,294 @@
+"""Running a hub's agents: each with its caller's rights, in its turn, and on record."""
+
+import asyncio
+import itertools
+import logging
+import os
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mcpyard.agent.library import INFO
+from mcpyard.agent.loop import AgentLoop, capabilities
+from mcpyard.agent.models.client import ModelClient, as_answer, requested
+from mcpyard.agent.toolbox import Toolbox
+from mcpyard.agent.tree import RunNode, RunTree
+from mcpyard.config.launch import Launch
+from mcpyard.config.model import ServerEntry, usable_agent
+from mcpyard.config.sections import AgentEntry
+from mcpyard.core.background import Background, backoff
+from mcpyard.core.call import Caller, Identity, Question
+from mcpyard.core.extras import load
+from mcpyard.era.inbound.service import Service
+from mcpyard.hub.dispatcher import Dispatcher
+from mcpyard.hub.tool_search import ToolSearch
+from mcpyard.hub.upstream.supervisor import ConcurrencyLimit
+from mcpyard.store.database import StoreError
+from mcpyard.store.runs import LEASE_SECONDS, RUNS, Job, RunQuery, Runs, queue_of
+from mcpyard.store.transcripts import UNFINISHED, Run, Step, close_below
+from mcpyard.transport.stdio import DRAIN_SECONDS
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import Fields
+from mcpyard.wire.types import SamplingMessage, Text
+
+if TYPE_CHECKING:
+    from mcpyard.agent.a2a.client import RemoteAgent
+
+log = logging.getLogger("mcpyard")
+
+_REMEMBERED_RUNS = 20  # Of an A2A conversation.
+_LONGEST_RETRY_SECONDS = 2
+_DRAIN_POLL_SECONDS = 0.05
+
+
+class RunSlots:
+    def __init__(self) -> None:
+        self._gates: dict[str, ConcurrencyLimit] = {}
+        self._waits: Counter[tuple[str | None, str]] = Counter()  # Which agent waits for which.
+
+    @asynccontextmanager
+    async def turn(self, agent: str, slots: int, waiter: str | None) -> AsyncIterator[None]:
+        """`waiter` is the agent that delegates, and that keeps its own place meanwhile."""
+        gate = self._gates.setdefault(agent, ConcurrencyLimit(agent, slots))
+        gate.resize(slots)
+        self._waits[waiter, agent] += 1
+        try:
+            if waiter and self._waits_for(agent, waiter):
+                gate.inside += 1  # Those inside wait for the waiter, so none would ever leave.
+            elif not gate.try_enter():
+                await _wait_at(gate, agent)
+            try:
+                yield
+            finally:
+                gate.leave()
+        finally:
+            self._waits -= Counter([(waiter, agent)])
+
+    def _waits_for(self, first: str, last: str) -> bool:
+        reached = {first}
+        while more := {to for start, to in self._waits if start in reached} - reached:
+            reached |= more
+        return last in reached
+
+
+async def _wait_at(gate: ConcurrencyLimit, agent: str) -> None:
+    try:
+        await gate.wait_to_enter()
+    except MCPError:
+        remedy = 'Try again later, or raise its "concurrency".'
+        raise MCPError(f"Too many runs are waiting for {agent}. {remedy}") from None
+
+
+class ChatSession(Struct):
+    """What the runs of a chat share."""
+
+    toolbox: Toolbox
+    history: list[SamplingMessage] = []
+
+
+class AgentRunner:
+    def __init__(
+        self, hub: Dispatcher, service: Service, search_engine: Callable[[], ToolSearch]
+    ) -> None:
+        self.hub = hub
+        self.service = service  # Its handler is the hub's pipeline.
+        self._search_engine = search_engine
+        self.runs = Runs(hub.database)
+        self.queue = queue_of(hub.config.path)
+        self.runner = os.urandom(8).hex()
+        self._turns = RunSlots()
+        self._roots: dict[str, RunNode] = {}
+        self._resumed: dict[str, asyncio.Event] = {}  # Those of the queue.
+        self._working = Background()
+        self._renewing = Background()
+        self._is_closing = False
+        hub.changes.on(RUNS, self._abandon_lost)
+
+    def expand(self, text: str, where: str, key: str) -> str:
+        hub = self.hub
+        path = hub.config.path
+        launch = Launch(path, where, ServerEntry(), hub.own_key.project, hub.home, hub.masker)
+        launch.where = f"{path}: {where}"
+        return launch.expand(text, key)
+
+    async def converse(self, entry: AgentEntry, identity: Identity, tree: RunTree) -> ChatSession:
+        """The agent acts as its caller, but within its own bundle and never as an administrator."""
+        if entry.bundle:
+            granted = frozenset([entry.bundle])
+            identity = replace(identity, bundle=entry.bundle, granted=granted, admin=False)
+            endpoint = await self.hub.endpoint(Caller(identity))
+            # A client is told of late servers' tools. A model would have answered without them.
+            upstreams = [endpoint.workspace.upstreams.get(key) for key in endpoint.view.servers]
+            await asyncio.gather(*(u.settled() for u in upstreams if u and u.unsettled))
+        caller = Caller(identity, capabilities(entry, tree), INFO)
+        hub = self.service.handler if entry.bundle else None
+        return ChatSession(Toolbox(hub, caller, entry, self._search_engine, is_hub=bool(hub)))
+
+    async def outside(self, name: str, entry: AgentEntry) -> "RemoteAgent":
+        module = await load("mcpyard.agent.a2a.client")
+        outside: RemoteAgent = module.Outside(name, entry, self.expand)
+        return outside
+
+    async def run(
+        self, name: str, job: Job, tree: RunTree, conversation: ChatSession | None = None
+    ) -> Run:
+        """For a caller who waits. The run ends with the wait, and is never resumed."""
+        run = Run(name, job.prompt, job.identity.principal)
+        node = RunNode(run, job, usable_agent(self.hub.config, name), tree)
+        await self.runs.add(run, job, runner=self.runner)
+        return await self._root(node, conversation)
+
+    async def resume(self, run_id: str) -> None:
+        """Take a run of the queue from wherever it stands to its end."""
+        while earlier := self._resumed.get(run_id):  # A hub that was thought gone may get it twice.
+            await earlier.wait()
+        await self._hold_if_closing()
+        self._resumed[run_id] = asyncio.Event()
+        try:
+            stored, tree = await self.runs.claim(run_id, self.runner), RunTree()
+            await self._hold_if_closing()
+            tree.memos = stored.memos
+            entry = self.hub.config.settings.agents.get(stored.run.agent, AgentEntry())
+            await self._root(RunNode(stored.run, stored.job, entry, tree))
+        finally:
+            self._resumed.pop(run_id).set()
+        await self._hold_if_closing()
+
+    async def _hold_if_closing(self) -> None:
+        """To return would tell the queue that the run is over."""
+        if self._is_closing:
+            await asyncio.Future()
+
+    async def delegate(self, parent: RunNode, step: Step, name: str, prompt: str) -> Run:
+        node = parent.below(step, name, prompt, usable_agent(self.hub.config, name))
+        await parent.record(step)
+        return await self._execute(node)
+
+    async def _root(self, node: RunNode, conversation: ChatSession | None = None) -> Run:
+        is_queued = node.run.id in self._resumed
+        node.tree.save = self._save_patiently if is_queued else self._save
+        self._roots[node.run.id] = node
+        if not self._renewing:
+            self._renewing.spawn(self._keep_renewing())
+        try:
+            return await self._execute(node, conversation)
+        finally:
+            if self._roots.get(node.run.id) is node:
+                del self._roots[node.run.id]
+
+    async def _save(
+        self, line: Sequence[Run], step: Step | None, memo: bytes | None, job: Job
+    ) -> None:
+        """Only the memo, which is for resuming and goes when the run ends, is kept unmasked."""
+        known = self.hub.masker.known
+        line = [
+            replace(
+                run, answer=run.answer and known(run.answer), error=run.error and known(run.error)
+            )
+            for run in line
+        ]
+        if step:
+            arguments = step.arguments and known(step.arguments)
+            step = replace(step, text=known(step.text), arguments=arguments)
+        await self.runs.save(self.runner, line, step, memo, job)
+
+    async def _save_patiently(
+        self, line: Sequence[Run], step: Step | None, memo: bytes | None, job: Job
+    ) -> None:
+        """A run of the queue waits out an outage of the database, with its results in hand."""
+        for failures in itertools.count(1):
+            try:
+                return await self._save(line, step, memo, job)
+            except StoreError:
+                if self._is_closing:
+                    raise
+            await asyncio.sleep(backoff(failures, longest=_LONGEST_RETRY_SECONDS))
+
+    async def _execute(self, node: RunNode, conversation: ChatSession | None = None) -> Run:
+        """In a task of its own, so that cancelling the run leaves its caller with an answer."""
+        run, parent = node.run, node.parent
+        turn = self._turns.turn(
+            run.agent, node.entry.concurrency, parent.run.agent if parent else None
+        )
+        task = self._working.spawn(node.conduct(partial(self._work, node, conversation), turn))
+        node.tree.task = node.tree.task or task
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError:
+            task.cancel()
+            await asyncio.wait([task])
+            raise
+        if run.status in UNFINISHED:
+            run.status, run.error = "cancelled", "It was cancelled."
+            close_below(run)
+        return run
+
+    async def _work(self, node: RunNode, conversation: ChatSession | None) -> str:
+        config, name = self.hub.config, node.run.agent
+        usable_agent(config, name)  # The file may have changed while the run waited.
+        if node.entry.url:
+            return await (await self.outside(name, node.entry)).do(node)
+        node.entry = config.settings.agents[name]
+        if conversation is None:
+            conversation = await self.converse(node.entry, node.job.identity, node.tree)
+            conversation.history = await self._said_before(node)
+        models = config.settings.models
+        return await AgentLoop(
+            node, conversation.toolbox, models, self.expand, conversation.history
+        ).run()
+
+    async def _said_before(self, node: RunNode) -> list[SamplingMessage]:
+        run, history = node.run, []
+        if node.job.context:
+            query = RunQuery(run.agent, "completed", run.id, _REMEMBERED_RUNS)
+            found = await self.runs.find(query, principal=run.principal, context=node.job.context)
+            for listed in reversed(found):
+                earlier = (await self.runs.get(listed.id)).run
+                history.append(SamplingMessage("user", Text(earlier.prompt)))
+                history.append(SamplingMessage("assistant", Text(earlier.answer or "")))
+        return history
+
+    async def sample(self, name: str, question: Question) -> Fields:
+        """For a client that cannot. The administrator has named the model, so hints do not."""
+        entry = self.hub.config.settings.models.get(name)
+        if entry is None or not entry.model:
+            raise MCPError(f'"samplingModel" names "{name}", which "models" does not define.')
+        async with ModelClient(name, entry, self.expand) as endpoint:
+            reply = await endpoint.reply(requested(question))
+            return as_answer(reply, endpoint.entry.model)
+
+    async def _keep_renewing(self) -> None:
+        while self._roots:
+            await asyncio.sleep(LEASE_SECONDS / 6)
+            with suppress(StoreError):  # The run's own next write meets it too.
+                await self.runs.renew(self.runner, list(self._roots))
+                await self._abandon_lost()
+
+    async def _abandon_lost(self) -> None:
+        if roots := dict(self._roots):
+            for run_id, is_cancelled in (await self.runs.lost(self.runner, list(roots))).items():
+                roots[run_id].tree.abandon(is_cancelled=is_cancelled)
+
+    async def close(self) -> None:
+        """Runs of the queue may finish their calls in flight, and are left to be resumed."""
+        self._is_closing = True
+        kept = [node for run_id, node in self._roots.items() if run_id in self._resumed]
+        for node in kept:
+            node.tree.is_halting = node.tree.will_resume = True
+        if any(node.tree.is_calling for node in kept):
+            log.info("The agents are finishing their calls, for up to %g s.", DRAIN_SECONDS)
+        deadline = time.monotonic() + DRAIN_SECONDS
+        while any(node.tree.is_calling for node in kept) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        for node in kept:
+            with suppress(StoreError):
+                await node.record()
+            node.tree.save = None
+        await self._working.close()
+        await self._renewing.close()

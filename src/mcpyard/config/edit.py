@@ -1,0 +1,136 @@
+"""Saving a change to someone's file: whole or not at all, one at a time, and with a backup."""
+
+import glob
+import os
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from filelock import FileLock, Timeout
+
+from mcpyard.config.changes import mark_as_finished
+from mcpyard.config.documents import Document, Keys, read_bytes
+from mcpyard.config.home import Home, write_private
+from mcpyard.config.load import ClientFile, FoundServer, config_in
+from mcpyard.config.model import ServerEntry, suggestion
+from mcpyard.config.schema import SCHEMA_FILE
+from mcpyard.wire.errors import ConfigError
+
+_RECENT_BACKUPS = 4  # Kept besides the first, which holds the file as it was before mcpyard.
+_LOCK_SECONDS = 60
+
+
+@contextmanager
+def editing(home: Home) -> Iterator[None]:
+    """Held from reading a file to saving it, so that no command undoes another's change."""
+    try:
+        home.state.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(home.state / "edit.lock", timeout=_LOCK_SECONDS):
+            yield
+    except Timeout:
+        raise ConfigError("Another mcpyard command is still editing. Try again.") from None
+    except OSError as error:
+        place = error.filename or "A file"
+        raise ConfigError(f"{place} cannot be written: {error.strerror}.") from None
+
+
+def save(before: Document, after: Document, *, private: bool = False) -> Path | None:
+    """Returns the backup, if there was something to keep. A new file is always private."""
+    if after.raw == before.raw:
+        return None
+    target = Path(os.path.realpath(before.path))
+    if not target.exists():
+        write_private(target, after.raw, replace=False)
+        return None
+    status = target.stat()
+    if not (status.st_mode & stat.S_IWUSR and os.access(target, os.W_OK)):
+        raise ConfigError(f"{before.path} is read-only. Nothing was changed.")
+    backup = _back_up(before)
+    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(after.raw)
+            file.flush()
+            os.fsync(descriptor)
+            made = os.fstat(descriptor)
+        if (made.st_uid, made.st_gid) != (status.st_uid, status.st_gid):
+            os.chown(draft, status.st_uid, status.st_gid)
+        os.chmod(draft, stat.S_IMODE(status.st_mode) & (0o700 if private else 0o7777))
+        # The client knows nothing of our lock, and may have saved the file meanwhile.
+        if read_bytes(target) != before.raw:
+            raise ConfigError(f"Another program has just changed {before.path}. Try again.")
+        os.replace(draft, target)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    return backup
+
+
+def _back_up(document: Document) -> Path:
+    """Beside the path, not its target: a link often leads into a repository of dotfiles."""
+    stem = f"{document.path.name}.mcpyard-"
+    found = document.path.parent.glob(f"{glob.escape(stem)}*.bak")
+    numbers = sorted(int(n) for p in found if (n := p.stem.removeprefix(stem)).isdecimal())
+    numbers.append(max(numbers, default=0) + 1)
+    backups = [document.path.with_name(f"{stem}{number}.bak") for number in numbers]
+    write_private(backups[-1], document.raw)
+    for old in backups[1:-_RECENT_BACKUPS]:
+        old.unlink(missing_ok=True)
+    return backups[-1]
+
+
+class UserConfig:
+    """Changes gather in `document` until they are saved."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self.path = home.config_file
+        self._saved = self.document = Document.read_if_there(self.path)
+        if not self.document.data:
+            self.document = self.document.with_value(("$schema",), f"./{SCHEMA_FILE.name}")
+        if self.document.data.keys() == {"$schema"}:
+            self.document = self.document.with_value(("mcpServers",), {})
+        self._unchanged = self.document
+
+    def servers(self) -> dict[str, FoundServer]:
+        """Broken ones too, so that they can be removed."""
+        return {
+            found.name: found for found in ClientFile(self.document).servers(refusing_guards=False)
+        }
+
+    def put(self, name: str, entry: ServerEntry) -> None:
+        present = self.servers().get(name)
+        keys: Keys = present.keys if present else (*ClientFile(self.document).sections[0], name)
+        self.document = self.document.with_value(keys, as_written(entry))
+
+    def remove(self, name: str) -> None:
+        servers = self.servers()
+        if name not in servers:
+            raise ConfigError(f'{self.path} has no server "{name}".{suggestion(name, servers)}')
+        self.document = self.document.without(servers[name].keys)
+
+    def check(self) -> None:
+        """Raises ConfigError if a hub would refuse the file as it now stands."""
+        config_in(self.document)
+
+    def save(self, *, private: bool) -> Path | None:
+        """Returns the backup, if there is one."""
+        if self.document is self._unchanged:
+            return None
+        backup = save(self._saved, self.document, private=private)
+        mark_as_finished(self._home)
+        beside, schema = self.path.with_name(SCHEMA_FILE.name), SCHEMA_FILE.read_bytes()
+        if not os.path.exists(beside) or beside.read_bytes() != schema:
+            write_private(beside, schema)
+        return backup
+
+
+def as_written(entry: ServerEntry) -> dict[str, Any]:
+    blank = msgspec.structs.asdict(ServerEntry())
+    # Fields are left out only if they are the default itself, not merely equal to it.
+    usual = {name: value for name, value in blank.items() if getattr(entry, name) == value}
+    fields: dict[str, Any] = msgspec.to_builtins(msgspec.structs.replace(entry, **usual))
+    return {k: int(v) if isinstance(v, float) and v.is_integer() else v for k, v in fields.items()}

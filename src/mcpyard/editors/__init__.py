@@ -1,0 +1,1 @@
+"""Other clients' files: importing their servers, and installing the hub in them."""

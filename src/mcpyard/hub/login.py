@@ -1,0 +1,160 @@
+"""Logging a principal in to a server and out again, and telling who is logged in where."""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Literal
+
+import msgspec
+import sqlalchemy as sa
+from msgspec import Struct
+from msgspec.structs import replace
+
+from mcpyard.auth.oauth.manager import TokenManager, stored_name, token_manager_of, wants_login
+from mcpyard.auth.oauth.options import Login, OAuth, configured
+from mcpyard.client.client import Client
+from mcpyard.config.home import Home
+from mcpyard.config.launch import Launch
+from mcpyard.config.model import Config, ServerEntry
+from mcpyard.core.call import OWNER
+from mcpyard.core.faults import NotFound
+from mcpyard.era.outbound.link import Challenge, LoginRequired
+from mcpyard.store.credentials import CredentialRow, Credentials, forget_principal, read_rows
+from mcpyard.store.database import Database
+from mcpyard.store.encryption import Cipher
+from mcpyard.store.tables import begin_writing
+from mcpyard.store.tokens import Tokens
+from mcpyard.transport.dial import Destination, is_url
+from mcpyard.wire.errors import MCPError, unknown_name
+
+
+class LoginStatus(Struct, rename="camel"):
+    """One login, without its secrets."""
+
+    server: str
+    principal: str
+    state: Literal["active", "ended", "unreadable"]
+    issuer: str | None = None
+    scopes: list[str] = []
+    logged_in_at: datetime | None = None
+    expires_at: datetime | None = None  # None if it is renewed, or has no known end.
+
+
+async def standings(database: Database) -> list[LoginStatus]:
+    return [_standing(row, database.cipher) for row in await database.read(read_rows)]
+
+
+def _standing(row: CredentialRow, cipher: Cipher) -> LoginStatus:
+    try:
+        login = msgspec.json.decode(row.decrypted(cipher) or "", type=Login)
+    except ValueError:
+        return LoginStatus(row.server, row.principal, "unreadable")
+    is_renewed = login.refresh_token or login.is_unattended
+    end = None if is_renewed else login.expires_at
+    return LoginStatus(
+        row.server,
+        row.principal,
+        "active" if login.access_token and not (end and end < time.time()) else "ended",
+        login.authority.metadata.issuer,
+        login.scopes,
+        _moment(row.logged_in_at and row.logged_in_at / 1e6),
+        _moment(end),
+    )
+
+
+def _moment(seconds: float | None) -> datetime | None:
+    return datetime.fromtimestamp(int(seconds), UTC) if seconds else None
+
+
+class Account:
+    """One principal's at one server, which is a key of the configuration or else a URL."""
+
+    def __init__(
+        self, database: Database, home: Home, config: Config, server: str, principal: str
+    ) -> None:
+        self._database = database
+        self._home = home
+        self._cipher = database.cipher
+        self._config = config
+        self._server = server
+        self._principal = principal
+        self._is_address = server not in config.servers and is_url(server)
+        self.name = stored_name(server) if self._is_address else server
+
+    async def log_in(self, scopes: tuple[str, ...], on_login: Callable[[str], object]) -> int:
+        """Returns how many tools the server then offers."""
+        target, manager = self._open(on_login)
+        await self._check_principal()
+        # A key that cannot be had must not cost a trip to the browser.
+        self._cipher.encrypt("", b"")
+        challenge = Challenge()  # For a server that asks only when a tool is called.
+        try:
+            await _count_tools(replace(target, authorizer=token_manager_of(target, OAuth())))
+        except LoginRequired as demand:
+            challenge = demand.challenge
+        await manager.log_in(challenge, scopes)
+        try:
+            return await _count_tools(replace(target, authorizer=manager))
+        except MCPError as error:
+            raise MCPError(f"The login is kept, but does not work yet. {error.message}") from None
+
+    async def log_out(self) -> bool:
+        """Returns whether the issuer has voided the tokens too."""
+        is_revoked = False
+        with suppress(MCPError):  # The server may have left the configuration, or the network.
+            is_revoked = await self._open(None)[1].revoke()
+        if not await self._database.run(self._forget):
+            raise NotFound(
+                f"{self._principal} is not logged in to {self.name}. `mcpyard login` shows who is."
+            )
+        return is_revoked
+
+    def _forget(self, connection: sa.Connection) -> int:
+        begin_writing(connection)
+        return forget_principal(connection, self._principal, server=self.name)
+
+    def _open(self, on_login: Callable[[str], object] | None) -> tuple[Destination, TokenManager]:
+        entry = self._entry()
+        launch = Launch(self._config.path, self.name, entry, os.getcwd(), self._home)
+        target = launch.target()
+        if not wants_login(target, entry.oauth):
+            raise MCPError(
+                f'{self.name} has credentials in its "headers" or "url". Remove them to log in.'
+            )
+        storage = Credentials(
+            self._database, self._cipher, self._principal, self.name, by_hand=True
+        )
+        options = configured(OAuth(storage=storage, on_login=on_login), entry.oauth, launch)
+        return target, token_manager_of(target, options)
+
+    def _entry(self) -> ServerEntry:
+        if self._is_address:
+            return ServerEntry(url=self._server.replace("${", "$${"))
+        entry = self._config.servers.get(self.name)
+        if entry is None:
+            unknown = unknown_name("server", self.name, self._config.servers).message
+            raise NotFound(f"{unknown} Name one of the configuration's, or a URL.")
+        if not entry.url:
+            raise MCPError(f'{self.name} has no "url". A program takes its credentials from "env".')
+        return entry
+
+    async def _check_principal(self) -> None:
+        """Refuses a login that nobody would ever use."""
+        principal = self._principal
+        if principal == OWNER.principal:
+            return
+        if self._is_address:
+            raise MCPError("A login to a URL serves only your own commands. Name a server's key.")
+        if self._entry().shared:
+            raise MCPError(f'{self.name} is "shared", so everyone uses the owner\'s login.')
+        names = [token.name for token in await Tokens(self._database).all()]
+        if principal not in names and not self._config.settings.auth:
+            unknown = unknown_name("token", principal, names).message
+            raise NotFound(f"{unknown} `mcpyard token create` makes one.")
+
+
+async def _count_tools(target: Destination) -> int:
+    async with Client(target) as client:
+        return len(await client.list_tools())

@@ -1,0 +1,452 @@
+"""Reading the capture without holding up the hub: once, as it grows, or as a trace to save."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from time import perf_counter
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from mcpyard.core.call import FAULTS, LONGEST_NAME, OWNER, Exchange, Frame, Verdict
+from mcpyard.core.faults import Conflict, NotFound
+from mcpyard.core.masking import Masker, masked_message
+from mcpyard.era.transcripts import (
+    ParsedExchange,
+    TracedStep,
+    is_later_round,
+    is_replayable,
+    own_params,
+)
+from mcpyard.hub.compat.results import GET_PROMPT, READ_RESOURCE
+from mcpyard.hub.dispatcher import Dispatcher
+from mcpyard.hub.middleware.search import CALL, FIND, search_list
+from mcpyard.monitor.capture import (
+    GATHER_SECONDS,
+    NOT_CAPTURING,
+    Capture,
+    Follower,
+    TrafficDetail,
+    TrafficFilter,
+    TrafficMessage,
+    TrafficPage,
+    TrafficSummary,
+    milliseconds,
+)
+from mcpyard.monitor.replay import FORMAT_VERSION, TracedCall, TracedServer, TraceLine, Untraced
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import Fields, encode_sorted, field, plain
+from mcpyard.wire.headers import NAME_FIELDS
+from mcpyard.wire.jsonrpc import Malformed, Message, decode
+from mcpyard.wire.methods import CALL_TOOL, LISTS, TOOLS
+from mcpyard.wire.ranges import RANGE_KEY
+
+_LONGEST_WORDS = 300
+_AT_ONCE = 100  # Summaries that are made before other work gets a turn.
+_SMALL_BYTES = 32 * 1024
+
+Found = list[tuple[Exchange, TrafficSummary]]
+_MAX_UNFINISHED = 256
+
+
+class ExchangeFormatter:
+    def __init__(self, masker: Masker) -> None:
+        self.masker = masker
+
+    def _words(self, text: Any) -> str | None:
+        if not isinstance(text, str) or not text.strip():
+            return None
+        return self.masker.label(text.strip(), _LONGEST_WORDS)
+
+    def summary(self, exchange: Exchange) -> TrafficSummary:
+        first = message_in(exchange.frames[0])
+        method, name = first and first.method, _name_in(first)
+        if first is None and is_cut(exchange.frames[0]):
+            method, name = exchange.method, exchange.target
+        verdict = verdict_of(exchange)
+        return TrafficSummary(
+            id=exchange.number,
+            began=round(exchange.began, 3),
+            kind=_kind(first, exchange),
+            verdict=verdict,
+            principal=exchange.principal,
+            method=self._words(method),
+            name=self._words(name),
+            server=exchange.server,
+            client=self._words(exchange.client),
+            revision=self._words(exchange.revision),
+            bundle=exchange.bundle,
+            ms=None if exchange.seconds is None else milliseconds(exchange.seconds),
+            error=self._words(_complaint(exchange)) if verdict in FAULTS else None,
+            size=sum(frame[3] for frame in exchange.frames),
+            exchange_id=exchange.id or None,
+        )
+
+    def target(self, exchange: Exchange) -> str | None:
+        return self._words(exchange.target)
+
+    def detail(self, exchange: Exchange) -> TrafficDetail:
+        summary = self.summary(exchange)
+        first = message_in(exchange.frames[0])
+        target = exchange.target
+        notes = dict.fromkeys(exchange.notes)
+        changes = [*_plain_changes(exchange, _name_in(first), target), *notes]
+        is_request = first is not None and summary.kind == "request"
+        return TrafficDetail(
+            summary=summary,
+            messages=[self._message(frame) for frame in exchange.frames],
+            changes=[self.masker.text(change, 4 * _LONGEST_WORDS) for change in changes],
+            params=self.masker.value(own_params(first)) if first and is_request else None,
+            target=self._words(target),
+            server_revision=exchange.server_revision,
+            server_ms=milliseconds(exchange.server_seconds) or None,
+            dropped=exchange.dropped,
+            rebuilt=exchange.rebuilt,
+        )
+
+    def _message(self, frame: Frame) -> TrafficMessage:
+        seconds, way, data, size = frame
+        text, masked = masked_message(self.masker, data)
+        if is_cut(frame):  # A secret that straddles the cut cannot be recognised.
+            text, label = text[: len(text) // 2], "large"
+        elif message := message_in(frame):
+            label = self._words(message.method) or ("error" if message.error else "result")
+        else:
+            label = "unreadable"
+        return TrafficMessage(milliseconds(seconds), way, label, text, size, masked, is_cut(frame))
+
+
+def is_cut(frame: Frame) -> bool:
+    return len(frame[2]) < frame[3]
+
+
+def message_in(frame: Frame) -> Message | None:
+    message = decode(frame[2])
+    return None if isinstance(message, Malformed | list) else message
+
+
+def verdict_of(exchange: Exchange) -> Verdict:
+    """The last round's, unless the client was told something else in the end."""
+    if exchange.is_running:
+        return "running"
+    if exchange.ending == "cancelled":
+        return "cancelled"
+    if exchange.ending == "failed" and exchange.verdict not in ("failed", "refused"):
+        return "failed" if exchange.server else "refused"
+    return exchange.verdict or "ok"
+
+
+def _kind(
+    first: Message | None, exchange: Exchange
+) -> Literal["request", "notification", "response", "unreadable"]:
+    if first is None:
+        return "request" if exchange.method else "unreadable"
+    if first.method is None:
+        return "response"
+    return "notification" if first.request_id is None else "request"
+
+
+def _value(raw: Any) -> Any:
+    try:
+        return plain(raw)
+    except MCPError:  # Such as a number that is out of range.
+        return None
+
+
+def _name_in(message: Message | None) -> Any:
+    params = message and message.params
+    if not message or not params:
+        return None
+    return _value(params.get(NAME_FIELDS.get(message.method or "", "uri")))
+
+
+def _complaint(exchange: Exchange) -> Any:
+    """What the client was told about a failure."""
+    last = next((frame for frame in reversed(exchange.frames) if frame[1] == "toClient"), None)
+    response = last and message_in(last)
+    if not response:
+        return None
+    if response.error:
+        return response.error.message
+    content = _value((response.result or {}).get("content"))
+    blocks = content if isinstance(content, list) else []
+    return next((b["text"] for b in blocks if isinstance(b, dict) and "text" in b), None)
+
+
+def _plain_changes(exchange: Exchange, name: Any, target: str | None) -> list[str]:
+    """Those that show from the two legs alone."""
+    changes = []
+    if isinstance(name, str) and target and name[:LONGEST_NAME] != target[:LONGEST_NAME]:
+        is_helper = name in (CALL, GET_PROMPT, READ_RESOURCE)
+        changes.append(f"{name} {'led to' if is_helper else 'is called'} {target} at its server.")
+    if exchange.revision and exchange.server_revision not in (None, exchange.revision):
+        revisions = f"{exchange.revision} and the server's {exchange.server_revision}"
+        changes.append(f"Translated between the client's revision {revisions}.")
+    return changes
+
+
+class CaptureReader:
+    def __init__(self, capture: Capture, masker: Masker) -> None:
+        self._capture = capture
+        self._describer = ExchangeFormatter(masker)
+
+    def require_capture(self) -> None:
+        if not self._capture.is_on:
+            raise Conflict(NOT_CAPTURING)
+
+    async def page(self, wanted: TrafficFilter) -> TrafficPage:
+        found, _ = await self._find(self._capture.numbers(), wanted, wanted.limit)
+        return TrafficPage(
+            [summary for _, summary in found], self._capture.is_on, self._capture.skipped
+        )
+
+    async def pages(self, wanted: TrafficFilter) -> AsyncIterator[TrafficPage]:
+        was_on = None
+        async with aclosing(self._follow(wanted)) as batches:
+            async for found, missed in batches:
+                if found or missed or was_on != self._capture.is_on:
+                    was_on = self._capture.is_on
+                    yield TrafficPage([summary for _, summary in found], was_on, missed)
+
+    async def ended(
+        self, wanted: TrafficFilter, *, follow: bool
+    ) -> AsyncGenerator[Exchange | int, None]:
+        """Each exchange once it is whole. A number says that so many were missed."""
+        self.require_capture()
+        async with aclosing(self._follow(wanted)) as batches:
+            async for found, missed in batches:
+                if missed:
+                    yield missed
+                for exchange, summary in found:
+                    if summary.verdict != "running":
+                        yield exchange
+                if not follow:
+                    return
+
+    async def details(self, wanted: TrafficFilter, *, follow: bool) -> AsyncIterator[TrafficDetail]:
+        missed = 0
+        async with aclosing(self.ended(wanted, follow=follow)) as exchanges:
+            async for exchange in exchanges:
+                if isinstance(exchange, int):
+                    missed += exchange
+                else:
+                    yield replace(await self._detail(exchange), missed=missed)
+                    missed = 0
+
+    async def detail(self, number: str) -> TrafficDetail:
+        is_number = number.isdecimal() and len(number) < 20
+        if exchange := self._capture.find(int(number) if is_number else 0):
+            return await self._detail(exchange)
+        raise NotFound("There is no such exchange. Only the latest are kept.")
+
+    async def _detail(self, exchange: Exchange) -> TrafficDetail:
+        if exchange.size <= _SMALL_BYTES:
+            await asyncio.sleep(0)
+            return self._describer.detail(exchange)
+        still = replace(exchange, frames=list(exchange.frames))
+        return await asyncio.to_thread(self._describer.detail, still)
+
+    async def _follow(self, wanted: TrafficFilter) -> AsyncGenerator[tuple[Found, int], None]:
+        with self._capture.followed() as follower:
+            found, _ = await self._find(self._capture.numbers(), wanted, wanted.limit, follower)
+            yield found, self._capture.skipped if wanted.limit else 0
+            while True:
+                news = self._ripe(await follower.news(), follower)
+                found, gone = await self._find(news, wanted, len(news), follower)
+                missed, follower.missed = follower.missed + gone, 0
+                yield found, missed
+
+    def _ripe(self, news: list[int], follower: Follower) -> list[int]:
+        """One that has only just begun waits for the next batch, by when most have ended."""
+        ripe, just_now = [], perf_counter() - GATHER_SECONDS
+        for number in news:
+            running = self._capture.running(number)
+            if running and running.tick > just_now:
+                follower.note(number)
+            else:
+                ripe.append(number)
+        return ripe
+
+    async def _find(
+        self,
+        numbers: list[int],
+        wanted: TrafficFilter,
+        limit: int,
+        follower: Follower | None = None,
+    ) -> tuple[Found, int]:
+        """The latest that match, oldest first, and how many are no longer kept."""
+        describer, gone = self._describer, 0
+        found: Found = []
+        for count, number in enumerate(reversed(numbers), 1):
+            if len(found) >= limit:
+                break
+            if follower:
+                follower.forget(number)  # It is read as it is now, which makes that old news.
+            if exchange := self._capture.find(number):
+                summary = describer.summary(exchange)
+                if wanted.admits(summary, wanted.name and describer.target(exchange)):
+                    found.append((exchange, summary))
+            else:
+                gone += 1
+            if count % _AT_ONCE == 0:
+                await asyncio.sleep(0)
+        return found[::-1], gone
+
+
+async def trace_lines(
+    hub: Dispatcher, reader: CaptureReader, wanted: TrafficFilter, *, follow: bool
+) -> AsyncIterator[TraceLine]:
+    """With a `server` in the filter they tell of its leg, and otherwise of the clients'."""
+    reader.require_capture()
+    offered = await _offered(hub, wanted.server, wanted.bundle)
+    yield await asyncio.to_thread(_without_secrets, offered, hub.masker)
+    joiner = _Joiner(wanted)
+    async with aclosing(reader.ended(wanted, follow=follow)) as exchanges:
+        async for exchange in exchanges:
+            if isinstance(exchange, int):
+                yield Untraced(f"{exchange} exchanges came too fast to be saved.")
+            elif line := await asyncio.to_thread(joiner.take, exchange, hub.masker):
+                yield line
+
+
+async def _offered(hub: Dispatcher, key: str | None, bundle: str | None) -> TracedServer:
+    """As the owner's latest project has it, since the shared hub has no project of its own."""
+    if key is not None and key not in hub.config.enabled:
+        known = ", ".join(hub.config.enabled)
+        raise NotFound(f"The hub has no server {key!r}. Its servers are: {known}.")
+    if bundle is not None:
+        hub.bundle(bundle)
+    owned = [each for each in hub.workspaces if each.principal == OWNER.principal]
+    workspace = await hub.open(owned[-1] if owned else hub.own_key)
+    if key is None:
+        endpoint = workspace.endpoint(None if bundle is None else frozenset([bundle]))
+        await endpoint.settle()
+        lists = {kind.key: plain(offers.page) for kind, offers in endpoint.view.offers.items()}
+        if endpoint.view.selection and endpoint.view.selection.searches:
+            tools = {tool["name"]: tool for tool in lists[TOOLS.key]}
+            lists[TOOLS.key] = search_list(endpoint.view, tools)
+        discovery = plain(endpoint.view.discovery)
+        return TracedServer(FORMAT_VERSION, None, bundle, lists=lists, **discovery)
+    upstream = workspace.upstreams[key]
+    if upstream.listing is None:
+        await upstream.ready()
+    if (listing := upstream.listing) is None:
+        raise MCPError(f"{key} has not said what it offers. See `mcpyard status`.")
+    lists = {kind.key: plain(listing.items(kind).decoded()) for kind in LISTS.values()}
+    return TracedServer(
+        FORMAT_VERSION,
+        key,
+        revision=upstream.latest.revision.name if upstream.latest else None,
+        capabilities=listing.capabilities,
+        instructions=listing.instructions,
+        lists={
+            name: [item for item in items if isinstance(item, dict)]
+            for name, items in lists.items()
+        },
+    )
+
+
+def _without_secrets(server: TracedServer, masker: Masker) -> TracedServer:
+    parts = ("capabilities", "instructions", "lists")
+    return replace(server, **{part: _masked_texts(getattr(server, part), masker) for part in parts})
+
+
+def _masked_texts(value: Any, masker: Masker) -> Any:
+    """For schemas, in which `password` names a property and must keep its shape."""
+    if isinstance(value, dict):
+        return {key: _masked_texts(member, masker) for key, member in value.items()}
+    if isinstance(value, list):
+        return [_masked_texts(member, masker) for member in value]
+    return masker.text(value) if isinstance(value, str) else value
+
+
+class _Joiner:
+    """Puts the rounds of a call together, which a stateless client sends as separate requests."""
+
+    def __init__(self, wanted: TrafficFilter) -> None:
+        self._of_server = of_server = wanted.server is not None
+        self._of_whole_hub = not of_server and wanted.bundle is None
+        self._ways = ("toServer", "fromServer") if of_server else ("fromClient", "toClient")
+        self._unfinished: dict[bytes, ParsedExchange] = {}
+
+    def take(self, exchange: Exchange, masker: Masker) -> TracedCall | Untraced | None:
+        frames, label = list(exchange.frames), f"Exchange {exchange.number}"
+        if any(is_cut(frame) for frame in frames if frame is frames[0] or frame[1] in self._ways):
+            return Untraced(f'{label} was too large to keep. Raise "captureMegabytes".')
+        request = message_in(frames[0])
+        if not (request and request.method and request.request_id is not None):
+            return None
+        if not is_replayable(request.method) or exchange.ending == "cancelled":
+            return None
+        try:
+            params = plain(own_params(request)) | {"_meta": None}
+            call = exchange.principal, request.method, params
+            conversation = ParsedExchange()
+            if is_later_round(request):
+                key = encode_sorted([call, field(request.params or {}, "requestState", str)])
+                if key not in self._unfinished:
+                    return Untraced(f"{label} continues a call whose start is not in the trace.")
+                conversation = self._unfinished.pop(key)
+            self._read(conversation, frames)
+            if exchange.verdict == "asked" and exchange.ending == "answered":
+                if len(self._unfinished) >= _MAX_UNFINISHED:
+                    del self._unfinished[next(iter(self._unfinished))]
+                self._unfinished[encode_sorted([call, _state_given(frames)])] = conversation
+                return None
+        except MCPError as error:
+            return Untraced(masker.text(f"{label} does not follow the protocol. {error.message}"))
+        if conversation.method is None:
+            return None  # It never reached the server.
+        if conversation.result is None and conversation.error is None:
+            return Untraced(f"{label} has no result: it failed on its way, or became a task.")
+        if self._of_whole_hub and _is_bundles_own(exchange, conversation):
+            return Untraced(
+                f"{label} holds only in its bundle. Save it with --bundle {exchange.bundle}."
+            )
+        revision = exchange.server_revision if self._of_server else exchange.revision
+        return _traced(conversation, revision, masker)
+
+    def _read(self, conversation: ParsedExchange, frames: list[Frame]) -> None:
+        for frame in frames:
+            if frame[1] in self._ways and (message := message_in(frame)):
+                if frame[1] == self._ways[0]:
+                    conversation.from_caller(message)
+                else:
+                    conversation.from_callee(message)
+
+
+def _is_bundles_own(exchange: Exchange, conversation: ParsedExchange) -> bool:
+    """The whole hub has no search tools, and may have what a bundle refused."""
+    is_search = conversation.method == CALL_TOOL and conversation.params.get("name") in (FIND, CALL)
+    is_unresolved = exchange.verdict == "refused" and exchange.server is None
+    return exchange.bundle is not None and (is_search or is_unresolved)
+
+
+def _state_given(frames: list[Frame]) -> str | None:
+    response = message_in(next(frame for frame in reversed(frames) if frame[1] == "toClient"))
+    return field((response and response.result) or {}, "requestState", str)
+
+
+def _traced(conversation: ParsedExchange, revision: str | None, masker: Masker) -> TracedCall:
+    assert conversation.method
+    params: Fields = dict(conversation.params)
+    # The rest of `_meta` says who called and when, and differs each time.
+    if RANGE_KEY in (meta := params.pop("_meta", {})):
+        params["_meta"] = {RANGE_KEY: meta[RANGE_KEY]}
+    error = conversation.error
+    result = None if error else conversation.result
+    whole = TracedCall(conversation.method, params, conversation.steps, result, error, revision)
+    if error:
+        error = replace(error, message=masker.text(error.message), data=masker.value(error.data))
+    steps = [
+        TracedStep(
+            step.method,
+            _masked_texts(step.params, masker) if step.is_question else masker.value(step.params),
+            masker.value(step.answer),
+        )
+        for step in whole.steps
+    ]
+    safe = replace(
+        whole, params=masker.value(params), steps=steps, result=masker.value(result), error=error
+    )
+    return replace(safe, masked=safe != whole)

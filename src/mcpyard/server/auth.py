@@ -1,0 +1,110 @@
+"""Who is calling a server over HTTP."""
+
+import inspect
+import logging
+from collections.abc import Iterable, Mapping
+
+from mcpyard.auth.bearer import ProtectedApp, ProtectedResource, insufficient
+from mcpyard.auth.tokens import digest_of
+from mcpyard.core.call import Identity
+from mcpyard.server.threads import in_thread
+from mcpyard.server.users import Auth, Check, Issuer, User
+from mcpyard.transport.http.asgi import HttpError, Request, SiteGuard
+from mcpyard.transport.http.endpoint import Endpoint, McpApp
+
+log = logging.getLogger("mcpyard")
+
+_ANONYMOUS = Identity("anonymous")
+
+
+def guarded_app(
+    endpoint: Endpoint, allowed_hosts: Iterable[str], auth: Auth | None, origin: str | None = None
+) -> McpApp:
+    """`origin` is known only if it is we who listen."""
+    guard = SiteGuard(allowed_hosts, "If it is yours, add it to the server's allowed hosts.")
+    if auth is None:
+        return McpApp(endpoint, guard, _from_application)
+    tokens = _Tokens(auth, origin)
+    guard.set_public_host(tokens.resource.host if tokens.resource else None)
+    return ProtectedApp(endpoint, guard, tokens)
+
+
+async def _from_application(request: Request) -> Identity:
+    """The caller is whoever the surrounding application's authentication found."""
+    user = request.scope.get("user")
+    if user and isinstance(user, str | User):
+        return _identity(user)
+    if user is None or not getattr(user, "is_authenticated", False):
+        return _ANONYMOUS
+    try:
+        name = user.identity
+    except (AttributeError, NotImplementedError):
+        name = user.display_name
+    return Identity(str(name), scopes=frozenset(getattr(request.scope.get("auth"), "scopes", ())))
+
+
+def _identity(user: str | User) -> Identity:
+    if isinstance(user, User):
+        return Identity(user.name, scopes=frozenset(user.scopes))
+    if not isinstance(user, str):
+        raise TypeError(f"It must return a name, a User or None, and not {type(user).__name__}.")
+    return Identity(user)
+
+
+def _looking_up(tokens: Mapping[str, str | User]) -> Check:
+    """By hash, so that the time taken says nothing of the tokens."""
+    users = {digest_of(token): user for token, user in tokens.items()}
+
+    async def check(token: str) -> str | User | None:
+        return users.get(digest_of(token))
+
+    return check
+
+
+class _Tokens:
+    """A `TokenCheck` for each form that a server's `auth` may take."""
+
+    def __init__(self, auth: Auth, origin: str | None) -> None:
+        self.resource: ProtectedResource | None = None
+        self._issuer = auth if isinstance(auth, Issuer) else None
+        self._check: Check | None
+        if not isinstance(auth, Issuer):
+            self._check = _looking_up(auth) if isinstance(auth, Mapping) else auth
+            return
+        if not (auth.resource or origin):
+            raise ValueError('To mount it, give its URL: Issuer(resource="https://HOST/PATH/mcp").')
+        url, self._check = auth.resource or f"{origin}/mcp", auth.check
+        self.resource = ProtectedResource(url, auth.url, auth.scopes, auth.audience)
+        if auth.check is None:
+            from mcpyard.auth.jwt import JwtVerifier
+
+            self._jwts = JwtVerifier(auth.url, auth.jwks_url)
+
+    def advice(self, *, has_token: bool) -> str:
+        if has_token:
+            return "That token is not good for this server."
+        return "This server needs a token, in the header `Authorization: Bearer TOKEN`."
+
+    async def check(self, token: str, request: Request) -> Identity | None:
+        if self._check:
+            identity = await _ask(self._check, token)
+        else:
+            assert self.resource
+            jwt = await self._jwts.admit(token, self.resource, request)
+            identity = Identity(jwt.principal, scopes=jwt.scopes)
+        if identity and self._issuer and not identity.scopes.issuperset(self._issuer.scopes):
+            needed = " ".join(self._issuer.scopes)
+            raise insufficient(f"The token needs these scopes: {needed}.", needed)
+        return identity
+
+
+async def _ask(check: Check, token: str) -> Identity | None:
+    try:
+        is_async = inspect.iscoroutinefunction(check)
+        found = check(token) if is_async else await in_thread(lambda: check(token))
+        user = await found if inspect.isawaitable(found) else found
+        return _identity(user) if user else None
+    except Exception as error:
+        # Not its traceback, nor its text as it stands: either may quote the token.
+        log.error("Checking a token failed: %s", repr(error).replace(token, "***"))
+        raise HttpError(503, "The token could not be checked. See the server's log.") from None

@@ -1,0 +1,158 @@
+"""Running a server as a program, or as an ASGI application that may be mounted in another."""
+
+import asyncio
+import signal
+import sys
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from msgspec import Struct
+
+from mcpyard.core.background import Lifespan
+from mcpyard.server.threads import Workers
+from mcpyard.server.users import Auth
+from mcpyard.transport.dial import Serving
+from mcpyard.transport.http.asgi import App, Receive, Scope, Send
+from mcpyard.transport.stdio import DRAIN_SECONDS, claim_stdio, serve_stdio
+from mcpyard.transport.system import run_main
+
+importing = ContextVar("importing", default=False)
+"""True while a file is imported to find its server, which is then run in the way asked for."""
+_STOP_ACCEPTING_SECONDS = 0.3  # Streams that ended any sooner would just be opened again.
+
+
+class HttpServing(Struct):
+    host: str
+    port: int
+    allowed_hosts: Iterable[str]
+    auth: Auth | None
+    tls_cert: str | Path | None
+    tls_key: str | Path | None
+
+
+def run(name: str, serving: Serving, http: HttpServing | None) -> None:
+    if importing.get():
+        return
+    with suppress(KeyboardInterrupt):
+        if http is None:
+            claim_stdio()
+            run_main(_with_daemon_threads(_on_stdio(serving)))
+        else:
+            run_main(_with_daemon_threads(_on_http(name, serving, http)))
+
+
+async def _with_daemon_threads(main: Awaitable[None]) -> None:
+    """So that a tool that blocks in `asyncio.to_thread` cannot keep the program alive either."""
+    asyncio.get_running_loop().set_default_executor(Workers())
+    await main
+
+
+async def _on_stdio(serving: Serving) -> None:
+    async with serving() as service:
+        await serve_stdio(service)
+
+
+async def _on_http(name: str, serving: Serving, http: HttpServing) -> None:
+    from mcpyard.server.auth import guarded_app
+    from mcpyard.transport.http.asgi import is_loopback
+    from mcpyard.transport.http.endpoint import Endpoint
+    from mcpyard.transport.http.listener import HttpServer, bind, certificate_in, origin_of
+
+    certificate = certificate_in(http.tls_cert, http.tls_key)
+    hosts = [*http.allowed_hosts, *(certificate.names if certificate else ())]
+    with bind(http.host, http.port) as listening:
+        origin = origin_of(listening, certificate)
+        news = f"{name} is serving at {origin}/mcp"
+        if http.auth is None and not is_loopback(listening.getsockname()[0]):
+            news += f"\nAnyone who can reach {http.host} may use it, since it has no `auth`."
+        async with serving() as service:
+            endpoint = Endpoint(service)
+            app = guarded_app(endpoint, hosts, http.auth, origin)
+            server = HttpServer(app, endpoint.drain, certificate)
+            await server.serve_on(listening, lambda: print(news, file=sys.stderr, flush=True))
+
+
+class MountedApp:
+    """A mounted application gets no lifespan events, so the first request starts the server."""
+
+    def __init__(
+        self, app: App, drain: Callable[[float], Awaitable[None]], lifespan: Lifespan
+    ) -> None:
+        self._app = app
+        self._drain = drain
+        self._lifespan = lifespan
+        self._watcher: asyncio.Task[None] | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http":
+            if not self._lifespan.ready:
+                await self._lifespan.acquire()
+            if self._watcher is None or self._watcher.done():
+                self._watcher = asyncio.create_task(self._drain_on_signals())
+            await self._app(scope, receive, send)
+        elif scope["type"] == "lifespan":
+            await self._live(receive, send)
+        else:
+            await send({"type": "websocket.close"})
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """Give this to the surrounding application, to start and clean up along with it."""
+        await self._lifespan.acquire()
+        try:
+            yield
+        finally:
+            if self._watcher:
+                self._watcher.cancel()
+            await self._drain(0)
+            await self._lifespan.release()
+
+    async def _live(self, receive: Receive, send: Send) -> None:
+        await receive()
+        stage = "startup"
+        try:
+            async with self.lifespan():
+                await send({"type": "lifespan.startup.complete"})
+                stage = "shutdown"
+                await receive()
+        except Exception as error:
+            await send({"type": f"lifespan.{stage}.failed", "message": repr(error)})
+            raise
+        await send({"type": "lifespan.shutdown.complete"})
+
+    async def _drain_on_signals(self) -> None:
+        """ASGI announces a shutdown only once every response has ended, and streams never end."""
+        stopping, loop = asyncio.Event(), asyncio.get_running_loop()
+        with _overhearing_signals(
+            lambda: loop.is_closed() or loop.call_soon_threadsafe(stopping.set)
+        ):
+            while await stopping.wait():
+                stopping.clear()
+                await asyncio.sleep(_STOP_ACCEPTING_SECONDS)
+                await self._drain(DRAIN_SECONDS)
+
+
+@contextmanager
+def _overhearing_signals(callback: Callable[[], object]) -> Iterator[None]:
+    """The handlers of the ASGI server go on working, and are put back afterwards."""
+    in_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    theirs: dict[int, Any] = {n: h for n in numbers if callable(h := signal.getsignal(n))}
+
+    def overhear(number: int, frame: FrameType | None) -> None:
+        callback()
+        theirs[number](number, frame)
+
+    for number in theirs:
+        signal.signal(number, overhear)
+    try:
+        yield
+    finally:
+        for number, handler in theirs.items():
+            if signal.getsignal(number) is overhear:
+                signal.signal(number, handler)

@@ -1,0 +1,167 @@
+"""From a description of a server to a live connection, whatever its transport and revision."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from msgspec import Struct, field
+
+from mcpyard.core.call import OWNER
+from mcpyard.core.masking import Masker
+from mcpyard.era.inbound.duplex import Duplex
+from mcpyard.era.inbound.service import Service
+from mcpyard.era.outbound.connection import ClientOptions, Connection
+from mcpyard.era.outbound.link import Authorizer, Channel, HttpRefusal, Receiver, StartTimeout
+from mcpyard.era.outbound.negotiation import EraCache, Negotiation
+from mcpyard.transport.process import ProcessChannel
+from mcpyard.wire.errors import ConnectionFailed, MCPError
+from mcpyard.wire.jsonrpc import RequestId, decode
+
+Serving = Callable[[], AbstractAsyncContextManager[Service]]
+START_TIMEOUT = 60.0
+_NOT_STREAMABLE = (400, 404, 405)
+
+
+class _Sink:
+    congested = False
+
+    def __init__(self, receiver: Receiver) -> None:
+        self._receiver = receiver
+
+    def send(self, data: bytes) -> None:
+        asyncio.get_running_loop().call_soon(self._receiver.received, decode(data))
+
+
+class MemoryChannel(Channel):
+    def __init__(self, serving: Serving) -> None:
+        self._serving = serving
+        self._resources = AsyncExitStack()
+
+    async def open(self, receiver: Receiver) -> None:
+        service = await self._resources.enter_async_context(self._serving())
+        self._duplex = Duplex(service, OWNER, _Sink(receiver))
+        self._resources.push_async_callback(self._duplex.close)
+
+    def send(
+        self,
+        data: bytes,
+        request_id: RequestId | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> None:
+        self._duplex.receive(decode(data))
+
+    async def close(self) -> None:
+        await self._resources.aclose()
+
+
+class Command(Struct, frozen=True):
+    argv: tuple[str, ...]
+    env: dict[str, str] = {}
+    cwd: str | None = None
+
+
+class Address(Struct, frozen=True):
+    url: str
+    headers: dict[str, str] = {}
+    transport: Literal["http", "sse"] | None = None
+
+
+class Destination(Struct, frozen=True):
+    name: str  # What messages call it.
+    place: Command | Address | Serving
+    protocol: str | None = None
+    start_timeout: float = START_TIMEOUT
+    masker: Masker = field(default_factory=Masker)  # For the server's words, in logs and errors.
+    authorizer: Authorizer | None = None  # For an address.
+    on_stderr: Callable[[str], None] | None = None  # For a command. Each line comes masked.
+
+
+async def dial(target: Destination, options: ClientOptions, cache: Path | None) -> Connection:
+    """`cache` is the folder in which what was detected is remembered."""
+    memory = _memory(target, cache)
+    opened: list[Channel] = []
+    try:
+        async with asyncio.timeout(target.start_timeout):
+            transport, connection = await _try_transports(target, options, memory, opened)
+    except (MCPError, TimeoutError) as error:
+        if memory:
+            memory.forget()
+        if isinstance(error, ConnectionFailed):
+            error.sent = False
+            raise target.masker.clean(error) from None
+        if isinstance(error, MCPError):
+            reason = f"{target.name} refused to connect: {target.masker.text(error.message)}"
+            raise ConnectionFailed(reason, sent=False) from None
+        reason = f"{target.name} did not answer within {target.start_timeout:g} s of starting."
+        last_output = next(filter(None, (channel.last_output() for channel in opened[::-1])), "")
+        raise StartTimeout(reason + last_output, sent=False) from None
+    if memory:
+        memory.remember(transport, connection.revision.name)
+    return connection
+
+
+def _memory(target: Destination, cache: Path | None) -> EraCache | None:
+    if cache is None or target.protocol or callable(target.place):
+        return None
+    return EraCache(cache, ascii(_identity(target.place)).encode())
+
+
+def _identity(place: Command | Address) -> object:
+    if isinstance(place, Address):
+        return place.url, place.transport
+    return place.argv, os.path.abspath(place.cwd or "")
+
+
+async def _try_transports(
+    target: Destination, options: ClientOptions, memory: EraCache | None, opened: list[Channel]
+) -> tuple[str, Connection]:
+    def open_channel(transport: str) -> Channel:
+        opened.append(channels[transport]())
+        return opened[-1]
+
+    known_transport, known_revision = memory.recall() if memory else (None, None)
+    channels = _channels(target)
+    refusals: list[HttpRefusal] = []
+    for transport in sorted(channels, key=lambda name: name != known_transport):
+        negotiation = Negotiation(partial(open_channel, transport), target.name, options)
+        remembered = known_revision if transport == known_transport else None
+        try:
+            return transport, await negotiation.connect(target.protocol, remembered)
+        except HttpRefusal as refusal:
+            # A server that has SSE alone turns the POST away, and asks for a token on the GET.
+            if refusal.status == 401 or not (refusals or refusal.status in _NOT_STREAMABLE):
+                raise
+            refusals.append(refusal)
+    raise refusals[0]
+
+
+def _channels(target: Destination) -> dict[str, Callable[[], Channel]]:
+    place, name = target.place, target.name
+    if isinstance(place, Command):
+        output = target.masker.text, target.on_stderr
+        return {"stdio": partial(ProcessChannel, name, place.argv, place.env, place.cwd, *output)}
+    if not isinstance(place, Address):
+        return {"memory": partial(MemoryChannel, place)}
+    # aiohttp takes longer to import than all the rest, so only a URL pays for it.
+    from mcpyard.transport.http.client import SseChannel
+    from mcpyard.transport.http.streamable_client import StreamableChannel
+
+    settings = name, place.url, place.headers, target.masker.text, target.authorizer
+    kinds: dict[str, Callable[[], Channel]] = {
+        "http": partial(StreamableChannel, *settings),
+        "sse": partial(SseChannel, *settings),
+    }
+    return {place.transport: kinds[place.transport]} if place.transport else kinds
+
+
+def is_url(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False

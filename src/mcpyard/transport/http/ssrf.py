@@ -1,0 +1,203 @@
+"""Keeping URLs that a remote party supplies away from private addresses.
+
+The user chose one URL, and it may be anywhere. Whatever its server names after that may be no
+further inside than the server was found to be. Addresses are judged as each socket is opened, so
+no spelling of a host, and no name that resolves differently the second time, gets round it.
+"""
+
+import asyncio
+import errno
+import ipaddress
+import re
+import socket
+import urllib.request
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
+
+import aiohttp
+from aiohttp.connector import Connection
+from msgspec import Struct
+from yarl import URL
+
+from mcpyard.era.outbound.link import Zone
+from mcpyard.transport.http.asgi import is_loopback
+from mcpyard.version import VERSION
+from mcpyard.wire.errors import ConnectionFailed
+
+FETCH_SECONDS = 20
+USER_AGENT = {"user-agent": f"mcpyard/{VERSION}"}
+
+_MAX_BYTES = 1024 * 1024
+_MAX_REDIRECTS = 5
+_ZONES: tuple[Zone, ...] = ("public", "private", "link-local")  # From the outside in.
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+# Where AWS, Google, Alibaba and Azure serve a machine's own secrets from outside 169.254.0.0/16.
+_CLOUD_METADATA = ("fd00:ec2::254", "fd20:ce::254", "100.100.100.200", "168.63.129.16")
+
+
+class AddressRefused(ConnectionFailed):
+    """The URL leads where it may not. Nothing was sent there."""
+
+
+class _Barred(OSError):
+    pass
+
+
+class Fetched(Struct):
+    status: int
+    body: bytes
+
+
+@lru_cache(maxsize=256)
+def zone_of(host: str) -> Zone:
+    """Raises ValueError unless `host` is an IP address."""
+    address = ipaddress.ip_address(host)
+    if isinstance(address, ipaddress.IPv6Address):
+        translated = ipaddress.IPv4Address(address.packed[-4:]) if address in _NAT64 else None
+        address = address.ipv4_mapped or address.sixtofour or translated or address
+    if address.is_link_local or str(address) in _CLOUD_METADATA:
+        return "link-local"
+    inward = address.is_multicast or address.is_reserved or getattr(address, "is_site_local", False)
+    return "public" if address.is_global and not inward else "private"
+
+
+class SsrfGuard:
+    """Around the `url` that the user chose. Its `zone` is learnt by connecting, unless given."""
+
+    def __init__(self, url: str | URL, zone: Zone | None = None) -> None:
+        self._url = URL(url)
+        self._zone = zone
+
+    @property
+    def zone(self) -> Zone:
+        return self._zone or "public"
+
+    def connector(self, url: URL, **options: Any) -> aiohttp.TCPConnector:
+        """For requests to the origin of `url`."""
+        is_own = same_origin(url, self._url)
+        if proxy_for(url):  # The only address connected to is the proxy's, which the user chose.
+            return aiohttp.TCPConnector(**options)
+        connector = _Watched(socket_factory=partial(self._socket, is_own), **options)
+        connector.ssrf_guard = self if is_own else None
+        return connector
+
+    def met(self, host: str) -> None:
+        """A server that was once outside never counts as inside again."""
+        self._zone = min(zone_of(host), self._zone or _ZONES[-1], key=_ZONES.index)
+
+    def _check(self, is_own: bool, host: str) -> None:
+        is_first_meeting = is_own and self._zone is None
+        if not is_first_meeting and _ZONES.index(zone_of(host)) > _ZONES.index(self.zone):
+            raise _Barred(errno.EACCES, "its name now leads to a private address")
+
+    def _socket(self, is_own: bool, address: aiohttp.AddrInfoType) -> socket.socket:
+        family, kind, protocol, _, (host, *_) = address
+        self._check(is_own, str(host))
+        return socket.socket(family, kind, protocol)
+
+    async def get(self, url: str) -> Fetched:
+        """It carries no credentials, so it follows redirects, each within the fence."""
+        return await self._fetch("GET", url, {}, None)
+
+    async def post(self, url: str, headers: Mapping[str, str], body: bytes) -> Fetched:
+        """It may carry credentials, so it follows no redirect."""
+        return await self._fetch("POST", url, headers, body)
+
+    def checked(self, text: str) -> URL:
+        """Plain HTTP is for loopback, and for a server that the user reaches that way."""
+        try:
+            url = URL(text)
+            is_sound = url.scheme in ("http", "https") and url.host and url.port and not url.user
+        except ValueError:
+            is_sound = False
+        if not is_sound:
+            raise self._refusal(repr(text[:100]), "it is not a plain http(s) address")
+        if url.scheme == "http" and self._url.scheme != "http" and not is_loopback(url.host or ""):
+            raise self._refusal(shown(url), "it does not use HTTPS")
+        return url
+
+    async def _fetch(
+        self, method: str, text: str, headers: Mapping[str, str], body: bytes | None
+    ) -> Fetched:
+        url = self.checked(text)
+        headers = {**USER_AGENT, "accept": "application/json", **headers}
+        try:
+            async with asyncio.timeout(FETCH_SECONDS):
+                for _ in range(_MAX_REDIRECTS):
+                    if (proxy := proxy_for(url)) and not same_origin(url, self._url):
+                        await self._check_by_name(url)
+                    async with (
+                        aiohttp.ClientSession(connector=self.connector(url), proxy=proxy) as http,
+                        http.request(
+                            method, url, headers=headers, data=body, allow_redirects=False
+                        ) as response,
+                    ):
+                        location = response.headers.get("location")
+                        if method != "GET" or response.status // 100 != 3 or not location:
+                            return Fetched(response.status, await _read(response))
+                    url = self.checked(str(url.join(URL(location))))
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            cause = getattr(error, "os_error", error)
+            if isinstance(cause, _Barred):
+                inside = f"it is on a private network, and {self._url.host} is not on that one"
+                raise self._refusal(shown(url), inside) from None
+            said = (cause.strerror if isinstance(cause, OSError) else None) or type(cause).__name__
+            raise ConnectionFailed(f"{shown(url)} cannot be reached: {said}.", sent=False) from None
+        raise ConnectionFailed(f"{shown(url)} redirects in a circle.", sent=False)
+
+    async def _check_by_name(self, url: URL) -> None:
+        """The most that can be done behind a proxy, which may know names that we do not."""
+        addresses: list[Any] = []
+        with suppress(socket.gaierror):
+            addresses = await asyncio.get_running_loop().getaddrinfo(url.raw_host, url.port)
+        for *_, (host, *_) in addresses:
+            self._check(False, host)
+
+    def _refusal(self, what: str, why: str) -> AddressRefused:
+        return AddressRefused(
+            f"{self._url.host} points to {what}, which is refused: {why}.", sent=False
+        )
+
+
+class _Watched(aiohttp.TCPConnector):
+    ssrf_guard: SsrfGuard | None
+
+    async def connect(self, *args: Any, **kwargs: Any) -> Connection:
+        connection = await super().connect(*args, **kwargs)
+        if self.ssrf_guard:
+            peer = connection.transport and connection.transport.get_extra_info("peername")
+            if not peer:
+                connection.close()
+                raise aiohttp.ServerDisconnectedError
+            self.ssrf_guard.met(peer[0])
+        return connection
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes:
+    body = b""
+    while chunk := await response.content.readany():
+        body += chunk
+        if len(body) > _MAX_BYTES:
+            reason = f"{shown(response.url)} sent more than {_MAX_BYTES:,} bytes."
+            raise ConnectionFailed(reason, sent=False)
+    return body
+
+
+def same_origin(one: URL, other: URL) -> bool:
+    return (one.scheme, one.host, one.port) == (other.scheme, other.host, other.port)
+
+
+def shown(url: URL) -> str:
+    """Without the places where services put keys: user, query, and long path segments."""
+    path = url.path if "/.well-known/" in url.path else re.sub(r"[^/]{20,}", "…", url.path)
+    return f"{url.origin()}{path}" if url.absolute else path
+
+
+def proxy_for(url: URL) -> str | None:
+    """Looked up once; aiohttp's `trust_env` would do it, in a thread, for every request."""
+    host = url.host or ""
+    if is_loopback(host) or urllib.request.proxy_bypass(host):
+        return None
+    return urllib.request.getproxies().get(url.scheme)

@@ -1,0 +1,224 @@
+"""What we need of the operating system: a child's environment and lifetime, files, and the loop."""
+
+import asyncio
+import errno
+import glob
+import itertools
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Coroutine, Mapping
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mcpyard.wire.errors import ConnectionFailed
+
+# What programs need to find their files, their network and their screen. No credentials.
+_INHERITED = frozenset(
+    """
+    HOME LOGNAME PATH SHELL TERM USER LANG LANGUAGE TZ TMPDIR DISPLAY WAYLAND_DISPLAY XAUTHORITY
+    HTTP_PROXY HTTPS_PROXY ALL_PROXY NO_PROXY SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE
+    CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS APPDATA COMSPEC HOMEDRIVE HOMEPATH LOCALAPPDATA PATHEXT
+    PROCESSOR_ARCHITECTURE PROGRAMDATA PROGRAMFILES SYSTEMDRIVE SYSTEMROOT TEMP TMP USERNAME
+    USERPROFILE WINDIR
+    """.split()  # noqa: SIM905
+)
+_INHERITED_PREFIXES = ("LC_", "XDG_")
+
+# A shell's profile puts these on PATH, and a program that a desktop starts never reads it.
+_USUAL_FOLDERS = (
+    "~/.local/bin",
+    "~/.cargo/bin",
+    "~/.volta/bin",
+    "~/.bun/bin",
+    "~/.deno/bin",
+    "~/.nvm/versions/node/*/bin",
+    "~/.local/share/fnm/aliases/default/bin",
+    "~/Library/Application Support/fnm/aliases/default/bin",
+    "~/.local/share/mise/shims",
+    "~/.asdf/shims",
+    "~/.pyenv/shims",
+    "/opt/homebrew/bin",
+    "/home/linuxbrew/.linuxbrew/bin",
+    "/usr/local/bin",
+)
+_WANTED = (32_768, 10_240)  # Older macOS refuses more than the second.
+VARIABLE = "MCPYARD_LINEAGE"
+DISOWNED = {VARIABLE: ""}  # For a process that is meant to outlive whoever starts it.
+
+_numbers = itertools.count()
+T = TypeVar("T")
+
+_TRIM_SECONDS = 2.0
+
+
+def child_environment(own: Mapping[str, str]) -> dict[str, str]:
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if name.upper() in _INHERITED or name.startswith(_INHERITED_PREFIXES)
+    }
+    return inherited | dict(own)
+
+
+def locate(command: str, env: dict[str, str], cwd: str | None) -> tuple[str, dict[str, str]]:
+    """The program's full path, and the environment to run it in."""
+    path = env.get("PATH", os.defpath)
+    if cwd and not os.path.isdir(cwd):
+        reason = f"The working directory {cwd} does not exist."
+    elif os.path.dirname(command):
+        file = os.path.abspath(os.path.join(cwd or "", command))
+        if found := shutil.which(file):
+            return found, env
+        fault = "is not executable" if os.path.exists(file) else "does not exist"
+        reason = f"The command {file} {fault}."
+    elif found := shutil.which(command, path=path):
+        return os.path.abspath(found), env
+    elif found := shutil.which(command, path=os.pathsep.join(_usual_folders())):
+        # `npx` looks for the `node` beside it on PATH.
+        return found, env | {"PATH": os.path.dirname(found) + os.pathsep + path}
+    else:
+        reason = f"The command {command!r} was not found. Install it, or give its full path."
+        reason += f" Searched the usual folders and this PATH: {path}"
+    if " " in command:
+        reason += ' If it includes arguments, move them to "args".'
+    raise ConnectionFailed(reason, sent=False)
+
+
+def _usual_folders() -> list[str]:
+    def version(folder: str) -> list[int]:
+        return [int(number) for number in re.findall(r"\d+", folder)]
+
+    home = glob.escape(os.path.expanduser("~"))
+    patterns = (pattern.replace("~", home, 1) for pattern in _USUAL_FOLDERS)
+    return [f for p in patterns for f in sorted(glob.glob(p), key=version, reverse=True)]
+
+
+@cache
+def _limits_at_start() -> tuple[int, int]:
+    import resource
+
+    return resource.getrlimit(resource.RLIMIT_NOFILE)
+
+
+def raise_limit() -> None:
+    """The limit on open files is usually 1024, and on macOS 256. A server takes three."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = _limits_at_start()
+    for wanted in _WANTED:
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(hard, wanted)
+        with suppress(ValueError, OSError):
+            if soft != resource.RLIM_INFINITY and soft < allowed:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+            return
+
+
+def child_setup() -> Callable[[], None] | None:
+    """Gives a child the limit that we started with: `select` breaks on higher descriptors."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    original = _limits_at_start()
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == original[0] or hard != original[1]:
+        return None
+    return partial(resource.setrlimit, resource.RLIMIT_NOFILE, original)
+
+
+def remedy_for(error: BaseException) -> str:
+    """A sentence to add to the error, if it is for want of descriptors."""
+    if getattr(error, "errno", None) != errno.EMFILE:
+        return ""
+    return (
+        " mcpyard has reached its limit on open files. Raise the hard limit (`ulimit -Hn`, or "
+        "LimitNOFILE in systemd), or run fewer servers at once."
+    )
+
+
+@cache
+def _reaper(owner: int) -> tuple[int | None, str]:
+    """The pipe to this process's reaper, and the mark that all our descendants carry."""
+    mark = f"{owner}.{os.urandom(6).hex()}."
+    if sys.platform == "win32" or getattr(sys, "frozen", False):
+        return None, mark
+    theirs, ours = os.pipe()
+    script = str(Path(__file__).with_name("reaper.py"))
+    silenced = [(os.POSIX_SPAWN_OPEN, out, os.devnull, os.O_WRONLY, 0) for out in (1, 2)]
+    try:
+        os.posix_spawn(
+            sys.executable,
+            [sys.executable, "-I", "-S", script, VARIABLE, mark],
+            {k: v for k, v in os.environ.items() if k.endswith("LIBRARY_PATH")},
+            file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0), *silenced],
+            setpgroup=0,  # A signal to our whole group must not take it too.
+        )
+    finally:
+        os.close(theirs)
+    os.set_blocking(ours, False)
+    return ours, mark
+
+
+class ProcessTree:
+    """One child and its descendants.
+
+    Makes sure that nothing a server starts outlives it, or us, even if we are killed. One small
+    process, the reaper, holds the other end of a pipe from this one. We tell it of each child; when
+    a child ends, or the pipe closes because we did, it ends what is left.
+    """
+
+    def __init__(self) -> None:
+        self._pipe, mark = _reaper(os.getpid())
+        self._mark = f"{mark}{next(_numbers)};"
+        self._pid = 0
+        self.environment = {VARIABLE: os.environ.get(VARIABLE, "") + self._mark}
+
+    def begin(self, pid: int) -> None:
+        self._pid = pid
+        self._tell("watch")
+
+    def end(self) -> None:
+        self._tell("reap")
+
+    def _tell(self, verb: str) -> None:
+        if self._pipe is not None:
+            with suppress(OSError):
+                os.write(self._pipe, f"{verb} {self._pid} {self._mark}\n".encode())
+
+
+def run_main(main: Coroutine[Any, Any, T]) -> T:
+    if sys.platform == "win32":
+        return asyncio.run(main)
+    import uvloop
+
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
+        runner.get_loop().call_later(_TRIM_SECONDS, _return_freed_memory)
+        return runner.run(main)
+
+
+def _return_freed_memory() -> None:
+    """glibc raises its mmap threshold to fit large messages, and then keeps what they used.
+
+    Fixing the threshold would free them at once, but doubles the cost of each.
+    """
+    if trim := _malloc_trim():
+        trim(0)
+        asyncio.get_running_loop().call_later(_TRIM_SECONDS, _return_freed_memory)
+
+
+@cache
+def _malloc_trim() -> Callable[[int], int] | None:
+    try:
+        import ctypes
+
+        trim = ctypes.CDLL(None).malloc_trim
+    except (ImportError, OSError, AttributeError):
+        return None
+    trim.argtypes = [ctypes.c_size_t]
+    return trim

@@ -1,0 +1,225 @@
+"""Using the hub's tools, resources and prompts as an administrator, told as it happens.
+
+Each request enters the hub as a client's does, so policy, approval and audit all apply.
+"""
+
+import asyncio
+import secrets
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator
+from functools import partial
+from typing import Annotated, Any
+
+from msgspec import Meta, Raw, Struct
+from msgspec.structs import replace
+
+from mcpyard.app.runtime import Runtime
+from mcpyard.core.call import (
+    Call,
+    Caller,
+    Exchange,
+    Handler,
+    Identity,
+    Outcome,
+    Question,
+    result_of,
+)
+from mcpyard.core.faults import Invalid, NotFound
+from mcpyard.core.questions import carry_through, refusal
+from mcpyard.era.inbound.service import as_error
+from mcpyard.era.revisions import SESSION_ONLY_METHODS
+from mcpyard.era.translate import asking_for_urls
+from mcpyard.version import VERSION
+from mcpyard.web.routes import ApiRoute
+from mcpyard.wire.errors import MCPError
+from mcpyard.wire.fields import Fields, RawFields, as_raw, field
+from mcpyard.wire.methods import LISTS, ListKind
+
+_MAX_UNREAD = 1000
+
+OpenQuestions = dict[str, tuple[str, asyncio.Future[Fields]]]
+"""By id, each with the principal who may answer it."""
+_CLIENT = {"name": "mcpyard-inspector", "version": VERSION}
+_CAPABILITIES: dict[str, Any] = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}}
+_DECLINED = -1  # The code that the specification shows for a user's refusal.
+
+_Bundle = Annotated[str | None, Meta(description="Come in by this bundle.")]
+
+
+class Notified(Struct, tag="notification"):
+    method: str
+    params: dict[str, Any]
+
+
+class Asked(Struct, tag="question"):
+    """The request waits until this is answered."""
+
+    id: str
+    method: str
+    params: dict[str, Any]
+
+
+class Withdrawn(Struct, tag="settled"):
+    """The question has been answered, or the server no longer waits for it."""
+
+    id: str
+
+
+class Succeeded(Struct, tag="result"):
+    result: dict[str, Any]
+    exchange: str | None
+
+
+class Failed(Struct, tag="error"):
+    code: int
+    message: str
+    data: Any
+    exchange: str | None
+
+
+Happening = Notified | Asked | Withdrawn | Succeeded | Failed
+
+
+class Trial:
+    def __init__(self, hub: Handler, call: Call, questions: OpenQuestions) -> None:
+        self._hub = hub
+        self._call = call
+        self._questions = questions
+        self._unread: deque[Happening] = deque()
+        self._news = asyncio.Event()
+        self._exchange: Exchange | None = None
+        call.emit = self._notify
+
+    async def happenings(self) -> AsyncGenerator[Happening, None]:
+        """The last is the result or the error. To stop reading is to cancel the request."""
+        work = asyncio.create_task(self._run())
+        try:
+            while await self._news.wait():
+                self._news.clear()
+                while self._unread:
+                    happening = self._unread.popleft()
+                    yield happening
+                    if isinstance(happening, Succeeded | Failed):
+                        return
+        finally:
+            work.cancel()
+
+    async def _run(self) -> None:
+        try:
+            handler = partial(asking_for_urls, self._send)
+            result = await carry_through(handler, self._call, self._ask)
+        except Exception as failure:
+            error = as_error(failure, self._call.method)
+            self._tell(Failed(error.code, error.message, error.data, self._exchange_id))
+        else:
+            self._tell(Succeeded(result, self._exchange_id))
+
+    @property
+    def _exchange_id(self) -> str | None:
+        return self._exchange.id if self._exchange else None
+
+    async def _send(self, call: Call) -> Outcome:
+        exchange = Exchange.of(call.caller.identity)
+        if call.method == self._call.method:
+            self._exchange = exchange
+        return await self._hub(replace(call, exchange=exchange))
+
+    def _tell(self, happening: Happening) -> None:
+        self._unread.append(happening)
+        self._news.set()
+
+    def _notify(self, method: str, params: Fields) -> None:
+        if len(self._unread) < _MAX_UNREAD:
+            self._tell(Notified(method, params))
+
+    async def _ask(self, question: Question) -> Fields:
+        if reason := refusal(self._call.caller, question):
+            raise reason
+        question_id = secrets.token_urlsafe(12)
+        answer: asyncio.Future[Fields] = asyncio.get_running_loop().create_future()
+        self._questions[question_id] = self._call.caller.principal, answer
+        self._tell(Asked(question_id, question.method, question.params))
+        try:
+            return await answer
+        finally:
+            del self._questions[question_id]
+            self._tell(Withdrawn(question_id))
+
+
+class BundleChoice(Struct, forbid_unknown_fields=True):
+    bundle: _Bundle = None
+
+
+class Offered(Struct):
+    """A definition as a client gets it. `server` is null for the hub's own tools."""
+
+    server: str | None
+    definition: RawFields
+
+
+class Offers(Struct, rename="camel"):
+    tools: list[Offered]
+    prompts: list[Offered]
+    resources: list[Offered]
+    resource_templates: list[Offered]
+
+
+class TrialRequest(Struct, forbid_unknown_fields=True):
+    """Any MCP request."""
+
+    method: Annotated[str, Meta(min_length=1, max_length=255)]
+    params: dict[str, Any] = {}
+    bundle: _Bundle = None
+
+
+class TrialAnswer(Struct, forbid_unknown_fields=True):
+    """The result of the server's request, or null to refuse it."""
+
+    result: dict[str, Any] | None
+
+
+def trying_routes(hub: Runtime) -> list[ApiRoute]:
+    questions: OpenQuestions = {}
+
+    def as_client(identity: Identity, bundle: str | None) -> Caller:
+        return Caller(replace(identity, bundle=bundle), _CAPABILITIES, _CLIENT)
+
+    async def offered(kind: ListKind, caller: Caller) -> list[Offered]:
+        listed = await result_of(hub.pipeline, Call(kind.method, {}, caller))
+        offers = (await hub.dispatcher.endpoint(caller)).view.offers[kind]
+        found = []
+        for definition in field(listed, kind.key, list[RawFields], []):
+            offer = offers.get(field(definition, kind.identifier, str, ""))
+            found.append(Offered(offer.key if offer else None, definition))
+        return found
+
+    async def list_offers(caller: Identity, query: BundleChoice) -> Offers:
+        """All that the caller is offered, each with its server."""
+        client = as_client(caller, query.bundle)
+        return Offers(*[await offered(kind, client) for kind in LISTS.values()])
+
+    async def try_request(caller: Identity, body: TrialRequest) -> AsyncIterator[Happening]:
+        """Make a request, and follow it to its result. Closing the connection cancels it."""
+        if body.method in SESSION_ONLY_METHODS:
+            raise Invalid("method", f"{body.method} belongs to a session, and this has none.")
+        meta = field(body.params, "_meta", dict)
+        params: dict[str, Raw] = {k: as_raw(v) for k, v in body.params.items() if k != "_meta"}
+        call = Call(body.method, params, as_client(caller, body.bundle), meta, log_level="debug")
+        return Trial(hub.pipeline, call, questions).happenings()
+
+    async def answer_question(caller: Identity, question: str, body: TrialAnswer) -> None:
+        """Answer a question that a request of yours is waiting on."""
+        principal, answer = questions.get(question, (None, None))
+        if answer is None or answer.done() or principal != caller.principal:
+            raise NotFound("No request of yours is waiting for that answer any more.")
+        if body.result is None:
+            answer.set_exception(MCPError("The user refused the request.", _DECLINED))
+        else:
+            answer.set_result(body.result)
+
+    # The hub audits the calls themselves, and an answer may hold what no log should.
+    return [
+        ApiRoute("GET", "/api/try/offers", list_offers),
+        ApiRoute("POST", "/api/try", try_request, is_change=False),
+        ApiRoute("POST", "/api/try/answers/{question}", answer_question, is_change=False),
+    ]

@@ -1,1 +1,0 @@
-"""Several hubs on one PostgreSQL, acting as one behind a balancer."""
