@@ -25,6 +25,7 @@ from mcpyard.store.registry import (
     VersionRow,
     changing_additions,
     insert,
+    read_page,
     update,
     versions_of,
 )
@@ -225,7 +226,7 @@ class Entries:
         as_of, rows = await self._database.read(
             lambda connection: (
                 last_write(connection),
-                rows.page(connection, wanted, limit + 1),
+                read_page(connection, wanted, limit + 1),
             )
         )
         cursor = _cursor(rows[limit - 1]) if rows[limit:] else None

@@ -44,7 +44,7 @@ class VersionFilter(Struct, kw_only=True):
     with_deleted: bool = False
 
 
-def page(connection: sa.Connection, wanted: VersionFilter, limit: int) -> list[VersionRow]:
+def read_page(connection: sa.Connection, wanted: VersionFilter, limit: int) -> list[VersionRow]:
     """By name and version, so that a cursor keeps its place whatever is written meanwhile."""
     key = (_column.name, _column.version)
     keys = sa.select(*key).where(*_conditions(wanted)).order_by(*key).limit(limit)

@@ -96,14 +96,16 @@ class Lister:
         self.errors: dict[ListKind, str] = {}  # Why a list could not be read, the last time.
         self._unread = set(self._kinds)
         self._due: dict[ListKind, asyncio.Event] = {}
-        self._codes: dict[ListKind, asyncio.Future[None]] = {}  # Those that are worth waiting for.
+        self._pending: dict[
+            ListKind, asyncio.Future[None]
+        ] = {}  # Those worth waiting for.
         self._resting: set[ListKind] = set()
         self._fresh_until: dict[ListKind, float] = {}
         self._background = Background()
 
     @property
     def reading(self) -> list[asyncio.Future[None]]:
-        return list(self._codes.values())
+        return list(self._pending.values())
 
     @property
     def complete(self) -> bool:
@@ -117,7 +119,7 @@ class Lister:
 
     def refresh_if_stale(self, kind: ListKind) -> None:
         """For servers that do not promise to announce their changes."""
-        if kind not in self._codes and self._fresh_until.get(kind, math.inf) < time.monotonic():
+        if kind not in self._pending and self._fresh_until.get(kind, math.inf) < time.monotonic():
             self._request(kind)
 
     def _request(self, kind: ListKind) -> None:
@@ -125,8 +127,8 @@ class Lister:
             self._due[kind] = asyncio.Event()
             self._background.spawn(self._keep_reading(kind))
         self._due[kind].set()
-        if kind not in self._codes and kind not in self._resting:
-            self._codes[kind] = asyncio.get_running_loop().create_future()
+        if kind not in self._pending and kind not in self._resting:
+            self._pending[kind] = asyncio.get_running_loop().create_future()
 
     async def _keep_reading(self, kind: ListKind) -> None:
         """A list that fails, or that changes each time it is read, is read ever more rarely."""
@@ -136,13 +138,13 @@ class Lister:
             await due.wait()
             streak = streak + 1 if time.monotonic() - rested < _QUIET_SECONDS else 1
             due.clear()
-            self._codes.setdefault(kind, asyncio.get_running_loop().create_future())
+            self._pending.setdefault(kind, asyncio.get_running_loop().create_future())
             await self._read(kind)
             failed = kind in self.errors
             restless = streak > _BURST
             if due.is_set() and not (failed or restless):
                 continue  # It changed meanwhile, and whoever waits wants that too.
-            self._codes.pop(kind).set_result(None)
+            self._pending.pop(kind).set_result(None)
             if failed or restless:
                 self._resting.add(kind)
                 await asyncio.sleep(backoff(streak if failed else streak - _BURST, first=0.5))
@@ -182,5 +184,5 @@ class Lister:
 
     async def close(self) -> None:
         await self._background.close()
-        while self._codes:
-            self._codes.popitem()[1].set_result(None)
+        while self._pending:
+            self._pending.popitem()[1].set_result(None)
