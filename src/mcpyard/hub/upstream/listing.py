@@ -96,9 +96,7 @@ class Lister:
         self.errors: dict[ListKind, str] = {}  # Why a list could not be read, the last time.
         self._unread = set(self._kinds)
         self._due: dict[ListKind, asyncio.Event] = {}
-        self._pending: dict[
-            ListKind, asyncio.Future[None]
-        ] = {}  # Those worth waiting for.
+        self._pending: dict[ListKind, asyncio.Future[None]] = {}  # Those worth waiting for.
         self._resting: set[ListKind] = set()
         self._fresh_until: dict[ListKind, float] = {}
         self._background = Background()
