@@ -132,7 +132,7 @@ class AgentRunner:
 
     async def outside(self, name: str, entry: AgentEntry) -> "RemoteAgent":
         module = await load("mcpyard.agent.a2a.client")
-        outside: RemoteAgent = module.Outside(name, entry, self.expand)
+        outside: RemoteAgent = module.RemoteAgent(name, entry, self.expand)
         return outside
 
     async def run(

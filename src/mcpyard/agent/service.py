@@ -187,7 +187,7 @@ class AgentService:
         waiting = await self.dispatcher.runs.waiting(self.dispatcher.queue)
         if waiting and self._queue is None:
             module = await load("mcpyard.agent.queue")
-            self._queue = module.Queue(
+            self._queue = module.RunQueue(
                 self.dispatcher, self._hub.home.state / "runners", self._news.set
             )
         if self._queue:
