@@ -152,7 +152,9 @@ class SearchEngine:
         try:
             if self._hybrid is None:
                 module = await asyncio.to_thread(import_module, "mcpyard.search.hybrid")
-                self._hybrid = module.Hybrid(self._settings, self._home, self._folder, self._report)
+                self._hybrid = module.HybridSearch(
+                    self._settings, self._home, self._folder, self._report
+                )
             assert self._hybrid
             while time.monotonic() >= self._retry_at:
                 held = list(self._held.values())
