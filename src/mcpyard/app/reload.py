@@ -35,9 +35,10 @@ from mcpyard.store.registry import ADDITIONS, Additions, read_additions
 from mcpyard.wire.errors import ConfigError
 from mcpyard.wire.text import well_formed
 
+log = logging.getLogger("mcpyard")
+
 # A lead holds a place while it waits for its workers. Each agent bounds its own runs instead.
 _AGENTS = ServerEntry(builtin="agents", max_calls=100_000)
-log = logging.getLogger("mcpyard")
 
 Step = Callable[[Config], Awaitable[None]]
 
@@ -182,10 +183,10 @@ class ConfigSource:
         if _may_be_cut_short(self._variables, variables):
             lost.append(f"variables of {variables_file(self.home)}")
         # A server that is new in a file cut short may have its guards in the part that is missing.
-        has_news = file.enabled.keys() - self.file.enabled.keys() or (
-            file.settings.bundles.keys() - self.file.settings.bundles.keys()
+        is_new = not is_whole and (
+            file.enabled.keys() - self.file.enabled.keys()
+            or file.settings.bundles.keys() - self.file.settings.bundles.keys()
         )
-        is_new = has_news and not is_whole
         if (looser or lost or is_new) and not await self._is_finished(seen, looser, lost):
             self._read_at = [*seen[:2], *[None] * len(seen[2:])] if has_new_code else seen
             return False

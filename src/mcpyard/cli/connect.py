@@ -24,7 +24,7 @@ _START_SECONDS = 60
 _POLL_SECONDS = 0.05
 
 
-async def visit(
+async def _reach(
     home: Home, purpose: Purpose, bundle: str | None = None
 ) -> tuple[bytes, Streams] | None:
     """The hub's reply and the connection, or None if no hub is running."""
@@ -47,10 +47,10 @@ async def visit(
 
 
 async def command(home: Home, purpose: Purpose) -> Any:
-    visited = await visit(home, purpose)
-    if visited is None:
+    reached = await _reach(home, purpose)
+    if reached is None:
         return None
-    reply, (_, writer) = visited
+    reply, (_, writer) = reached
     writer.close()
     return msgspec.json.decode(reply)
 
@@ -61,34 +61,34 @@ def served_file(status: dict[str, Any] | None) -> Path | None:
 
 
 async def _join(home: Home, bundle: str | None, may_start: bool) -> Streams | None:
-    visited = await visit(home, "join", bundle)
-    if visited is None and may_start:
+    reached = await _reach(home, "join", bundle)
+    if reached is None and may_start:
         try:
             home.state.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Of several that come at once, one starts the hub and the others then find it.
             async with AsyncFileLock(home.start_lock, timeout=2 * _START_SECONDS):
-                visited = await visit(home, "join", bundle) or await _start_and_join(home, bundle)
+                reached = await _reach(home, "join", bundle) or await _start_and_join(home, bundle)
         except (OSError, Timeout) as error:
             raise MCPError(f"The hub cannot be started: {error}") from None
-    return visited[1] if visited else None
+    return reached[1] if reached else None
 
 
 async def _start_and_join(home: Home, bundle: str | None) -> tuple[bytes, Streams]:
     deadline, hub = time.monotonic() + _START_SECONDS, None
     while time.monotonic() < deadline:
-        if visited := await visit(home, "join", bundle):
-            return visited
+        if reached := await _reach(home, "join", bundle):
+            return reached
         if hub is None and running_hub(home) is None:
             written, hub = _spawn(home)
         elif hub is not None and hub.poll():
-            last_words = home.log_file.read_bytes()[written:][-2000:].decode(errors="replace")
-            raise MCPError(f"The hub did not start. {last_words.strip().removeprefix('Error: ')}")
+            output = home.log_file.read_bytes()[written:][-2000:].decode(errors="replace")
+            raise MCPError(f"The hub did not start. {output.strip().removeprefix('Error: ')}")
         await asyncio.sleep(_POLL_SECONDS)
     raise MCPError(f"The hub did not start within {_START_SECONDS} s. See {home.log_file}.")
 
 
 def _spawn(home: Home) -> tuple[int, "subprocess.Popen[bytes]"]:
-    """The hub, and where its words in the log begin."""
+    """The hub, and where its lines in the log begin."""
     detached = getattr(subprocess, "DETACHED_PROCESS", 0)
     own_home = {"MCPYARD_HOME": str(home.state)} if os.environ.get("MCPYARD_HOME") else {}
     with open(os.open(home.log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as log:

@@ -296,10 +296,6 @@ def _link_of_running_hub(home: Home) -> str:
 
 
 def _serve(file: Path, home: Home, target: str, port: int, offer: Callable[[str], None]) -> None:
-    from mcpyard.app.hub import Hub
-    from mcpyard.app.reload import ConfigSource
-    from mcpyard.web.page import InspectorPage
-
     def greet(origin: str, page: InspectorPage, is_the_one: bool) -> None:
         log.info("A private hub is serving at %s/mcp until Ctrl-C. This link works once:", origin)
         offer(page.link(origin))

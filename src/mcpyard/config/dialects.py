@@ -16,6 +16,7 @@ from mcpyard.config import clients
 from mcpyard.config.clients import ClientApp
 from mcpyard.config.documents import DuplicateKey
 from mcpyard.config.model import (
+    COMMENT_MARKS,
     ServerEntry,
     checked,
     checked_entry,
@@ -300,7 +301,7 @@ class Translation:
         strays = [
             unused(key, keys_of(ServerEntry))
             for key, value in self._left.items()
-            if value not in (None, "", [], {}) and not key.startswith(("//", "_", "$"))
+            if value not in (None, "", [], {}) and not key.startswith(COMMENT_MARKS)
         ]
         try:
             entry = checked_entry(self._fields)

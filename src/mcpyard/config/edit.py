@@ -3,7 +3,6 @@
 import glob
 import os
 import stat
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from mcpyard.config.changes import mark_as_finished
 from mcpyard.config.documents import Document, Keys, read_bytes
-from mcpyard.config.home import Home, write_private
+from mcpyard.config.home import Home, drafted, write_private
 from mcpyard.config.load import ClientFile, FoundServer, config_in
 from mcpyard.config.model import ServerEntry, suggestion
 from mcpyard.config.schema import SCHEMA_FILE
@@ -50,13 +49,8 @@ def save(before: Document, after: Document, *, private: bool = False) -> Path | 
     if not (status.st_mode & stat.S_IWUSR and os.access(target, os.W_OK)):
         raise ConfigError(f"{before.path} is read-only. Nothing was changed.")
     backup = _back_up(before)
-    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(after.raw)
-            file.flush()
-            os.fsync(descriptor)
-            made = os.fstat(descriptor)
+    with drafted(target, after.raw) as draft:
+        made = draft.stat()
         if (made.st_uid, made.st_gid) != (status.st_uid, status.st_gid):
             os.chown(draft, status.st_uid, status.st_gid)
         os.chmod(draft, stat.S_IMODE(status.st_mode) & (0o700 if private else 0o7777))
@@ -64,8 +58,6 @@ def save(before: Document, after: Document, *, private: bool = False) -> Path | 
         if read_bytes(target) != before.raw:
             raise ConfigError(f"Another program has just changed {before.path}. Try again.")
         os.replace(draft, target)
-    finally:
-        Path(draft).unlink(missing_ok=True)
     return backup
 
 

@@ -3,8 +3,8 @@
 import os
 import tempfile
 from codecs import BOM_UTF8
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -74,21 +74,28 @@ class Home(Struct, frozen=True):
         return self.cache / "revisions"
 
 
-def write_private(path: Path, data: bytes, *, replace: bool = True) -> None:
-    """Write a whole file or nothing, readable by its owner alone.
-
-    Without `replace`, raises FileExistsError if another process got there first.
-    """
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+@contextmanager
+def drafted(path: Path, data: bytes) -> Iterator[Path]:
+    """A private file beside the path, with this data on disk. It goes unless it is renamed."""
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
             file.flush()
             os.fsync(descriptor)
-        (os.replace if replace else os.link)(draft, path)
+        yield Path(draft)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def write_private(path: Path, data: bytes, *, replace: bool = True) -> None:
+    """Write a whole file or nothing, readable by its owner alone.
+
+    Without `replace`, raises FileExistsError if another process got there first.
+    """
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with drafted(path, data) as draft:
+        (os.replace if replace else os.link)(draft, path)
 
 
 def kept_secret(path: Path, make: Callable[[], str]) -> bytes:

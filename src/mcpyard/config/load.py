@@ -16,6 +16,7 @@ from mcpyard.config.clients import ClientApp
 from mcpyard.config.dialects import Translation, Unsupported
 from mcpyard.config.documents import Document, Keys
 from mcpyard.config.model import (
+    COMMENT_MARKS,
     Config,
     ServerEntry,
     Settings,
@@ -35,7 +36,6 @@ _SECTIONS = (
     ("mcp_servers",),
     ("mcp", "servers"),
 )
-COMMENT_MARKS = ("//", "_", "$")
 _HUB_COMMAND = re.compile(
     r"""(?:^|[\s/\\"'])mcpyard(?:\.exe|[@=\[]\S*)?["']?\s+(connect|serve)\b"""
 )
@@ -49,12 +49,8 @@ _TAKE_VALUES = (
     "--tls-key",
     "--advertise",
 )
-_ALSO_THEIRS = (
-    "agents",
-    "auth",
-    "models",
-    "middleware",
-)  # In another client's file they mean something else.
+# In another client's file they mean something else.
+_ALSO_THEIRS = ("agents", "auth", "models", "middleware")
 _GUARDS = ("policy", "ratelimits", "middleware")
 
 

@@ -1,5 +1,8 @@
 """What a configuration can say, and errors that name the key at fault. Variables are unexpanded."""
 
+# msgspec copies an empty default for each instance.
+# ruff: noqa: RUF012
+
 import json
 import re
 import zlib
@@ -29,6 +32,7 @@ from mcpyard.config.sections import (
     Sandbox,
     SearchSettings,
     Seconds,
+    Table,
     about,
 )
 from mcpyard.core.faults import Invalid, NotFound
@@ -38,6 +42,7 @@ from mcpyard.transport.dial import START_TIMEOUT
 from mcpyard.wire.errors import ConfigError
 from mcpyard.wire.methods import SEPARATOR
 
+COMMENT_MARKS = ("//", "_", "$")  # How keys that are only remarks begin.
 _ILLEGAL = re.compile(r"[^A-Za-z0-9_-]+")
 _WHERE_GUARDS_GO = 'Its own "sandbox" goes in a server\'s entry, and "policy" beside "mcpServers".'
 _exactly = msgspec.json.Encoder(decimal_format="number").encode
@@ -49,7 +54,7 @@ def legal(name: str) -> str:
     return _ILLEGAL.sub("_", name)
 
 
-class ToolOverride(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class ToolOverride(Table):
     """Changes to one tool."""
 
     name: Annotated[str | None, about("Replaces the tool's own name. The prefix stays.")] = None
@@ -91,7 +96,7 @@ class ServerEntry(Struct, rename="camel", omit_defaults=True, kw_only=True):
     idle_timeout: Annotated[Seconds, about("Seconds without use before the server stops.")] = 900
     keep_alive: Annotated[bool, about("The server is never stopped for being idle.")] = False
     health_interval: Annotated[Seconds, about("Seconds between checks of a running server.")] = 30
-    max_calls: Annotated[int, Meta(ge=1), about("The most calls in flight at once.")] = 128
+    max_calls: Annotated[int, about("The most calls in flight at once.", ge=1)] = 128
     validate: Annotated[bool, about("Check arguments against each tool's schema.")] = True
     pin: Annotated[bool, about("A new or changed definition is withheld until accepted.")] = False
     elicitation: Annotated[bool, about("The server may ask the user questions.")] = True
@@ -103,7 +108,7 @@ class ServerEntry(Struct, rename="camel", omit_defaults=True, kw_only=True):
     tools: Annotated[dict[str, ToolOverride], about("Changes to tools, by their own names.")] = {}
 
 
-class ClientProfile(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class ClientProfile(Table):
     """How the hub fits itself to the clients whose name matches a pattern."""
 
     schemas: Annotated[
@@ -123,7 +128,7 @@ NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 BundleName = Annotated[str, Meta(pattern=NAME_PATTERN)]
 
 
-class BundleEntry(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class BundleEntry(Table):
     """A named set of tools, prompts and resources. Patterns match SERVER__NAME or SERVER__URI."""
 
     description: Annotated[str | None, about("What the bundle is for.")] = None
@@ -138,7 +143,7 @@ class Settings(Struct, rename="camel", omit_defaults=True, kw_only=True):
     """The keys that may stand beside `mcpServers`."""
 
     max_name_length: Annotated[
-        int, Meta(ge=24, le=128), about("Longer tool and prompt names are shortened.")
+        int, about("Longer tool and prompt names are shortened.", ge=24, le=128)
     ] = 48
     session_timeout: Annotated[Seconds, about("Seconds before an unused session expires.")] = 3600
     clients: Annotated[

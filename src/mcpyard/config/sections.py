@@ -29,76 +29,76 @@ Algorithm = Literal[
     "EdDSA",
     "Ed25519",
 ]
-EVERYTHING = "*"
-
-_SCOPE = re.compile(r"[!#-\[\]-~]+")
 Grant = Literal["authorization_code", "client_credentials"]
+
+EVERYTHING = "*"
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"
+_SCOPE = re.compile(r"[!#-\[\]-~]+")
 
 
-def about(description: str) -> Meta:
+def about(description: str, **bounds: Any) -> Meta:
     """Editors show the description, by way of the JSON Schema."""
-    return Meta(description=description)
+    return Meta(description=description, **bounds)
 
 
-class ModelEntry(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class Table(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+    """An object in the file."""
+
+
+class ModelEntry(Table):
     """A language model."""
 
-    model: Annotated[str, Meta(description="The provider's name for the model.")] = ""
-    api: Annotated[
-        Literal["openai", "anthropic"], Meta(description="The API that the endpoint speaks.")
-    ] = "openai"
-    base_url: Annotated[str | None, Meta(description="Default: the provider's own.")] = None
-    api_key: Annotated[str | None, Meta(description="Best given as ${VARIABLE}.")] = None
-    headers: Annotated[dict[str, str], Meta(description="HTTP headers for every request.")] = {}
-    max_output_tokens: Annotated[
-        _Count | None, Meta(description="The most tokens in one reply.")
-    ] = None
+    model: Annotated[str, about("The provider's name for the model.")] = ""
+    api: Annotated[Literal["openai", "anthropic"], about("The API that the endpoint speaks.")] = (
+        "openai"
+    )
+    base_url: Annotated[str | None, about("Default: the provider's own.")] = None
+    api_key: Annotated[str | None, about("Best given as ${VARIABLE}.")] = None
+    headers: Annotated[dict[str, str], about("HTTP headers for every request.")] = {}
+    max_output_tokens: Annotated[_Count | None, about("The most tokens in one reply.")] = None
     temperature: Annotated[
-        Annotated[float, Meta(ge=0, le=2)] | None, Meta(description="Default: the provider's.")
+        Annotated[float, Meta(ge=0, le=2)] | None, about("Default: the provider's.")
     ] = None
-    images: Annotated[bool, Meta(description="It can be shown pictures.")] = True
-    timeout: Annotated[Seconds, Meta(description="Seconds that it may stay silent.")] = 300
+    images: Annotated[bool, about("It can be shown pictures.")] = True
+    timeout: Annotated[Seconds, about("Seconds that it may stay silent.")] = 300
     retries: Annotated[
-        int, Meta(ge=0, le=20, description="Further attempts after a rate limit or an outage.")
+        int, about("Further attempts after a rate limit or an outage.", ge=0, le=20)
     ] = 2
     sampling: Annotated[
-        bool, Meta(description="A server's preferences may choose it, in any agent's run.")
+        bool, about("A server's preferences may choose it, in any agent's run.")
     ] = True
-    cost: Annotated[_Share, Meta(description="From 0 to 1, for those preferences.")] = 0.5
-    speed: Annotated[_Share, Meta(description="From 0 to 1, for those preferences.")] = 0.5
-    intelligence: Annotated[_Share, Meta(description="From 0 to 1, for those preferences.")] = 0.5
+    cost: Annotated[_Share, about("From 0 to 1, for those preferences.")] = 0.5
+    speed: Annotated[_Share, about("From 0 to 1, for those preferences.")] = 0.5
+    intelligence: Annotated[_Share, about("From 0 to 1, for those preferences.")] = 0.5
 
 
-class AgentEntry(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class AgentEntry(Table):
     """A model with instructions, tools and limits, or the address of an outside agent."""
 
-    description: Annotated[
-        str | None, Meta(description="What it is good for, as its callers are told.")
-    ] = None
-    model: Annotated[str | None, Meta(description="A key of `models`.")] = None
-    instructions: Annotated[str, Meta(description="The system prompt.")] = ""
-    bundle: Annotated[str | None, Meta(description="What it may use. Default: nothing.")] = None
-    resources: Annotated[list[str], Meta(description="URIs to attach to every job.")] = []
-    url: Annotated[str | None, Meta(description="An outside A2A agent, or its card.")] = None
-    headers: Annotated[dict[str, str], Meta(description="HTTP headers for that agent.")] = {}
-    max_steps: Annotated[_Count, Meta(description="Model turns, its delegates' included.")] = 50
-    max_tokens: Annotated[
-        _Count, Meta(description="Tokens read and written, its delegates' included.")
-    ] = 1_000_000
-    max_seconds: Annotated[Seconds, Meta(description="Seconds that a run may take.")] = 1800
-    max_depth: Annotated[
-        int, Meta(ge=0, le=16, description="Levels of delegation below its runs.")
-    ] = 3
-    concurrency: Annotated[_Count, Meta(description="Runs at once. Others wait their turn.")] = 4
-    preview_bytes: Annotated[
-        int, Meta(ge=1024, description="A larger result is replaced by a preview.")
-    ] = 32 * 1024
+    description: Annotated[str | None, about("What it is good for, as its callers are told.")] = (
+        None
+    )
+    model: Annotated[str | None, about("A key of `models`.")] = None
+    instructions: Annotated[str, about("The system prompt.")] = ""
+    bundle: Annotated[str | None, about("What it may use. Default: nothing.")] = None
+    resources: Annotated[list[str], about("URIs to attach to every job.")] = []
+    url: Annotated[str | None, about("An outside A2A agent, or its card.")] = None
+    headers: Annotated[dict[str, str], about("HTTP headers for that agent.")] = {}
+    max_steps: Annotated[_Count, about("Model turns, its delegates' included.")] = 50
+    max_tokens: Annotated[_Count, about("Tokens read and written, its delegates' included.")] = (
+        1_000_000
+    )
+    max_seconds: Annotated[Seconds, about("Seconds that a run may take.")] = 1800
+    max_depth: Annotated[int, about("Levels of delegation below its runs.", ge=0, le=16)] = 3
+    concurrency: Annotated[_Count, about("Runs at once. Others wait their turn.")] = 4
+    preview_bytes: Annotated[int, about("A larger result is replaced by a preview.", ge=1024)] = (
+        32 * 1024
+    )
     search_above: Annotated[
-        int, Meta(ge=0, description="With more tools than this, the model searches them.")
+        int, about("With more tools than this, the model searches them.", ge=0)
     ] = 40
     sampling: Annotated[
-        Literal["ask", "allow", "deny"], Meta(description="What to do when a server asks a model.")
+        Literal["ask", "allow", "deny"], about("What to do when a server asks a model.")
     ] = "ask"
 
     def contradiction(self, models: dict[str, ModelEntry]) -> str | None:
@@ -114,59 +114,54 @@ class AgentEntry(Struct, rename="camel", omit_defaults=True, forbid_unknown_fiel
         return None
 
 
-class AuditSettings(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class AuditSettings(Table):
     """The audit log."""
 
-    enabled: Annotated[bool, Meta(description="Keep an audit log.")] = True
+    enabled: Annotated[bool, about("Keep an audit log.")] = True
     strict: Annotated[
-        bool, Meta(description="Commit a record before each call or change, or else refuse it.")
+        bool, about("Commit a record before each call or change, or else refuse it.")
     ] = False
     max_argument_bytes: Annotated[
-        int,
-        Meta(ge=0, le=1024 * 1024, description="Longer arguments are shortened. 0 keeps none."),
+        int, about("Longer arguments are shortened. 0 keeps none.", ge=0, le=1024 * 1024)
     ] = 8192
-    keep_days: Annotated[
-        float, Meta(gt=0, le=36500, description="Records older than this are deleted.")
-    ] = 90
+    keep_days: Annotated[float, about("Records older than this are deleted.", gt=0, le=36500)] = 90
     max_megabytes: Annotated[
-        float, Meta(gt=0, le=1e9, description="Past this size, the oldest records are deleted.")
+        float, about("Past this size, the oldest records are deleted.", gt=0, le=1e9)
     ] = 1000
 
 
-class AuthGrant(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class AuthGrant(Table):
     """What a token gets if it meets all of `scope`, `group` and `subject` that are given."""
 
-    scope: Annotated[str | None, Meta(description="A scope that the token has.")] = None
-    group: Annotated[str | None, Meta(description="A group that its user is in.")] = None
-    subject: Annotated[str | None, Meta(description="The one user that it is for.")] = None
-    bundles: Annotated[list[str], Meta(description='What it may use; "*" is everything.')] = []
-    admin: Annotated[bool, Meta(description="It may use the admin API.")] = False
+    scope: Annotated[str | None, about("A scope that the token has.")] = None
+    group: Annotated[str | None, about("A group that its user is in.")] = None
+    subject: Annotated[str | None, about("The one user that it is for.")] = None
+    bundles: Annotated[list[str], about('What it may use; "*" is everything.')] = []
+    admin: Annotated[bool, about("It may use the admin API.")] = False
 
 
-class AuthSettings(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class AuthSettings(Table):
     """The identity provider whose tokens the hub accepts."""
 
-    issuer: Annotated[str, Meta(description="The provider's URL, exactly as in its tokens.")] = ""
+    issuer: Annotated[str, about("The provider's URL, exactly as in its tokens.")] = ""
     resource: Annotated[
-        str | None, Meta(description="The URL of /mcp as clients know it. Default: the hub's own.")
+        str | None, about("The URL of /mcp as clients know it. Default: the hub's own.")
     ] = None
-    grants: Annotated[
-        list[AuthGrant], Meta(description="What tokens may use. All that match add up.")
-    ] = []
-    audience: Annotated[
-        str | None, Meta(description="Another `aud` that means this hub, beside its URL.")
-    ] = None
+    grants: Annotated[list[AuthGrant], about("What tokens may use. All that match add up.")] = []
+    audience: Annotated[str | None, about("Another `aud` that means this hub, beside its URL.")] = (
+        None
+    )
     scopes: Annotated[
         list[str] | None,
-        Meta(description="What clients should ask for. Default: those of grants without admin."),
+        about("What clients should ask for. Default: those of grants without admin."),
     ] = None
-    subject_claim: Annotated[str, Meta(description="The claim that names the user.")] = "sub"
-    groups_claim: Annotated[str, Meta(description="The claim that lists their groups.")] = "groups"
+    subject_claim: Annotated[str, about("The claim that names the user.")] = "sub"
+    groups_claim: Annotated[str, about("The claim that lists their groups.")] = "groups"
     jwks_url: Annotated[
-        str | None, Meta(description="Where the provider's keys are. Default: discovered.")
+        str | None, about("Where the provider's keys are. Default: discovered.")
     ] = None
     algorithms: Annotated[
-        list[Algorithm] | None, Meta(description="The signatures to accept. Default: all of these.")
+        list[Algorithm] | None, about("The signatures to accept. Default: all of these.")
     ] = None
 
     def __post_init__(self) -> None:
@@ -212,46 +207,46 @@ def _is_url(text: str, *, must_be_secure: bool = False) -> bool:
     return bool(is_plain and url.scheme in schemes and _SCOPE.fullmatch(text))
 
 
-class MonitorSettings(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class MonitorSettings(Table):
     """What is kept of the traffic, and where it is reported."""
 
     capture: Annotated[
-        bool, Meta(description="Keep recent messages in memory, for the inspector and `trace`.")
+        bool, about("Keep recent messages in memory, for the inspector and `trace`.")
     ] = True
     capture_megabytes: Annotated[
-        int, Meta(ge=1, le=4096, description="The memory that captured messages may take.")
+        int, about("The memory that captured messages may take.", ge=1, le=4096)
     ] = 32
     otlp_endpoint: Annotated[
         Annotated[str, Meta(pattern=r"^https?://\S+$")] | None,
-        Meta(description="The address of an OpenTelemetry collector that takes OTLP over HTTP."),
+        about("The address of an OpenTelemetry collector that takes OTLP over HTTP."),
     ] = None
 
 
-class OAuthSettings(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class OAuthSettings(Table):
     """How the hub signs in to a remote server."""
 
     client_id: Annotated[
-        str | None, Meta(description="Of a registered client. Default: the hub registers itself.")
+        str | None, about("Of a registered client. Default: the hub registers itself.")
     ] = None
-    client_secret: Annotated[str | None, Meta(description="That client's secret.")] = None
+    client_secret: Annotated[str | None, about("That client's secret.")] = None
     private_key: Annotated[
-        str | None, Meta(description="That client's RSA or EC key as PEM, such as ${file:key.pem}.")
+        str | None, about("That client's RSA or EC key as PEM, such as ${file:key.pem}.")
     ] = None
-    key_id: Annotated[str | None, Meta(description="The issuer's name for that key.")] = None
+    key_id: Annotated[str | None, about("The issuer's name for that key.")] = None
     client_metadata_url: Annotated[
-        str | None, Meta(description="Where you publish a client ID metadata document.")
+        str | None, about("Where you publish a client ID metadata document.")
     ] = None
     issuer: Annotated[
-        str | None, Meta(description="The only authorization server to use. Default: the server's.")
+        str | None, about("The only authorization server to use. Default: the server's.")
     ] = None
     scopes: Annotated[
-        list[str], Meta(description="The scopes to ask for. Default: those that the server names.")
+        list[str], about("The scopes to ask for. Default: those that the server names.")
     ] = []
     grant: Annotated[
-        Grant, Meta(description="With client_credentials the hub signs in as itself, unattended.")
+        Grant, about("With client_credentials the hub signs in as itself, unattended.")
     ] = "authorization_code"
     redirect_uri: Annotated[
-        str | None, Meta(description="Where the browser is sent. Default: a free port on loopback.")
+        str | None, about("Where the browser is sent. Default: a free port on loopback.")
     ] = None
 
     def expanded(self, expand: Callable[[str, str], str]) -> dict[str, str]:
@@ -277,7 +272,7 @@ def searcher(expression: str) -> Callable[[str], bool]:
         ) from None
 
 
-class Condition(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class Condition(Table):
     """Tests of one argument, which must all hold."""
 
     one_of: Annotated[list[Any] | None, about("It equals one of these values.")] = None
@@ -298,10 +293,10 @@ class Condition(Struct, rename="camel", omit_defaults=True, forbid_unknown_field
             raise ValueError('"under" is compared as text, so write the folder in place of ~')
 
 
-class Rule(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class Rule(Table):
     """What happens to the requests that fit all of its other keys."""
 
-    match: Annotated[str, Meta(max_length=1024), about("A pattern of SERVER__NAME or SERVER__URI.")]
+    match: Annotated[str, about("A pattern of SERVER__NAME or SERVER__URI.", max_length=1024)]
     action: Annotated[Literal["allow", "deny", "ask"], about("What happens to the request.")]
     principals: Annotated[Patterns, about("Patterns of whom it is for. Default: all.")] = field(
         default_factory=lambda: ["*"]
@@ -317,65 +312,58 @@ class Rule(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=Tru
             raise ValueError('"principals" is empty; leave it out to mean everyone')
 
 
-class RateLimit(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class RateLimit(Table):
     """How many tool calls, reads and prompts each principal may make."""
 
-    calls: Annotated[int, Meta(ge=1), about("The number of calls.")]
-    seconds: Annotated[float, Meta(gt=0), about("The time in which they may be made.")] = 60
+    calls: Annotated[int, about("The number of calls.", ge=1)]
+    seconds: Annotated[float, about("The time in which they may be made.", gt=0)] = 60
 
 
-class ApprovalSettings(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class ApprovalSettings(Table):
     """Calls that a rule holds for approval."""
 
     wait: Annotated[
-        float,
-        Meta(ge=0, le=86_400),
-        about("Seconds that a call waits before it is told to retry."),
+        float, about("Seconds that a call waits before it is told to retry.", ge=0, le=86_400)
     ] = 50
     expiry: Annotated[
-        float,
-        Meta(gt=0, le=604_800),
-        about("Seconds for which a request, or its approval, holds."),
+        float, about("Seconds for which a request, or its approval, holds.", gt=0, le=604_800)
     ] = 900
 
 
-class RegistrySettings(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class RegistrySettings(Table):
     """The hub's catalogue of available servers."""
 
-    public_reads: Annotated[bool, Meta(description="Reading the registry needs no token.")] = False
+    public_reads: Annotated[bool, about("Reading the registry needs no token.")] = False
 
 
-class Sandbox(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class Sandbox(Table):
     """What a stdio server may reach. Relative paths start at its working directory."""
 
-    read: Annotated[list[str], Meta(description="Files and folders that it may read.")] = []
-    write: Annotated[list[str], Meta(description="Files and folders that it may also change.")] = []
-    network: Annotated[bool, Meta(description="It may use this machine's network.")] = False
+    read: Annotated[list[str], about("Files and folders that it may read.")] = []
+    write: Annotated[list[str], about("Files and folders that it may also change.")] = []
+    network: Annotated[bool, about("It may use this machine's network.")] = False
     max_memory_mb: Annotated[
         Annotated[int, Meta(ge=16, le=1 << 24)] | None,
-        Meta(description="The most memory, in MiB, for all its processes and temporary files."),
+        about("The most memory, in MiB, for all its processes and temporary files."),
     ] = None
     max_processes: Annotated[
         Annotated[int, Meta(ge=1, le=1 << 20)] | None,
-        Meta(description="The most processes and threads at once."),
+        about("The most processes and threads at once."),
     ] = None
 
 
-class SearchSettings(Struct, rename="camel", omit_defaults=True, forbid_unknown_fields=True):
+class SearchSettings(Table):
     """How tools are found by meaning."""
 
     model: Annotated[
-        str | None,
-        Meta(description="An ONNX embedding model on Hugging Face, or the model at baseUrl."),
+        str | None, about("An ONNX embedding model on Hugging Face, or the model at baseUrl.")
     ] = None
     folder: Annotated[
-        str | None, Meta(description="A folder that holds an ONNX model and its tokenizer.json.")
+        str | None, about("A folder that holds an ONNX model and its tokenizer.json.")
     ] = None
-    base_url: Annotated[
-        str | None, Meta(description="An OpenAI-compatible API, up to /embeddings.")
-    ] = None
-    api_key: Annotated[str | None, Meta(description="The bearer token for baseUrl.")] = None
-    keywords_only: Annotated[bool, Meta(description="Use no model, and download nothing.")] = False
+    base_url: Annotated[str | None, about("An OpenAI-compatible API, up to /embeddings.")] = None
+    api_key: Annotated[str | None, about("The bearer token for baseUrl.")] = None
+    keywords_only: Annotated[bool, about("Use no model, and download nothing.")] = False
 
     def contradiction(self) -> str | None:
         if self.folder and (self.model or self.base_url):

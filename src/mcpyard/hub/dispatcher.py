@@ -34,13 +34,13 @@ from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields
 from mcpyard.wire.methods import PROMPTS, RESOURCES, TEMPLATES, TOOLS
 
-_NOUNS = {"tool": TOOLS, "prompt": PROMPTS, "resource": RESOURCES, "template": TEMPLATES}
 state_log = logging.getLogger("mcpyard.servers")
 note_log = logging.getLogger("mcpyard.catalogue")
 
 MAX_WORKSPACES = 256
 _MAX_NOTES = 10_000
 _LINGER_SECONDS = 2.0  # Some clients open a session for each request.
+_NOUNS = {"tool": TOOLS, "prompt": PROMPTS, "resource": RESOURCES, "template": TEMPLATES}
 
 
 class ServerStatus(Struct, rename="camel", omit_defaults=True):
@@ -289,7 +289,7 @@ class Dispatcher:
                 logging.WARNING if upstream.state == "failed" else logging.INFO, "%s", line
             )
 
-    def said(self, upstream: Upstream, served: set[str], method: str, params: Fields) -> None:
+    def notified(self, upstream: Upstream, served: set[str], method: str, params: Fields) -> None:
         users = self._users_of(upstream)
         if len({workspace.key.principal for workspace in users} | served) == 1:
             for workspace in users:

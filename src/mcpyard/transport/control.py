@@ -26,21 +26,19 @@ from mcpyard.wire.fields import encode
 from mcpyard.wire.framing import LineSplitter
 from mcpyard.wire.jsonrpc import Malformed, decode, encode_error
 
+log = logging.getLogger("mcpyard")
+
 _MAX_REQUEST_BYTES = 64 * 1024
 _REQUEST_SECONDS = 5
 _MAX_CONNECTIONS = 1024
-
+_POLL_SECONDS = 1.0
+_MAX_WAITING_LINES = 256
+_LOST = "The hub stopped during this call, which may or may not have had its effect."
 
 Purpose = Literal["join", "status", "refresh", "stop", "link"]
-log = logging.getLogger("mcpyard")
-
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 Join = Callable[[bool], Awaitable[Streams | None]]
 """Takes whether a hub may be started. Gives None if none is running and none may be."""
-
-_LOOK_SECONDS = 1.0
-_MAX_WAITING_LINES = 256
-_LOST = "The hub stopped during this call, which may or may not have had its effect."
 
 
 class ControlRequest(Struct):
@@ -195,7 +193,7 @@ class StdioProxy:
         try:
             await self._stdio.finished.wait()
             self._waiting.put_nowait(None)
-            await asyncio.wait([sending], timeout=DRAIN_SECONDS + _LOOK_SECONDS)
+            await asyncio.wait([sending], timeout=DRAIN_SECONDS + _POLL_SECONDS)
         finally:
             sending.cancel()
             await self._stdio.close()
@@ -237,7 +235,7 @@ class StdioProxy:
         while self._waiting.empty():
             self._stdio.hold_input(False)
             with suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_SECONDS):
+                async with asyncio.timeout(_POLL_SECONDS):
                     return await self._waiting.get()
             if self._hub is None:
                 with suppress(MCPError):

@@ -85,7 +85,7 @@ class Catalogue:
         return [*(note for section in sections for note in section.notes), *own]
 
     def unreported(self) -> Iterable[Note]:
-        """What is withheld during a review may be accepted by it, so that is no news yet."""
+        """What is withheld during a review may be accepted by it, so it is not reported yet."""
         for sections in self.sections.values():
             for server, section in sections.items():
                 if not (section.is_reported or self._is_in_review(server)):

@@ -13,13 +13,13 @@ from mcpyard.wire.methods import SEPARATOR
 
 _DIGEST_LENGTH = 6
 _SCHEME = re.compile(r"(?:[A-Za-z][A-Za-z0-9+.-]*:(?://)?)?")
-Respell = Callable[[str], str]
-
 _RESOURCE_BLOCK = re.compile(rb'"resource(?:_link)?"')
+
+Respell = Callable[[str], str]
 
 
 def public_name(prefix: str, name: str, limit: int) -> str:
-    """`PREFIX__NAME` if that is legal and short enough, and otherwise mended and given a digest.
+    """`PREFIX__NAME` if that is legal and short enough, and otherwise repaired and given a digest.
 
     It depends on nothing but its arguments, so no other server or tool can change it.
     """

@@ -18,7 +18,7 @@ _PROBE_SECONDS = 10.0
 _MISSED_CHECKS = 3
 LINES = 500
 _MAX_SERVERS = 256
-_GLANCE_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 
 class Check(Struct, rename="camel", omit_defaults=True):
@@ -117,6 +117,6 @@ class StderrTails:
         yield lines
         while True:
             seen = lines[-1].number if lines else seen
-            await asyncio.sleep(_GLANCE_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             if lines := [line for line in self._tails.get(key, ()) if line.number > seen]:
                 yield lines

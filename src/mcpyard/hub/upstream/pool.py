@@ -37,18 +37,16 @@ from mcpyard.wire.errors import ConfigError
 from mcpyard.wire.fields import Fields, present
 from mcpyard.wire.methods import PROMPTS, RESOURCES, TOOLS
 
-_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
-
-
-Roots = tuple[tuple[str, str | None], ...]
 log = logging.getLogger("mcpyard")
 
-_TRUSTED_SECONDS = 7 * 24 * 3600  # `npx` and `uvx` upgrade a server without any setting changing.
-
-Cached = tuple[Listing | None, bool]
-"""A listing, and whether the server should be started to confirm it."""
 INFO = {"name": "mcpyard", "version": VERSION}
 RELAYED: Fields = {"sampling": {"tools": {}}, "elicitation": {"form": {}, "url": {}}}
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
+_TRUSTED_SECONDS = 7 * 24 * 3600  # `npx` and `uvx` upgrade a server without any setting changing.
+
+Roots = tuple[tuple[str, str | None], ...]
+Cached = tuple[Listing | None, bool]
+"""A listing, and whether the server should be started to confirm it."""
 
 
 class WorkspaceKey(Struct, frozen=True):
@@ -60,7 +58,7 @@ class WorkspaceKey(Struct, frozen=True):
 
 
 class InstanceKey(Struct, frozen=True):
-    """Names one process of a server, or one session with it. See `pool.instance_key`."""
+    """Names one process of a server, or one session with it. See `instance_key`."""
 
     server: str
     principal: str
@@ -223,7 +221,7 @@ class Logins:
         self._home = home
         self._upstreams = upstreams
         self._known: set[tuple[str, str, int | None]] | None = None
-        changes.on(LOGINS, self._take_up)
+        changes.on(LOGINS, self._refresh)
 
     def authorized(
         self, target: Destination, launch: Launch, entry: ServerEntry, principal: str
@@ -235,7 +233,7 @@ class Logins:
 
         if not wants_login(target, entry.oauth):
             return target
-        storage = _Followed(self._database, self._database.cipher, principal, target.name)
+        storage = _WatchedCredentials(self._database, self._database.cipher, principal, target.name)
         storage.before_loading = self._begin
         options = configured(OAuth(storage=storage), entry.oauth, launch)
         # Another caller reached a running hub, whose file `mcpyard login` finds by itself.
@@ -246,22 +244,22 @@ class Logins:
     async def _begin(self) -> None:
         """Whatever changes after a token has been read must count as a change."""
         if self._known is None:
-            await self._take_up()
+            await self._refresh()
 
-    async def _take_up(self) -> None:
+    async def _refresh(self) -> None:
         times = await self._database.read(login_times)
         before, self._known = self._known, times
         if before is None:
             return
-        # A token that a hub got by itself is no news.
-        news = {login for login in times - before if login[2]} | (before - times)
-        changed = {(principal, server) for principal, server, _ in news}
+        # A token that a hub got by itself is no change.
+        logins = {login for login in times - before if login[2]} | (before - times)
+        changed = {(principal, server) for principal, server, _ in logins}
         for key, upstream in self._upstreams.items():
             if (key.principal, key.server) in changed and upstream.entry.url:
                 upstream.relaunch(None, True, DRAIN_SECONDS)
 
 
-class _Followed(Credentials):
+class _WatchedCredentials(Credentials):
     before_loading: Callable[[], Awaitable[None]]
 
     async def load(self, key: str) -> str | None:
@@ -318,12 +316,12 @@ class Pool:
             if is_wanted(server)
         ]
         specs = {key: launch_spec(config, key, self._launch(config, key)) for key in keys}
-        news = {
+        changed = {
             key: spec
             for key, spec in specs.items()
             if key not in self.upstreams or self._specs[self.upstreams[key]] != spec
         }
-        cached = dict(zip(news, await self._cache.find([*news.values()]), strict=True))
+        cached = dict(zip(changed, await self._cache.find([*changed.values()]), strict=True))
         for key in keys:
             entry = config.servers[key.server]
             if key not in self.upstreams:

@@ -29,15 +29,15 @@ from mcpyard.wire import methods
 from mcpyard.wire.errors import ConfigError, ConnectionFailed, MCPError
 from mcpyard.wire.fields import Fields
 
-_WAITING_PER_SLOT = 8
 log = logging.getLogger("mcpyard")
 
+_WAITING_PER_SLOT = 8
 _STEADY_SECONDS = 10.0  # A server that ran this long has its earlier failures forgotten.
 _LONGEST_BACKOFF = 60.0
 _CALLS_WAIT_SECONDS = 2.0  # A call waits for a restart that is this close.
 _ACKNOWLEDGE_SECONDS = 1.0
 _SLOW_LIST_SECONDS = 2.0
-_IDLE_GLANCE_SECONDS = 10.0  # An edit may have shortened the wait.
+_IDLE_POLL_SECONDS = 10.0  # An edit may have shortened the wait.
 _DRAIN_POLL_SECONDS = 0.05
 
 
@@ -100,7 +100,7 @@ class UpstreamListener(Protocol):
 
     def state_changed(self, upstream: "Upstream") -> None: ...
 
-    def said(self, upstream: "Upstream", served: set[str], method: str, params: Fields) -> None:
+    def notified(self, upstream: "Upstream", served: set[str], method: str, params: Fields) -> None:
         """A notification that belongs to no call may be about any principal that was served."""
 
 
@@ -294,14 +294,14 @@ class Upstream(Supervisor):
         ended = connection.link.ended
         lister = Lister(connection, self._caller, self.listing, self._listing_changed)
         # Listening comes before listing, so that no change falls between the two.
-        emit, checking = partial(self._hear, connection, lister), Background()
-        standing = Subscription(
+        emit, checking = partial(self._on_notification, connection, lister), Background()
+        subscription = Subscription(
             partial(keep_listening, connection, is_open=lambda: not ended.done()),
             Call(methods.LISTEN, ALL_CHANGES.as_params(), self._caller, None, emit, "debug"),
         )
         try:
             with suppress(MCPError, TimeoutError):
-                await within(_ACKNOWLEDGE_SECONDS, standing.accepted())
+                await within(_ACKNOWLEDGE_SECONDS, subscription.accepted())
             lister.refresh()
             await asyncio.wait(lister.reading, timeout=_SLOW_LIST_SECONDS)
             if not ended.done():
@@ -315,7 +315,7 @@ class Upstream(Supervisor):
             self._fire("stop")
         finally:
             attempt.lister = None
-            closing = checking.close(), standing.close(), lister.close()
+            closing = checking.close(), subscription.close(), lister.close()
             await asyncio.gather(*closing, self._retire(connection, attempt))
 
     async def _until_idle(self, connection: Connection) -> None:
@@ -328,7 +328,7 @@ class Upstream(Supervisor):
             remaining = self._needed_until - time.monotonic()
             if remaining <= 0:
                 return
-            await asyncio.wait([ended], timeout=min(remaining, _IDLE_GLANCE_SECONDS))
+            await asyncio.wait([ended], timeout=min(remaining, _IDLE_POLL_SECONDS))
         raise ended.result()
 
     async def _retire(self, connection: Connection, attempt: _Attempt) -> None:
@@ -352,8 +352,10 @@ class Upstream(Supervisor):
         changed, self.listing = listing != self.listing, listing
         self._listener.listing_read(self, changed=changed)
 
-    def _hear(self, connection: Connection, lister: Lister, method: str, params: Fields) -> None:
+    def _on_notification(
+        self, connection: Connection, lister: Lister, method: str, params: Fields
+    ) -> None:
         if method in methods.CHANGE_FILTERS:
             lister.refresh(method)
         else:
-            self._listener.said(self, connection.link.served, method, params)
+            self._listener.notified(self, connection.link.served, method, params)
