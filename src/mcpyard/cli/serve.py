@@ -209,7 +209,7 @@ def _greet(
         *(["`mcpyard token` prints the TOKEN."] if needs_token else []),
         *([f"Users of {auth.issuer} sign in, and need no TOKEN."] if auth else []),
         f"A client that has only HTTP+SSE uses {origin}/sse.",
-        page.request(origin, with_code=not background),
+        page.invitation(origin, with_code=not background),
         f"To try it from here: mcpyard list{'' if is_the_one else f' --server {origin}/mcp'}\n",
     ]
     log.info("%s", "\n".join(lines))

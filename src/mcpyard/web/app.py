@@ -24,37 +24,6 @@ if TYPE_CHECKING:
 _API = ("/api/", "/v0.1/")
 
 
-async def serve_metrics(hub: Runtime, request: Request, identity: Identity) -> None:
-    from mcpyard.monitor.metrics import Metrics
-
-    if request.scope["method"] not in ("GET", "HEAD"):
-        raise HttpError(405, "Metrics are read with GET.", headers=[(b"allow", b"GET, HEAD")])
-    tallies = hub.monitor.statistics.totals()
-    if not identity.admin:
-        tallies = _seen_by(identity, hub.config, tallies)
-    metrics = Metrics(tallies, hub.dispatcher.statuses() if identity.granted is None else None)
-    body, kind = await asyncio.to_thread(metrics.render, request.headers.get("accept", ""))
-    headers = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
-    await request.send({"type": "http.response.start", "status": 200, "headers": headers})
-    await request.send({"type": "http.response.body", "body": body})
-
-
-def _seen_by(identity: Identity, config: Config, tallies: Tallies) -> Tallies:
-    """Those of the tools and prompts that it would be offered."""
-    selection = None if identity.granted is None else Selection(identity.granted, config)
-    policy = Policy(config, identity.principal)
-
-    def is_offered(server: str, name: str) -> bool:
-        if name in ("", OTHER):
-            return selection is None
-        spellings = Spellings.of_name(name)
-        matched_rules = policy.matched_rules(server, spellings)
-        is_denied = matched_rules is not None and matched_rules.always_denies
-        return not is_denied and (selection is None or selection.has(server, spellings))
-
-    return {series: tally for series, tally in tallies.items() if is_offered(*series[1:])}
-
-
 class HubApp(ProtectedApp):
     def __init__(
         self,
@@ -86,7 +55,7 @@ class HubApp(ProtectedApp):
         """Most hubs are never asked, and need not hold it in memory."""
         from mcpyard.web.api.admin import api_application
 
-        return api_application(self._hub, self.page)
+        return api_application(self._hub, self.page.target)
 
     def route(self, request: Request, path: str) -> Coroutine[Any, Any, None]:
         if path.startswith("/mcp"):
@@ -99,7 +68,7 @@ class HubApp(ProtectedApp):
         elif path in ("", "/inspector") or path.startswith("/inspector/"):
             await self.page.serve(request, path)
         elif path == "/metrics":
-            await serve_metrics(self._hub, request, await self.identify(request))
+            await _serve_metrics(self._hub, request, await self.identify(request))
         elif path.startswith("/a2a/"):
             await self._hub.agents.a2a(request, await self.identify(request))
         elif path == "/readyz" and self._hub.service.draining:
@@ -141,3 +110,34 @@ def _address(request: Request) -> str:
     peer: str = (request.scope.get("client") or ("",))[0]
     forwarded = request.headers.get("x-forwarded-for") if is_loopback(peer) else None
     return forwarded.rpartition(",")[2].strip() if forwarded else peer
+
+
+async def _serve_metrics(hub: Runtime, request: Request, identity: Identity) -> None:
+    from mcpyard.monitor.metrics import Metrics
+
+    if request.scope["method"] not in ("GET", "HEAD"):
+        raise HttpError(405, "Metrics are read with GET.", headers=[(b"allow", b"GET, HEAD")])
+    tallies = hub.monitor.statistics.totals()
+    if not identity.admin:
+        tallies = _seen_by(identity, hub.config, tallies)
+    metrics = Metrics(tallies, hub.dispatcher.statuses() if identity.granted is None else None)
+    body, kind = await asyncio.to_thread(metrics.render, request.headers.get("accept", ""))
+    headers = [(b"content-type", kind.encode()), (b"content-length", b"%d" % len(body))]
+    await request.send({"type": "http.response.start", "status": 200, "headers": headers})
+    await request.send({"type": "http.response.body", "body": body})
+
+
+def _seen_by(identity: Identity, config: Config, tallies: Tallies) -> Tallies:
+    """Those of the tools and prompts that it would be offered."""
+    selection = None if identity.granted is None else Selection(identity.granted, config)
+    policy = Policy(config, identity.principal)
+
+    def is_offered(server: str, name: str) -> bool:
+        if name in ("", OTHER):
+            return selection is None
+        spellings = Spellings.of_name(name)
+        matched_rules = policy.matched_rules(server, spellings)
+        is_denied = matched_rules is not None and matched_rules.always_denies
+        return not is_denied and (selection is None or selection.has(server, spellings))
+
+    return {series: tally for series, tally in tallies.items() if is_offered(*series[1:])}

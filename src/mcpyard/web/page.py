@@ -40,7 +40,7 @@ _ELSEWHERE = "MCP is served at /mcp, and at /sse for clients of HTTP+SSE. The in
 _FOR_A_LINK = "`mcpyard inspect` gives a new link."
 
 
-class SignInCodes:
+class _ExpiringSecrets:
     """Random secrets that expire. They are kept as digests, so a lookup's timing tells nothing.
 
     A link ends up in logs and histories, so what it holds works once and not for long.
@@ -73,14 +73,14 @@ def _digest(secret: str) -> bytes:
 class InspectorPage:
     def __init__(self) -> None:
         self.target: str | None = None  # What `mcpyard inspect` started this hub for.
-        self._codes = SignInCodes(CODE_SECONDS)
-        self._sessions = SignInCodes(SESSION_SECONDS, SESSION_PREFIX)
+        self._codes = _ExpiringSecrets(CODE_SECONDS)
+        self._sessions = _ExpiringSecrets(SESSION_SECONDS, SESSION_PREFIX)
 
     def link(self, origin: str) -> str:
         """A browser sends a fragment to no server, so no proxy's log gets the code."""
         return f"{origin}/#code={self._codes.issue()}"
 
-    def request(self, origin: str, *, with_code: bool = False) -> str:
+    def invitation(self, origin: str, *, with_code: bool = False) -> str:
         """A line for whoever started the hub."""
         if not with_code:
             return "To open the inspector: mcpyard inspect"

@@ -31,12 +31,12 @@ from mcpyard.transport.http.asgi import Headers, HttpError, Request
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.framing import frame
-from mcpyard.wire.jsonrpc import Message, decode, encode_error
+from mcpyard.wire.jsonrpc import Message, decode
 
 log = logging.getLogger("mcpyard")
 
 CHECK_SECONDS = 2.0
-_PATIENCE_SECONDS = 5.0  # A replica that is silent for this long counts as gone.
+_TIMEOUT_SECONDS = 5.0  # A replica that is silent for this long counts as gone.
 _RETRY_SECONDS = 1.0
 _CHALLENGE, _PROOF = "mcpyard-challenge", "mcpyard-proof"
 _RELAYED = "mcpyard-relayed"
@@ -46,11 +46,11 @@ _HOP_BY_HOP = frozenset(
 _LOST = "The replica that had this request is gone. A call may or may not have had its effect."
 
 
-class Peer:
-    def __init__(self, url: str) -> None:
-        self.url = url
-        self.check: asyncio.Task[bool] | None = None
-        self.checked_at = 0.0
+class Peer(msgspec.Struct):
+    replica_id: str
+    url: str
+    check: asyncio.Task[bool] | None = None
+    checked_at: float = 0.0
 
 
 class Peers:
@@ -65,7 +65,7 @@ class Peers:
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(sock_connect=_PATIENCE_SECONDS),
+            timeout=aiohttp.ClientTimeout(sock_connect=_TIMEOUT_SECONDS),
             auto_decompress=False,
         )
 
@@ -73,7 +73,7 @@ class Peers:
     async def joined(self, url: str) -> AsyncIterator[None]:
         """The hub may start while the database is away or locked, and enlists when it can."""
         first = self._background.spawn(self._enlist(url))
-        self._background.spawn(self._stay(url, first))
+        self._background.spawn(self._keep_enlisted(url, first))
         await asyncio.wait([first], timeout=_RETRY_SECONDS)
         try:
             yield
@@ -83,7 +83,7 @@ class Peers:
                 await self._hub.database.run(partial(leave, replica_id=self._hub.replica_id))
             await self.http.close()
 
-    async def _stay(self, url: str, first: asyncio.Task[float]) -> None:
+    async def _keep_enlisted(self, url: str, first: asyncio.Task[float]) -> None:
         pause = await first
         while True:
             await asyncio.sleep(pause)
@@ -103,31 +103,28 @@ class Peers:
     async def _load(self) -> None:
         found = await self._hub.database.read(addresses)
         self._peers = {
-            replica_id: self._peers.get(replica_id) or Peer(url)
+            replica_id: self._peers.get(replica_id) or Peer(replica_id, url)
             for replica_id, url in found.items()
+            if replica_id != self._hub.replica_id
         }
 
     def find(self, replica_id: str | None) -> Peer | None:
-        return (
-            None
-            if replica_id is None or replica_id == self._hub.replica_id
-            else self._peers.get(replica_id)
-        )
+        return self._peers.get(replica_id) if replica_id else None
 
-    async def is_there(self, replica_id: str, peer: Peer) -> bool:
+    async def is_there(self, peer: Peer) -> bool:
         """A caller's token goes only to an address that has just proved to be that replica's."""
         if peer.check is None or (
             peer.check.done() and time.monotonic() - peer.checked_at > CHECK_SECONDS
         ):
             was_there = peer.check is None or peer.check.result()
-            peer.check = self._background.spawn(self._challenge(replica_id, peer, was_there))
+            peer.check = self._background.spawn(self._challenge(peer, was_there))
         return await asyncio.shield(peer.check)
 
-    async def _challenge(self, replica_id: str, peer: Peer, was_there: bool) -> bool:
+    async def _challenge(self, peer: Peer, was_there: bool) -> bool:
         nonce, reason = os.urandom(16).hex(), "something else answers there"
         try:
             async with (
-                asyncio.timeout(_PATIENCE_SECONDS),
+                asyncio.timeout(_TIMEOUT_SECONDS),
                 self.http.get(
                     f"{peer.url}/healthz",
                     headers={_CHALLENGE: nonce, "Host": "localhost"},
@@ -138,7 +135,7 @@ class Peers:
         except (aiohttp.ClientError, TimeoutError) as error:
             proof, reason = b"", str(error) or "it does not answer"
         peer.checked_at = time.monotonic()
-        is_there = hmac.compare_digest(proof, self._proof(replica_id, nonce))
+        is_there = hmac.compare_digest(proof, self._proof(peer.replica_id, nonce))
         if was_there and not is_there:
             log.warning(
                 "The replica at %s cannot be reached (%s), so its clients must start again. If it "
@@ -186,12 +183,11 @@ class RelayingEndpoint(Endpoint):
     ) -> None:
         super().__init__(service, session_timeout, admit_session)
         self._peers = peers
-        self._relays: dict[asyncio.Task[None], bool] = {}  # Whether each is a standing stream.
+        self._relays: dict[asyncio.Task[None], bool] = {}  # Whether each is an endless stream.
 
     async def streamable(self, request: Request, identity: Identity) -> None:
-        if not await self._relayed(
-            request, identity, request.headers.get(SESSION_HEADER, "").encode()
-        ):
+        session = request.headers.get(SESSION_HEADER, "").encode()
+        if not await self._relayed(request, identity, session):
             await super().streamable(request, identity)
 
     async def legacy_sse(self, request: Request, identity: Identity) -> None:
@@ -199,36 +195,32 @@ class RelayingEndpoint(Endpoint):
             await super().legacy_sse(request, identity)
 
     async def drain(self, seconds: float) -> None:
-        self._end_relays(only_standing=True)
-        passing = [asyncio.wait(list(self._relays), timeout=seconds)] if self._relays else []
-        await asyncio.gather(super().drain(seconds), *passing)
-        self._end_relays(only_standing=False)
-
-    def _end_relays(self, *, only_standing: bool) -> None:
-        for task, is_standing in self._relays.items():
-            if is_standing or not only_standing:
+        for task, is_endless in self._relays.items():
+            if is_endless:
                 task.cancel()
+        relaying = [asyncio.wait(list(self._relays), timeout=seconds)] if self._relays else []
+        await asyncio.gather(super().drain(seconds), *relaying)
+        for task in self._relays:
+            task.cancel()
 
     async def _relayed(self, request: Request, identity: Identity, session: bytes) -> bool:
         if _RELAYED in request.headers:
             return False
         receive = request.receive
         body = await _peek(request) if request.scope["method"] == "POST" else b""
-        replica_id = replica_id_in(session) if session else _holder_of(body)
-        peer = self._peers.find(replica_id)
-        if replica_id is None or peer is None or not await self._peers.is_there(replica_id, peer):
+        peer = self._peers.find(replica_id_in(session) if session else _holder_of(body))
+        if peer is None or not await self._peers.is_there(peer):
             return False
-        passage = _RelayedRequest(request, identity, body)
-        work = asyncio.create_task(passage.run(self._peers.http, peer))
+        relayed = _RelayedRequest(request, identity, body)
+        work = asyncio.create_task(relayed.run(self._peers.http, peer))
         gone = asyncio.create_task(Request(request.scope, receive, request.send).disconnected())
         self._relays[work] = request.scope["method"] == "GET"
         try:
-            while not (
-                await asyncio.wait(
+            while True:
+                done, _ = await asyncio.wait(
                     [work, gone], timeout=CHECK_SECONDS, return_when=asyncio.FIRST_COMPLETED
                 )
-            )[0]:
-                if not await self._peers.is_there(replica_id, peer):
+                if done or not await self._peers.is_there(peer):
                     break
         finally:
             del self._relays[work]
@@ -242,7 +234,7 @@ class RelayingEndpoint(Endpoint):
                 return False  # Nothing was sent.
             if not isinstance(failure, aiohttp.ClientError):
                 raise failure
-        await passage.wind_up()
+        await relayed.finish()
         return True
 
 
@@ -272,14 +264,10 @@ class _RelayedRequest:
 
     async def run(self, http: aiohttp.ClientSession, peer: Peer) -> None:
         scope, send = self._request.scope, self._request.send
-        url = (
-            URL(peer.url)
-            .with_path(self._request.path)
-            .with_query(scope["query_string"].decode("latin-1"))
-        )
+        query = scope["query_string"].decode("latin-1")
         async with http.request(
             scope["method"],
-            url,
+            URL(peer.url).with_path(self._request.path).with_query(query),
             headers=self._headers,
             data=self._body or None,
             allow_redirects=False,
@@ -300,18 +288,16 @@ class _RelayedRequest:
             self._stage = "done"
             await send({"type": "http.response.body"})
 
-    async def wind_up(self) -> None:
+    async def finish(self) -> None:
         """Unless the response is complete, say that none will come."""
         if self._stage == "done":
             return
         message = decode(self._body) if self._body else None
-        is_call = isinstance(message, Message) and message.method is not None
-        request_id = message.request_id if is_call and isinstance(message, Message) else None
+        request_id = None
+        if isinstance(message, Message) and message.method is not None:
+            request_id = message.request_id
+        lost = HttpError(502, MCPError(_LOST), request_id)
         if self._stage == "waiting":
-            raise HttpError(502, MCPError(_LOST), request_id)
-        last = (
-            b""
-            if request_id is None
-            else b"\n\n" + frame(encode_error(request_id, MCPError(_LOST)))
-        )
+            raise lost
+        last = b"" if request_id is None else b"\n\n" + frame(lost.body)
         await self._request.send({"type": "http.response.body", "body": last})

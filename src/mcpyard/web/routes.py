@@ -1,13 +1,12 @@
-"""Typed JSON routes. One table gives both the Starlette application and its OpenAPI description."""
+"""Typed JSON routes. Their signatures give both the application and its OpenAPI description."""
 
 import asyncio
-import inspect
 import re
 import typing
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -15,12 +14,13 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
-from starlette.routing import Route as StarletteRoute
+from starlette.routing import Route
 
 from mcpyard.app.runtime import Runtime
 from mcpyard.audit.format import AdminChange
 from mcpyard.core.faults import Conflict, Invalid, NotFound, SourceFailed, converted, parsed
 from mcpyard.store.database import StoreError
+from mcpyard.transport.http.asgi import HttpError
 from mcpyard.version import VERSION
 from mcpyard.wire.errors import MCPError
 
@@ -29,24 +29,9 @@ MAX_BODY_BYTES = 1024 * 1024
 _HEADERS = {"x-content-type-options": "nosniff", "cache-control": "no-store"}
 _JSON_LINES = "application/x-ndjson"
 _PARAMETER = re.compile(r"\{(\w+)(?::path)?\}")
+_STATUSES = {NotFound: 404, Conflict: 409, SourceFailed: 502, StoreError: 503}
 
-
-class _TooLarge(MCPError):
-    pass
-
-
-class _NotJson(MCPError):
-    pass
-
-
-_STATUSES = {
-    NotFound: 404,
-    Conflict: 409,
-    _TooLarge: 413,
-    _NotJson: 415,
-    SourceFailed: 502,
-    StoreError: 503,
-}
+F = TypeVar("F", bound=Callable[..., Awaitable[Any]])
 
 
 class Problem(Struct, omit_defaults=True):
@@ -56,45 +41,80 @@ class Problem(Struct, omit_defaults=True):
     field: str | None = None
 
 
-class ApiRoute:
-    """The function takes the path's parameters by name, and perhaps a typed `query` or `body`, and
-    the `caller`. One that yields, or returns an async iterator, gives a stream of JSON Lines.
-    """
+class Api:
+    """One hub's routes. They are matched in the order in which they were added."""
 
+    def __init__(self, hub: Runtime) -> None:
+        self._hub = hub
+        self._routes: list[_Route] = []
+
+    def route(
+        self, verb: str, path: str, *, is_change: bool = True, catch_up: bool = False
+    ) -> Callable[[F], F]:
+        """The function takes the path's parameters by name, and perhaps a typed `query` or `body`,
+        and the `caller`. One that returns an async iterator gives a stream of JSON Lines.
+
+        A change gets an audit record, and GET never is one. With `catch_up`, the hub takes up what
+        the function wrote to the database before it replies.
+        """
+
+        def add(function: F) -> F:
+            self._routes.append(_Route(verb, path, function, is_change and verb != "GET", catch_up))
+            return function
+
+        return add
+
+    def application(self) -> Starlette:
+        description = _describe(self._routes)
+
+        async def openapi(request: Request) -> Response:
+            return _json(description)
+
+        routes = [
+            Route(route.path, partial(route.respond, self._hub), methods=[route.verb])
+            for route in self._routes
+        ]
+        app = Starlette(
+            routes=[*routes, Route("/api/openapi.json", openapi)],
+            exception_handlers={HTTPException: _refuse},
+        )
+        app.router.redirect_slashes = False
+        return app
+
+
+class _Route:
     def __init__(
-        self, verb: str, path: str, function: Callable[..., Any], *, is_change: bool | None = None
+        self, verb: str, path: str, function: Callable[..., Any], is_change: bool, catch_up: bool
     ) -> None:
-        """`is_change` is whether the audit log gets a record. By default all but GET do."""
         self.verb = verb
         self.path = path
         self.function = function
-        self.is_change = verb != "GET" if is_change is None else is_change
+        self.is_change = is_change
+        self.catch_up = catch_up
         self.hints = typing.get_type_hints(function)
         self.streams = typing.get_origin(self.hints["return"]) is AsyncIterator
         if self.streams:
             self.hints["return"] = typing.get_args(self.hints["return"])[0]
 
     async def respond(self, hub: Runtime, request: Request) -> Response:
-        arguments, unfit = dict(request.path_params), None
+        arguments, invalid = dict(request.path_params), None
         try:
             await self._read(request, arguments)
         except MCPError as error:
-            unfit = error
+            invalid = error
         try:
             async with self._audited(hub, request, arguments):
-                if unfit:
-                    raise unfit
-                if inspect.isawaitable(answer := self.function(**arguments)):
-                    answer = await answer
+                if invalid:
+                    raise invalid
+                answer = await self.function(**arguments)
+                if self.catch_up:
+                    await hub.changes.catch_up()
                 if self.streams:
                     lines = _lines(answer, hub.stopping)
                     return StreamingResponse(lines, 200, _HEADERS, _JSON_LINES)
                 return _json(answer)
         except MCPError as error:
-            status = next(
-                (code for kind, code in _STATUSES.items() if isinstance(error, kind)), 400
-            )
-            return _json(_problem(hub.masker.clean(error)), status)
+            return _json(_problem(hub.masker.clean(error)), _status(error))
 
     async def _read(self, request: Request, arguments: dict[str, Any]) -> None:
         if "\0" in request.scope["path"]:  # PostgreSQL could not even look for it.
@@ -119,19 +139,23 @@ class ApiRoute:
         for part in ("query", "body"):
             value = msgspec.to_builtins(arguments.get(part) or {}, builtin_types=[msgspec.Raw])
             given |= value if isinstance(value, dict) else {part: value}
-        name, details = (
-            f"{self.verb} {request.scope['path']}",
-            {"address": request.scope["address"]},
-        )
+        name = f"{self.verb} {request.scope['path']}"
+        details = {"address": request.scope["address"]}
         change = AdminChange(request.scope["identity"].principal, "api", name, given, details)
         return hub.audit.changing(change)
+
+
+def _status(error: MCPError) -> int:
+    if isinstance(error, HttpError):
+        return error.status
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)
 
 
 def _problem(error: MCPError) -> Problem:
     return Problem(error.message, getattr(error, "field", None) or None)
 
 
-async def _lines(items: AsyncGenerator[Any, None], stopping: asyncio.Event) -> AsyncIterator[bytes]:
+async def _lines(items: AsyncIterator[Any], stopping: asyncio.Event) -> AsyncIterator[bytes]:
     """A failure is the last line, as a `Problem`. A hub that stops ends the stream."""
     stopped, coming = asyncio.ensure_future(stopping.wait()), asyncio.ensure_future(anext(items))
     try:
@@ -151,12 +175,12 @@ async def _lines(items: AsyncGenerator[Any, None], stopping: asyncio.Event) -> A
 
 async def _body(request: Request) -> bytes:
     if not request.headers.get("content-type", "").lower().startswith("application/json"):
-        raise _NotJson("Send the body with Content-Type: application/json.")
+        raise HttpError(415, "Send the body with Content-Type: application/json.")
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_BODY_BYTES:
-            raise _TooLarge("The body is over the limit of 1 MiB.")
+            raise HttpError(413, "The body is over the limit of 1 MiB.")
     return bytes(body)
 
 
@@ -164,29 +188,15 @@ def _json(value: Any, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, _HEADERS, "application/json")
 
 
-def application(routes: list[ApiRoute], hub: Runtime) -> Starlette:
-    description = describe(routes)
-
-    async def openapi(request: Request) -> Response:
-        return _json(description)
-
-    async def refuse(request: Request, error: Exception) -> Response:
-        assert isinstance(error, HTTPException)
-        hint = ". /api/openapi.json lists the routes." if error.status_code in (404, 405) else ""
-        response = _json(Problem(error.detail + hint), error.status_code)
-        response.headers.update(error.headers or {})
-        return response
-
-    served = [StarletteRoute(r.path, partial(r.respond, hub), methods=[r.verb]) for r in routes]
-    app = Starlette(
-        routes=[*served, StarletteRoute("/api/openapi.json", openapi)],
-        exception_handlers={HTTPException: refuse},
-    )
-    app.router.redirect_slashes = False
-    return app
+async def _refuse(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    hint = ". /api/openapi.json lists the routes." if error.status_code in (404, 405) else ""
+    response = _json(Problem(error.detail + hint), error.status_code)
+    response.headers.update(error.headers or {})
+    return response
 
 
-def describe(routes: list[ApiRoute]) -> dict[str, Any]:
+def _describe(routes: list[_Route]) -> dict[str, Any]:
     parts = ("query", "body", "return")
     kinds = [Problem, *{r.hints[part]: None for r in routes for part in parts if part in r.hints}]
     references, components = msgspec.json.schema_components(

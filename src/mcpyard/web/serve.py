@@ -1,4 +1,4 @@
-"""Running the hub as a program: over HTTP with the local door beside it, or on stdio."""
+"""Running the hub as a program: over HTTP with the control socket beside it, or on stdio."""
 
 import asyncio
 import os

@@ -1,12 +1,11 @@
-"""Using the hub's tools, resources and prompts as an administrator, told as it happens.
+"""Using the hub's tools, resources and prompts as an administrator, as a stream of events.
 
 Each request enters the hub as a client's does, so policy, approval and audit all apply.
 """
 
 import asyncio
 import secrets
-from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncIterator
 from functools import partial
 from typing import Annotated, Any
 
@@ -30,19 +29,18 @@ from mcpyard.era.inbound.service import as_error
 from mcpyard.era.revisions import SESSION_ONLY_METHODS
 from mcpyard.era.translate import asking_for_urls
 from mcpyard.version import VERSION
-from mcpyard.web.routes import ApiRoute
+from mcpyard.web.routes import Api
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, RawFields, as_raw, field
 from mcpyard.wire.methods import LISTS, ListKind
 
 _MAX_UNREAD = 1000
-
-OpenQuestions = dict[str, tuple[str, asyncio.Future[Fields]]]
-"""By id, each with the principal who may answer it."""
 _CLIENT = {"name": "mcpyard-inspector", "version": VERSION}
 _CAPABILITIES: dict[str, Any] = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}}
 _DECLINED = -1  # The code that the specification shows for a user's refusal.
 
+OpenQuestions = dict[str, tuple[str, asyncio.Future[Fields]]]
+"""By id, each with the principal who may answer it."""
 _Bundle = Annotated[str | None, Meta(description="Come in by this bundle.")]
 
 
@@ -77,7 +75,7 @@ class Failed(Struct, tag="error"):
     exchange: str | None
 
 
-Happening = Notified | Asked | Withdrawn | Succeeded | Failed
+TrialEvent = Notified | Asked | Withdrawn | Succeeded | Failed
 
 
 class Trial:
@@ -85,22 +83,18 @@ class Trial:
         self._hub = hub
         self._call = call
         self._questions = questions
-        self._unread: deque[Happening] = deque()
-        self._news = asyncio.Event()
+        self._queue: asyncio.Queue[TrialEvent] = asyncio.Queue()
         self._exchange: Exchange | None = None
         call.emit = self._notify
 
-    async def happenings(self) -> AsyncGenerator[Happening, None]:
+    async def events(self) -> AsyncIterator[TrialEvent]:
         """The last is the result or the error. To stop reading is to cancel the request."""
         work = asyncio.create_task(self._run())
         try:
-            while await self._news.wait():
-                self._news.clear()
-                while self._unread:
-                    happening = self._unread.popleft()
-                    yield happening
-                    if isinstance(happening, Succeeded | Failed):
-                        return
+            while True:
+                yield (event := await self._queue.get())
+                if isinstance(event, Succeeded | Failed):
+                    return
         finally:
             work.cancel()
 
@@ -110,9 +104,9 @@ class Trial:
             result = await carry_through(handler, self._call, self._ask)
         except Exception as failure:
             error = as_error(failure, self._call.method)
-            self._tell(Failed(error.code, error.message, error.data, self._exchange_id))
+            self._queue.put_nowait(Failed(error.code, error.message, error.data, self._exchange_id))
         else:
-            self._tell(Succeeded(result, self._exchange_id))
+            self._queue.put_nowait(Succeeded(result, self._exchange_id))
 
     @property
     def _exchange_id(self) -> str | None:
@@ -124,13 +118,9 @@ class Trial:
             self._exchange = exchange
         return await self._hub(replace(call, exchange=exchange))
 
-    def _tell(self, happening: Happening) -> None:
-        self._unread.append(happening)
-        self._news.set()
-
     def _notify(self, method: str, params: Fields) -> None:
-        if len(self._unread) < _MAX_UNREAD:
-            self._tell(Notified(method, params))
+        if self._queue.qsize() < _MAX_UNREAD:
+            self._queue.put_nowait(Notified(method, params))
 
     async def _ask(self, question: Question) -> Fields:
         if reason := refusal(self._call.caller, question):
@@ -138,12 +128,12 @@ class Trial:
         question_id = secrets.token_urlsafe(12)
         answer: asyncio.Future[Fields] = asyncio.get_running_loop().create_future()
         self._questions[question_id] = self._call.caller.principal, answer
-        self._tell(Asked(question_id, question.method, question.params))
+        self._queue.put_nowait(Asked(question_id, question.method, question.params))
         try:
             return await answer
         finally:
             del self._questions[question_id]
-            self._tell(Withdrawn(question_id))
+            self._queue.put_nowait(Withdrawn(question_id))
 
 
 class BundleChoice(Struct, forbid_unknown_fields=True):
@@ -178,7 +168,7 @@ class TrialAnswer(Struct, forbid_unknown_fields=True):
     result: dict[str, Any] | None
 
 
-def trying_routes(hub: Runtime) -> list[ApiRoute]:
+def add_trial_routes(api: Api, hub: Runtime) -> None:
     questions: OpenQuestions = {}
 
     def as_client(identity: Identity, bundle: str | None) -> Caller:
@@ -193,20 +183,24 @@ def trying_routes(hub: Runtime) -> list[ApiRoute]:
             found.append(Offered(offer.key if offer else None, definition))
         return found
 
+    @api.route("GET", "/api/try/offers")
     async def list_offers(caller: Identity, query: BundleChoice) -> Offers:
         """All that the caller is offered, each with its server."""
         client = as_client(caller, query.bundle)
         return Offers(*[await offered(kind, client) for kind in LISTS.values()])
 
-    async def try_request(caller: Identity, body: TrialRequest) -> AsyncIterator[Happening]:
+    # The hub audits the calls themselves, and an answer may hold what no log should.
+    @api.route("POST", "/api/try", is_change=False)
+    async def try_request(caller: Identity, body: TrialRequest) -> AsyncIterator[TrialEvent]:
         """Make a request, and follow it to its result. Closing the connection cancels it."""
         if body.method in SESSION_ONLY_METHODS:
             raise Invalid("method", f"{body.method} belongs to a session, and this has none.")
         meta = field(body.params, "_meta", dict)
         params: dict[str, Raw] = {k: as_raw(v) for k, v in body.params.items() if k != "_meta"}
         call = Call(body.method, params, as_client(caller, body.bundle), meta, log_level="debug")
-        return Trial(hub.pipeline, call, questions).happenings()
+        return Trial(hub.pipeline, call, questions).events()
 
+    @api.route("POST", "/api/try/answers/{question}", is_change=False)
     async def answer_question(caller: Identity, question: str, body: TrialAnswer) -> None:
         """Answer a question that a request of yours is waiting on."""
         principal, answer = questions.get(question, (None, None))
@@ -216,10 +210,3 @@ def trying_routes(hub: Runtime) -> list[ApiRoute]:
             answer.set_exception(MCPError("The user refused the request.", _DECLINED))
         else:
             answer.set_result(body.result)
-
-    # The hub audits the calls themselves, and an answer may hold what no log should.
-    return [
-        ApiRoute("GET", "/api/try/offers", list_offers),
-        ApiRoute("POST", "/api/try", try_request, is_change=False),
-        ApiRoute("POST", "/api/try/answers/{question}", answer_question, is_change=False),
-    ]
