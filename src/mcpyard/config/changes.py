@@ -198,7 +198,8 @@ def _is_covered(rule: Rule, others: list[Rule]) -> bool:
 
 def _scope(rule: Rule) -> object:
     # As text, since Python takes 1 and true for the same value.
-    return rule.match, set(rule.principals), {k: repr(test) for k, test in rule.when.items()}
+    conditions = {name: repr(test) for name, test in rule.when.items()}
+    return rule.match, set(rule.principals), set(rule.clients), conditions
 
 
 def _strictness(rule: Rule) -> tuple[int, bool]:
@@ -252,13 +253,15 @@ _TESTS: dict[type, dict[str, Test]] = {
         "rate_limits": _rates_rise,
     },
     ServerEntry: {
-        **_never("command args env env_file cwd url headers type builtin prefix protocol tools"),
+        **_never("command args env env_file pass_env cwd url headers type builtin prefix"),
         **_never("start_timeout call_timeout question_timeout idle_timeout"),
-        **_never("keep_alive health_interval"),
+        **_never("protocol tools keep_alive health_interval"),
         **_each(_is_set, "shared elicitation sampling sampling_model"),
         **_each(_is_unset, "disabled validate pin"),
         "roots": lambda old, new: not new or _gains(old, new),  # With none, it gets the client's.
-        "max_calls": _rises,
+        "projects": lambda old, new: _gains(old or None, new or None),
+        "isolation": lambda old, new: new != "client",
+        **_each(_rises, "max_calls max_processes"),
         "include_tools": _gains,
     },
     Sandbox: {

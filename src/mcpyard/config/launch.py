@@ -127,6 +127,9 @@ class Launch:
             self._own = self._dotenv(self._absolute(self.expand(file, "envFile")), "envFile")
             for name, value in self._own.items():
                 self._masker.learn_setting(name, value, is_private=True)
+        for name in self._entry.pass_env:
+            if self._variable(name) is not None:
+                self._own[name] = self.expand(f"${{env:{name}}}", f"env.{name}")
         self._own |= self.expand_all(self._entry.env, "env")
 
     def _command(self) -> Command:

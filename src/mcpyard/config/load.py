@@ -290,11 +290,13 @@ def _settings(source: ClientFile, warnings: list[str]) -> Settings:
 
 
 def _check_prefixes(config: Config) -> None:
-    owners: dict[str, str] = {}
-    for key in config.enabled:
+    """Servers of different projects never meet, and a project's own goes before a general one."""
+    owners: dict[tuple[str, str], str] = {}
+    for key, entry in config.enabled.items():
         prefix = config.prefix_of(key)
-        if prefix and owners.setdefault(prefix, key) != key:
-            raise ConfigError(
-                f'{config.path}: servers "{owners[prefix]}" and "{key}" would both have the prefix '
-                f'"{prefix}". Give one of them another "prefix".'
-            )
+        for project in [os.path.normpath(path) for path in entry.projects] or [""]:
+            if prefix and (other := owners.setdefault((prefix, project), key)) != key:
+                raise ConfigError(
+                    f'{config.path}: servers "{other}" and "{key}" would both have the prefix '
+                    f'"{prefix}". Give one of them another "prefix".'
+                )

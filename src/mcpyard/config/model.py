@@ -4,6 +4,7 @@
 # ruff: noqa: RUF012
 
 import json
+import os
 import re
 import zlib
 from collections.abc import Iterable
@@ -70,6 +71,7 @@ class ServerEntry(Struct, rename="camel", omit_defaults=True, kw_only=True):
     args: Annotated[list[str], about("The program's arguments.")] = []
     env: Annotated[dict[str, str], about("Environment variables for the program.")] = {}
     env_file: Annotated[str | None, about("A .env file with more variables.")] = None
+    pass_env: Annotated[list[str], about("Variables that it also gets, if they are set.")] = []
     cwd: Annotated[str | None, about("Where the program runs. Default: the project.")] = None
     url: Annotated[str | None, about("The http(s) address of a remote server.")] = None
     headers: Annotated[dict[str, str], about("HTTP headers for every request.")] = {}
@@ -85,7 +87,12 @@ class ServerEntry(Struct, rename="camel", omit_defaults=True, kw_only=True):
     ] = None
     protocol: Annotated[str | None, about("The MCP revision to speak. Default: detected.")] = None
     roots: Annotated[list[str], about("Folders or URIs to offer the server as roots.")] = []
+    projects: Annotated[list[str], about("The folders in which it is offered. Default: all.")] = []
+    isolation: Annotated[
+        Literal["client", "project"], about("Who has a process, or a session, to themselves.")
+    ] = "client"
     shared: Annotated[bool, about("One process serves every user and project.")] = False
+    max_processes: Annotated[int, about("The most processes for one user.", ge=1)] = 64
     start_timeout: Annotated[Seconds, about("Seconds that the server has to start.")] = (
         START_TIMEOUT
     )
@@ -370,6 +377,8 @@ def _contradiction(entry: ServerEntry) -> str | None:
         return '"url" must begin with http:// or https://.'
     if entry.protocol is not None and entry.protocol not in REVISIONS:
         return f'"protocol" must be one of {", ".join(REVISIONS)}.'
+    if not all(path.startswith("~") or os.path.isabs(path) for path in entry.projects):
+        return '"projects" must list whole paths, such as ~/work/shop.'
     if entry.prefix and (legal(entry.prefix) != entry.prefix or entry.prefix.endswith(SEPARATOR)):
         return f'"prefix" may hold letters, digits, _ and -, and gets its {SEPARATOR} by itself.'
     return None

@@ -301,6 +301,9 @@ class Rule(Table):
     principals: Annotated[Patterns, about("Patterns of whom it is for. Default: all.")] = field(
         default_factory=lambda: ["*"]
     )
+    clients: Annotated[Patterns, about("Patterns of the clients' names. Default: all.")] = field(
+        default_factory=lambda: ["*"]
+    )
     when: Annotated[dict[str, Condition], about("Conditions, by the argument's name.")] = {}
     admin: Annotated[bool, about('With "ask", only an administrator can approve.')] = False
     reason: Annotated[str | None, about("Shown to the caller and to the approver.")] = None
@@ -310,6 +313,8 @@ class Rule(Table):
             raise ValueError('"admin" goes only with the action "ask"')
         if not self.principals:
             raise ValueError('"principals" is empty; leave it out to mean everyone')
+        if not self.clients:
+            raise ValueError('"clients" is empty; leave it out to mean all')
 
 
 class RateLimit(Table):
