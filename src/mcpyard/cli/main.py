@@ -18,7 +18,7 @@ _COMMANDS = {
     "connect": "connect:connect",
     "status": "connect:status",
     "stop": "connect:stop",
-    "doctor": "serve:doctor",
+    "doctor": "doctor:doctor",
     "run": "run:run",
     "list": "call:list_",
     "call": "call:call",
