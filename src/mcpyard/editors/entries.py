@@ -25,5 +25,6 @@ def own_servers(
     keys: set[str | None] = set()
     for found in source.servers(refusing_guards=False):
         if found.only_in in (None, Path(folder)):
-            keys |= {found.name, found.entry and imported.match(found.entry, config.servers, "")}
+            keys.add(found.name)
+            keys.add(imported.match(found.entry, config.servers, "") if found.entry else None)
     return frozenset(key for key in config.servers if key in keys)
