@@ -9,10 +9,10 @@ from typing import Any, Literal, TypedDict, Unpack
 
 import msgspec
 
-from mcpyard.agent.loop import AgentLoop, capabilities
+from mcpyard.agent.loop import AgentLoop, ChatSession, capabilities
 from mcpyard.agent.models.api import OnText
 from mcpyard.agent.toolbox import Toolbox, completions
-from mcpyard.agent.tree import SCHEMA, RunNode, RunTree, as_result, described
+from mcpyard.agent.tree import SCHEMA, RunNode, RunTree, as_result, ignore, tool_description
 from mcpyard.client import connection
 from mcpyard.client.callbacks import Callbacks, OnElicit
 from mcpyard.client.connection import ClientConnection
@@ -29,7 +29,7 @@ from mcpyard.transport.dial import Destination, is_url
 from mcpyard.version import VERSION
 from mcpyard.wire.fields import Fields, plain
 from mcpyard.wire.text import well_formed
-from mcpyard.wire.types import SamplingMessage, Tool
+from mcpyard.wire.types import Tool
 
 INFO = {"name": "mcpyard-agent", "version": VERSION}
 
@@ -93,7 +93,7 @@ class Agent:
         self._entry = _checked(entry, AgentEntry)
         self._target = None if tools is None else _target(tools, bundle, headers or {})
         self._agents = [*agents]
-        self._on_elicit = on_elicit
+        self._ask = Callbacks(on_elicit, None, ()) if on_elicit else None
 
     async def run(
         self, prompt: str, *, on_text: OnText | None = None, on_step: OnStep | None = None
@@ -105,16 +105,11 @@ class Agent:
     @asynccontextmanager
     async def chat(self) -> AsyncIterator["Chat"]:
         """A conversation, for which the tools stay connected."""
-        async with self._connected(self._tree()) as toolbox:
-            yield Chat(self, toolbox)
-
-    def _tree(self) -> RunTree:
-        tree = RunTree()
-        tree.ask = Callbacks(self._on_elicit, None, ()) if self._on_elicit else None
-        return tree
+        async with self._connected(RunTree(self._ask)) as session:
+            yield Chat(self, session)
 
     @asynccontextmanager
-    async def _connected(self, tree: RunTree) -> AsyncIterator[Toolbox]:
+    async def _connected(self, tree: RunTree) -> AsyncIterator[ChatSession]:
         declared = capabilities(self._entry, tree)
         async with AsyncExitStack() as stack:
 
@@ -132,10 +127,11 @@ class Agent:
                 await server.open()
                 stack.push_async_callback(server.close)
             delegates = [(agent._as_tool(), agent._delegated) for agent in self._agents]
-            yield Toolbox(server, Caller(OWNER, declared, INFO), self._entry, search, delegates)
+            caller = Caller(OWNER, declared, INFO)
+            yield ChatSession(Toolbox(server, caller, self._entry, search, delegates))
 
     def _as_tool(self) -> Tool:
-        description = described(self.name, self._entry.description)
+        description = tool_description(self.name, self._entry.description)
         return Tool(name=self.name, description=description, input_schema=SCHEMA)
 
     async def _delegated(self, parent: RunNode, step: Step, arguments: Fields) -> Result:
@@ -143,38 +139,34 @@ class Agent:
         node = parent.below(step, self.name, prompt, self._entry)
 
         async def work() -> str:
-            async with self._connected(node.tree) as toolbox:
-                return await AgentLoop(node, toolbox, self._models).run()
+            async with self._connected(node.tree) as session:
+                return await AgentLoop(node, session, self._models).run()
 
-        return as_result(await node.conduct(work))
+        return as_result(await node.execute(work))
 
 
 class Chat:
     """A conversation with an agent. Each message is a run, with budgets of its own."""
 
-    def __init__(self, agent: Agent, toolbox: Toolbox) -> None:
+    def __init__(self, agent: Agent, session: ChatSession) -> None:
         self._agent = agent
-        self._toolbox = toolbox
-        self._history: list[SamplingMessage] = []
+        self._session = session
 
     async def send(
         self, prompt: str, *, on_text: OnText | None = None, on_step: OnStep | None = None
     ) -> Run:
         """`on_text` gets the words as they come, and `on_step` each step as it begins and ends."""
-        agent, tree, prompt = self._agent, self._agent._tree(), well_formed(prompt)
-        tree.on_text = on_text or tree.on_text
+        agent, prompt = self._agent, well_formed(prompt)
+        tree = RunTree(agent._ask, on_text=on_text or ignore)
         if on_step:
             tree.on_step = lambda run, step, depth: on_step(run, step)
-        node = RunNode(
-            Run(agent.name, prompt), Job(prompt, OWNER, is_typed=True), agent._entry, tree
-        )
-        return await node.conduct(
-            AgentLoop(node, self._toolbox, agent._models, None, self._history).run
-        )
+        job = Job(prompt, OWNER, is_typed=True)
+        node = RunNode(Run(agent.name, prompt), job, agent._entry, tree)
+        return await node.execute(AgentLoop(node, self._session, agent._models).run)
 
     async def complete(self, line: str) -> list[str]:
         """What the last word of a line with `@uri` or `/name` could become."""
-        return await completions(self._toolbox, line)
+        return await completions(self._session.toolbox, line)
 
 
 def _checked(value: Any, kind: Any) -> Any:

@@ -1,7 +1,7 @@
 """The loop: ask the model, run the calls that it asks for, and give it their results.
 
 Each step is recorded before and after. A run that is resumed goes through the same loop, which
-takes what is on record in place of doing it again.
+takes what is on record in index of doing it again.
 """
 
 import asyncio
@@ -13,21 +13,20 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mcpyard.agent import toolbox
-from mcpyard.agent.models.api import MALFORMED, ModelReply, OnText, arguments_of
+from mcpyard.agent.models.api import MALFORMED, ModelReply, arguments_of
 from mcpyard.agent.models.client import (
     Expand,
     ModelClient,
     as_answer,
-    preferred,
-    requested,
+    preferred_model,
     reviewed,
+    sampling_request,
 )
-from mcpyard.agent.toolbox import Toolbox
+from mcpyard.agent.toolbox import Toolbox, opening_messages
 from mcpyard.agent.tree import BudgetExceeded, RunNode, RunTree
 from mcpyard.config.sections import AgentEntry, ModelEntry
 from mcpyard.core.call import Question
-from mcpyard.store.transcripts import Step
+from mcpyard.store.transcripts import Step, StepStatus
 from mcpyard.wire.errors import CallTimeout, ConnectionFailed, MCPError, unknown_method
 from mcpyard.wire.fields import Fields, encode
 from mcpyard.wire.methods import ELICIT, SAMPLE
@@ -60,52 +59,61 @@ class _Call(Struct):
 
 def capabilities(entry: AgentEntry, tree: RunTree) -> dict[str, Any]:
     """What the servers may ask of this agent."""
-    declared: dict[str, Any] = {"elicitation": tree.modes} if tree.ask else {}
+    modes = {"form": {}, "url": {}} if tree.modes is None else tree.modes
+    declared: dict[str, Any] = {"elicitation": modes} if tree.ask else {}
     if entry.sampling == "allow" or (entry.sampling == "ask" and tree.ask):
         declared["sampling"] = {"tools": {}}
     return declared
+
+
+class ChatSession(Struct):
+    """What the runs of a chat share. Each adds its messages to the history."""
+
+    toolbox: Toolbox
+    history: list[SamplingMessage] = []
 
 
 class AgentLoop:
     def __init__(
         self,
         node: RunNode,
-        toolbox: Toolbox,
+        session: ChatSession,
         models: Mapping[str, ModelEntry],
         expand: Expand | None = None,
-        history: list[SamplingMessage] | None = None,
     ) -> None:
-        """`history` is the conversation so far, and gains this run's messages."""
         self._node = node
-        self._toolbox = toolbox
+        self._toolbox = session.toolbox
+        self._history = session.history
         self._models = models
         self._expand = expand
-        self._history = [] if history is None else history
         self._model = node.entry.model or ""
         self._samples = itertools.count(len(node.run.steps) + 1)
 
     async def run(self) -> str:
         node, entry = self._node, self._node.entry
-        async with ModelClient(self._model, self._models[self._model], self._expand) as endpoint:
-            news = await self._opening()
+        async with ModelClient(self._model, self._models[self._model], self._expand) as client:
+            opening = await self._opening()
             parts = [entry.instructions, await self._toolbox.instructions()]
             request = SamplingRequest([], 0, "\n\n".join(filter(None, parts)))
             for turn in map(str, itertools.count(1)):
                 request.tools = await self._toolbox.shown()
-                request.messages = [*self._history, *news]
-                reply = await self._turn(turn, endpoint, request, news)
-                self._history += [*news, reply.message]
-                news = []
+                request.messages = [*self._history, *opening]
+                if (done := node.recall(turn, _Turn)) and done.reply:
+                    reply = done.reply
+                else:
+                    step = Step(turn, "model", self._model)
+                    reply = await self._ask_model(step, client, request, opening or None)
+                self._history += [*opening, reply.message]
+                opening = []
                 if not reply.calls:
                     break
                 await self._calls(turn, reply)
-        if reply.stop == "contextFull":
-            node.run.answer = reply.message.text
-            raise MCPError(f'The model "{self._model}" has an overfull context, and was cut off.')
         if reply.stop == "refusal":
             raise MCPError(f'The model "{self._model}" refused. {reply.message.text}'.rstrip())
+        node.run.answer = reply.message.text  # Kept even if it was cut off.
+        if reply.stop == "contextFull":
+            raise MCPError(f'The model "{self._model}" has an overfull context, and was cut off.')
         if reply.stop == "maxTokens":
-            node.run.answer = reply.message.text
             if node.tokens_left <= 0:
                 node.check_budgets()
             raise BudgetExceeded(
@@ -119,7 +127,7 @@ class AgentLoop:
             return first.opening
         # A chat's history holds the resources already. An A2A context's has only jobs and answers.
         is_attached = self._history and not node.job.context
-        return await toolbox.opening(
+        return await opening_messages(
             self._toolbox,
             node.run.prompt,
             () if is_attached else node.entry.resources,
@@ -127,49 +135,34 @@ class AgentLoop:
             is_typed=node.job.is_typed,
         )
 
-    async def _turn(
-        self,
-        step_id: str,
-        endpoint: ModelClient,
-        request: SamplingRequest,
-        news: list[SamplingMessage],
-    ) -> ModelReply:
-        node = self._node
-        if (done := node.recall(step_id, _Turn)) and done.reply:
-            return done.reply
-        on_text = len if node.parent else node.tree.on_text
-        step = Step(step_id, "model", self._model)
-        return await self._ask_model(step, endpoint, request, on_text, news or None)
-
     async def _ask_model(
         self,
         step: Step,
-        endpoint: ModelClient,
+        client: ModelClient,
         request: SamplingRequest,
-        on_text: OnText = len,
         opening: list[SamplingMessage] | None = None,
     ) -> ModelReply:
         node = self._node
         if not node.earlier(step.id):
             node.check_budgets()
         left = max(node.tokens_left, 1)
-        if left < (request.max_tokens or endpoint.entry.max_output_tokens or _LONGEST_REPLY):
+        if left < (request.max_tokens or client.entry.max_output_tokens or _LONGEST_REPLY):
             request = replace(request, max_tokens=left)
         step = await node.begin(step, _Turn(opening))
 
         def keep(text: str) -> None:
             step.text += text
-            on_text(text)
+            if step.kind == "model" and not node.parent:
+                node.tree.on_text(text)
 
         try:
-            reply = await endpoint.reply(request, keep)
+            reply = await client.reply(request, keep)
         except MCPError as error:
-            step.status, step.text = "error", f"{step.text}\n{error.message}".lstrip()
-            await node.end(step)
+            await node.end(step, "error", f"{step.text}\n{error.message}".lstrip())
             raise
-        step.status, step.text = "ok", reply.message.text
         step.input_tokens, step.output_tokens = reply.input_tokens, reply.output_tokens
-        await node.end(step, _Turn(opening, reply) if step.kind == "model" else None)
+        memo = _Turn(opening, reply) if step.kind == "model" else None
+        await node.end(step, "ok", reply.message.text, memo)
         return reply
 
     async def _calls(self, turn: str, reply: ModelReply) -> None:
@@ -178,24 +171,23 @@ class AgentLoop:
         results = [ToolUseResult(call.id, [Text(_UNKNOWN)], is_error=True) for call in calls]
         self._history.append(SamplingMessage("user", list(results)))
 
-        async def settle(place: int, call: ToolUse) -> None:
-            if fault := _fault_in(reply, place):
-                result = await self._refuse(f"{turn}.{place + 1}", call, fault)
+        async def make(index: int, call: ToolUse) -> None:
+            if fault := _fault_in(reply, index):
+                result = await self._refuse(f"{turn}.{index + 1}", call, fault)
             else:
-                result = await self._call(f"{turn}.{place + 1}", call)
-            results[place].content, results[place].is_error = result.content, result.is_error
+                result = await self._call(f"{turn}.{index + 1}", call)
+            results[index].content, results[index].is_error = result.content, result.is_error
 
         try:
             async with asyncio.TaskGroup() as group:
-                for place, call in enumerate(calls):
-                    group.create_task(settle(place, call))
+                for index, call in enumerate(calls):
+                    group.create_task(make(index, call))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
     async def _refuse(self, step_id: str, call: ToolUse, fault: str) -> ToolResult:
         step = await self._node.begin(Step(step_id, "tool", call.name, arguments_of(call)))
-        step.status, step.text = "error", fault
-        await self._node.end(step)
+        await self._node.end(step, "error", fault)
         return _failure(fault)
 
     async def _call(self, step_id: str, call: ToolUse) -> ToolResult:
@@ -207,33 +199,29 @@ class AgentLoop:
         is_repeatable = begun.is_repeatable if begun else toolbox.is_repeatable(name)
         step = Step(step_id, "tool", name, encode(arguments).decode())
         step = await node.begin(step, _Call(is_repeatable))
+        status: StepStatus
         if begun and not (is_repeatable or step.run):  # A delegate's own run is resumed.
-            step.status, result = (
-                "unknown",
-                _failure(f"The hub stopped during the call. {_UNKNOWN}"),
-            )
+            status, result = "unknown", _failure(f"The hub stopped during the call. {_UNKNOWN}")
         else:
-            result = await self._attempt(step, arguments)
-        step.text = "\n".join(
+            status, result = await self._attempt(step, arguments)
+        text = "\n".join(
             block.text if isinstance(block, Text) else f"[{type(block).__name__}]"
             for block in result.content
         )
-        await node.end(step, _Call(result=result))
+        await node.end(step, status, text, _Call(result=result))
         return result
 
-    async def _attempt(self, step: Step, arguments: Any) -> ToolResult:
+    async def _attempt(self, step: Step, arguments: Any) -> tuple[StepStatus, ToolResult]:
         try:
             answer = partial(self._answer, step.name)
             result = await self._toolbox.call(self._node, step, arguments, answer)
         except MCPError as error:
-            is_unknown = isinstance(error, CallTimeout) or (
-                isinstance(error, ConnectionFailed) and error.sent
-            )
-            step.status = "unknown" if is_unknown else "error"
-            is_risky = is_unknown and not self._toolbox.is_repeatable(step.name)
-            return _failure(f"{error.message} {_UNKNOWN}" if is_risky else error.message)
-        step.status = "error" if result.is_error else "ok"
-        return result
+            was_sent = isinstance(error, ConnectionFailed) and error.sent
+            if not (was_sent or isinstance(error, CallTimeout)):
+                return "error", _failure(error.message)
+            warning = "" if self._toolbox.is_repeatable(step.name) else f" {_UNKNOWN}"
+            return "unknown", _failure(error.message + warning)
+        return "error" if result.is_error else "ok", result
 
     async def _answer(self, asker: str, question: Question) -> Fields:
         """An elicitation may be the hub asking for approval, so only a person ever answers one."""
@@ -242,26 +230,26 @@ class AgentLoop:
             return await tree.ask(question)
         if question.method != SAMPLE or "sampling" not in capabilities(entry, tree):
             raise unknown_method(question.method)
-        request = requested(question)
-        name = preferred(request.model_preferences, self._models, self._model)
+        request = sampling_request(question)
+        name = preferred_model(request.model_preferences, self._models, self._model)
         if entry.sampling == "ask" and tree.ask:
             request = await reviewed(request, asker, name, tree.ask)
         step = Step(f"s{next(self._samples)}", "sampling", name, request.messages[-1].text)
-        async with ModelClient(name, self._models[name], self._expand) as endpoint:
-            reply = await self._ask_model(step, endpoint, request)
-            return as_answer(reply, endpoint.entry.model)
+        async with ModelClient(name, self._models[name], self._expand) as client:
+            reply = await self._ask_model(step, client, request)
+            return as_answer(reply, client.entry.model)
 
 
 def _failure(text: str) -> ToolResult:
     return ToolResult([Text(text)], is_error=True)
 
 
-def _fault_in(reply: ModelReply, place: int) -> str | None:
+def _fault_in(reply: ModelReply, index: int) -> str | None:
     """Why a call is not even tried."""
-    call, is_last = reply.calls[place], place == len(reply.calls) - 1
+    call, is_last = reply.calls[index], index == len(reply.calls) - 1
     if reply.stop == "refusal" or (is_last and reply.stop in ("maxTokens", "contextFull")):
         return "Your reply was cut off, so this call was not made. Make it again, but shorter."
-    if place >= MAX_CALLS_PER_TURN:
+    if index >= MAX_CALLS_PER_TURN:
         return f"Only {MAX_CALLS_PER_TURN} calls are made at a time. Make this one again."
     if MALFORMED in (call.meta or {}):
         return f"The arguments must be one JSON object, and were: {arguments_of(call)[:500]}"

@@ -31,18 +31,18 @@ _LIVE = ("ENQUEUED", "PENDING", "DELAYED")
 class RunQueue:
     """DBOS blocks, and runs workflows on a loop of its own, so it is used from threads."""
 
-    def __init__(self, dispatcher: AgentRunner, locks: Path, on_end: Callable[[], object]) -> None:
+    def __init__(self, runner: AgentRunner, on_end: Callable[[], object]) -> None:
         """`on_end` is called, on the hub's loop, when a run has left its place to the next."""
-        self._dispatcher = dispatcher
-        self._locks = locks
-        self._lock = FileLock(locks / dispatcher.runner, thread_local=False)
+        self._runner = runner
+        self._locks = runner.hub.home.state / "runners"
+        self._lock = FileLock(self._locks / runner.id, thread_local=False)
         self._limits: dict[str, int] = {}
         self._is_open = False
         hub_loop = asyncio.get_running_loop()
 
         @DBOS.workflow(name="run", max_recovery_attempts=_ATTEMPTS)
         async def workflow(run_id: str) -> None:
-            work = asyncio.run_coroutine_threadsafe(dispatcher.resume(run_id), hub_loop)
+            work = asyncio.run_coroutine_threadsafe(runner.resume(run_id), hub_loop)
             with suppress(NotFound, StoreError):  # If it is still unfinished, it is queued again.
                 await asyncio.wrap_future(work)
             hub_loop.call_soon_threadsafe(hub_loop.call_later, _SETTLE_SECONDS, on_end)
@@ -50,21 +50,21 @@ class RunQueue:
         self._workflow = workflow
 
     def _open(self) -> None:
-        dispatcher = self._dispatcher
+        runner = self._runner
         self._locks.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._lock.acquire()
         self._is_open = True
         try:
             DBOS(
                 config={
-                    "name": f"mcpyard-{dispatcher.queue}",
-                    "system_database_url": dispatcher.hub.database.url,
-                    "application_version": dispatcher.queue,
-                    "executor_id": dispatcher.runner,
+                    "name": f"mcpyard-{runner.queue}",
+                    "system_database_url": runner.hub.database.url,
+                    "application_version": runner.queue,
+                    "executor_id": runner.id,
                     "enable_otlp": False,
                     "use_listen_notify": False,
                     "sys_db_pool_size": 4,
-                    "log_level": "CRITICAL",  # It logs tracebacks for what `tend` reports.
+                    "log_level": "CRITICAL",  # It logs tracebacks for what `reconcile` reports.
                 }
             )
             DBOS.launch()
@@ -77,22 +77,22 @@ class RunQueue:
         if self._is_open:
             await asyncio.to_thread(DBOS.destroy, destroy_registry=True)
             with suppress(StoreError):
-                await self._dispatcher.runs.release(self._dispatcher.runner)
+                await self._runner.runs.release(self._runner.id)
         self._lock.release(force=True)
-        (self._locks / self._dispatcher.runner).unlink(missing_ok=True)
+        (self._locks / self._runner.id).unlink(missing_ok=True)
 
-    async def tend(self, waiting: dict[str, str]) -> None:
+    async def reconcile(self, waiting: dict[str, str]) -> None:
         """Bring DBOS into line with the runs that are waiting, and find hubs that have gone."""
         workflows = await asyncio.to_thread(self._enqueue, waiting)
         holders: dict[str, float] = {}
         for workflow in workflows:
             if workflow.status == "MAX_RECOVERY_ATTEMPTS_EXCEEDED":
                 reason = f"It was given up, because its hub stopped {_ATTEMPTS} times."
-                await self._dispatcher.runs.cancel(workflow.workflow_id, reason)
+                await self._runner.runs.cancel(workflow.workflow_id, reason)
             elif workflow.status == "PENDING" and (holder := workflow.executor_id):
                 holders[holder] = max(holders.get(holder, 0), (workflow.updated_at or 0) / 1000)
-        holders.pop(self._dispatcher.runner, None)
-        if gone := [runner for runner, at in holders.items() if await self._has_gone(runner, at)]:
+        holders.pop(self._runner.id, None)
+        if gone := [holder for holder, at in holders.items() if await self._has_gone(holder, at)]:
             log.info("Resuming the runs of a hub that has stopped.")
             await asyncio.to_thread(DBOS.recover_workflows, gone)
         over = [workflow.workflow_id for workflow in workflows if workflow.status not in _LIVE]
@@ -101,7 +101,7 @@ class RunQueue:
     def _enqueue(self, waiting: dict[str, str]) -> list[WorkflowStatus]:
         if not self._is_open:
             self._open()
-        agents = self._dispatcher.hub.config.settings.agents
+        agents = self._runner.hub.config.settings.agents
         for agent in {*agents, *waiting.values()}:
             limit = agents.get(agent, AgentEntry()).concurrency
             if self._limits.get(agent) != limit:
@@ -109,7 +109,7 @@ class RunQueue:
                 DBOS.register_queue(name, global_concurrency=limit, on_conflict="always_update")
                 self._limits[agent] = limit
         workflows = DBOS.list_workflows(
-            app_version=self._dispatcher.queue, load_input=False, load_output=False
+            app_version=self._runner.queue, load_input=False, load_output=False
         )
         known = {workflow.workflow_id for workflow in workflows}
         for run_id, agent in waiting.items():
@@ -125,18 +125,18 @@ class RunQueue:
             DBOS.wake_queue(self._name(agent))
 
     def _name(self, agent: str) -> str:
-        return f"{self._dispatcher.queue}-{agent}"
+        return f"{self._runner.queue}-{agent}"
 
-    async def _has_gone(self, runner: str, took_a_run_at: float) -> bool:
+    async def _has_gone(self, runner_id: str, took_a_run_at: float) -> bool:
         """A hub with this home holds a lock while it lives. Any other has a lease."""
-        path = self._locks / Path(runner).name
+        path = self._locks / Path(runner_id).name
         if path.exists():
             try:
                 with FileLock(path, timeout=0):
                     path.unlink(missing_ok=True)
             except Timeout:
                 return False
-            await self._dispatcher.runs.release(runner)
+            await self._runner.runs.release(runner_id)
             return True
-        seen = await self._dispatcher.runs.last_seen(runner)
+        seen = await self._runner.runs.last_seen(runner_id)
         return seen == 0 or time.time() - max(seen or 0, took_a_run_at) > LEASE_SECONDS

@@ -6,17 +6,16 @@ import logging
 import os
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from mcpyard.agent.library import INFO
-from mcpyard.agent.loop import AgentLoop, capabilities
-from mcpyard.agent.models.client import ModelClient, as_answer, requested
+from mcpyard.agent.loop import AgentLoop, ChatSession, capabilities
+from mcpyard.agent.models.client import ModelClient, as_answer, sampling_request
 from mcpyard.agent.toolbox import Toolbox
 from mcpyard.agent.tree import RunNode, RunTree
 from mcpyard.config.launch import Launch
@@ -40,56 +39,47 @@ from mcpyard.wire.types import SamplingMessage, Text
 if TYPE_CHECKING:
     from mcpyard.agent.a2a.client import RemoteAgent
 
+R = TypeVar("R", Run, Step)
+
 log = logging.getLogger("mcpyard")
 
-_REMEMBERED_RUNS = 20  # Of an A2A conversation.
+_REMEMBERED_RUNS = 20  # Of an A2A context.
 _LONGEST_RETRY_SECONDS = 2
 _DRAIN_POLL_SECONDS = 0.05
 
 
 class RunSlots:
+    """Holds each agent to its `concurrency`, without a deadlock between those that delegate."""
+
     def __init__(self) -> None:
-        self._gates: dict[str, ConcurrencyLimit] = {}
+        self._limits: dict[str, ConcurrencyLimit] = {}
         self._waits: Counter[tuple[str | None, str]] = Counter()  # Which agent waits for which.
 
     @asynccontextmanager
-    async def turn(self, agent: str, slots: int, waiter: str | None) -> AsyncIterator[None]:
-        """`waiter` is the agent that delegates, and that keeps its own place meanwhile."""
-        gate = self._gates.setdefault(agent, ConcurrencyLimit(agent, slots))
-        gate.resize(slots)
-        self._waits[waiter, agent] += 1
-        try:
+    async def slot(self, node: RunNode) -> AsyncIterator[None]:
+        """The agent that delegates keeps its own slot meanwhile."""
+        agent, waiter = node.run.agent, node.parent.run.agent if node.parent else None
+        limit = self._limits.setdefault(agent, ConcurrencyLimit(agent, node.entry.concurrency))
+        limit.resize(node.entry.concurrency)
+        with ExitStack() as stack:
+            self._waits[waiter, agent] += 1
+            stack.callback(self._waits.subtract, [(waiter, agent)])
             if waiter and self._waits_for(agent, waiter):
-                gate.inside += 1  # Those inside wait for the waiter, so none would ever leave.
-            elif not gate.try_enter():
-                await _wait_at(gate, agent)
-            try:
-                yield
-            finally:
-                gate.leave()
-        finally:
-            self._waits -= Counter([(waiter, agent)])
+                limit.inside += 1  # Those inside wait for the waiter, so none would ever leave.
+            elif not limit.try_enter():
+                try:
+                    await limit.wait_to_enter()
+                except MCPError:
+                    remedy = 'Try again later, or raise its "concurrency".'
+                    raise MCPError(f"Too many runs are waiting for {agent}. {remedy}") from None
+            stack.callback(limit.leave)
+            yield
 
     def _waits_for(self, first: str, last: str) -> bool:
         reached = {first}
-        while more := {to for start, to in self._waits if start in reached} - reached:
+        while more := {to for start, to in +self._waits if start in reached} - reached:
             reached |= more
         return last in reached
-
-
-async def _wait_at(gate: ConcurrencyLimit, agent: str) -> None:
-    try:
-        await gate.wait_to_enter()
-    except MCPError:
-        remedy = 'Try again later, or raise its "concurrency".'
-        raise MCPError(f"Too many runs are waiting for {agent}. {remedy}") from None
-
-
-class ChatSession(Struct):
-    """What the runs of a chat share."""
-
-    toolbox: Toolbox
-    history: list[SamplingMessage] = []
 
 
 class AgentRunner:
@@ -101,8 +91,8 @@ class AgentRunner:
         self._search_engine = search_engine
         self.runs = Runs(hub.database)
         self.queue = queue_of(hub.config.path)
-        self.runner = os.urandom(8).hex()
-        self._turns = RunSlots()
+        self.id = os.urandom(8).hex()
+        self._slots = RunSlots()
         self._roots: dict[str, RunNode] = {}
         self._resumed: dict[str, asyncio.Event] = {}  # Those of the queue.
         self._working = Background()
@@ -117,7 +107,9 @@ class AgentRunner:
         launch.where = f"{path}: {where}"
         return launch.expand(text, key)
 
-    async def converse(self, entry: AgentEntry, identity: Identity, tree: RunTree) -> ChatSession:
+    async def open_session(
+        self, entry: AgentEntry, identity: Identity, tree: RunTree
+    ) -> ChatSession:
         """The agent acts as its caller, but within its own bundle and never as an administrator."""
         if entry.bundle:
             granted = frozenset([entry.bundle])
@@ -130,19 +122,20 @@ class AgentRunner:
         hub = self.service.handler if entry.bundle else None
         return ChatSession(Toolbox(hub, caller, entry, self._search_engine, is_hub=bool(hub)))
 
-    async def outside(self, name: str, entry: AgentEntry) -> "RemoteAgent":
-        module = await load("mcpyard.agent.a2a.client")
-        outside: RemoteAgent = module.RemoteAgent(name, entry, self.expand)
-        return outside
+    async def remote(self, name: str, entry: AgentEntry) -> "RemoteAgent":
+        await load("mcpyard.agent.a2a.client")
+        from mcpyard.agent.a2a.client import RemoteAgent
+
+        return RemoteAgent(name, entry, self.expand)
 
     async def run(
-        self, name: str, job: Job, tree: RunTree, conversation: ChatSession | None = None
+        self, name: str, job: Job, tree: RunTree, session: ChatSession | None = None
     ) -> Run:
         """For a caller who waits. The run ends with the wait, and is never resumed."""
         run = Run(name, job.prompt, job.identity.principal)
         node = RunNode(run, job, usable_agent(self.hub.config, name), tree)
-        await self.runs.add(run, job, runner=self.runner)
-        return await self._root(node, conversation)
+        await self.runs.add(run, job, runner=self.id)
+        return await self._root(node, session)
 
     async def resume(self, run_id: str) -> None:
         """Take a run of the queue from wherever it stands to its end."""
@@ -151,11 +144,10 @@ class AgentRunner:
         await self._hold_if_closing()
         self._resumed[run_id] = asyncio.Event()
         try:
-            stored, tree = await self.runs.claim(run_id, self.runner), RunTree()
+            stored = await self.runs.claim(run_id, self.id)
             await self._hold_if_closing()
-            tree.memos = stored.memos
             entry = self.hub.config.settings.agents.get(stored.run.agent, AgentEntry())
-            await self._root(RunNode(stored.run, stored.job, entry, tree))
+            await self._root(RunNode(stored.run, stored.job, entry, RunTree(memos=stored.memos)))
         finally:
             self._resumed.pop(run_id).set()
         await self._hold_if_closing()
@@ -170,53 +162,40 @@ class AgentRunner:
         await parent.record(step)
         return await self._execute(node)
 
-    async def _root(self, node: RunNode, conversation: ChatSession | None = None) -> Run:
-        is_queued = node.run.id in self._resumed
-        node.tree.save = self._save_patiently if is_queued else self._save
+    async def _root(self, node: RunNode, session: ChatSession | None = None) -> Run:
+        node.tree.save = self._save
         self._roots[node.run.id] = node
         if not self._renewing:
             self._renewing.spawn(self._keep_renewing())
         try:
-            return await self._execute(node, conversation)
+            return await self._execute(node, session)
         finally:
             if self._roots.get(node.run.id) is node:
                 del self._roots[node.run.id]
 
-    async def _save(
-        self, line: Sequence[Run], step: Step | None, memo: bytes | None, job: Job
-    ) -> None:
-        """Only the memo, which is for resuming and goes when the run ends, is kept unmasked."""
-        known = self.hub.masker.known
-        line = [
-            replace(
-                run, answer=run.answer and known(run.answer), error=run.error and known(run.error)
-            )
-            for run in line
-        ]
-        if step:
-            arguments = step.arguments and known(step.arguments)
-            step = replace(step, text=known(step.text), arguments=arguments)
-        await self.runs.save(self.runner, line, step, memo, job)
+    async def _save(self, node: RunNode, step: Step | None, memo: bytes | None) -> None:
+        """Only the memo, which is for resuming and goes when the run ends, is kept unmasked.
 
-    async def _save_patiently(
-        self, line: Sequence[Run], step: Step | None, memo: bytes | None, job: Job
-    ) -> None:
-        """A run of the queue waits out an outage of the database, with its results in hand."""
+        A run of the queue waits out an outage of the database, with its results in hand.
+        """
         for failures in itertools.count(1):
+            chain = [self._masked(each.run, "answer", "error") for each in node.chain]
+            masked = step and self._masked(step, "text", "arguments")
             try:
-                return await self._save(line, step, memo, job)
+                return await self.runs.save(self.id, chain, masked, memo, node.job)
             except StoreError:
-                if self._is_closing:
+                if self._is_closing or chain[0].id not in self._resumed:
                     raise
             await asyncio.sleep(backoff(failures, longest=_LONGEST_RETRY_SECONDS))
 
-    async def _execute(self, node: RunNode, conversation: ChatSession | None = None) -> Run:
+    def _masked(self, record: R, *names: str) -> R:
+        texts = {name: text for name in names if (text := getattr(record, name))}
+        return replace(record, **{name: self.hub.masker.known(t) for name, t in texts.items()})
+
+    async def _execute(self, node: RunNode, session: ChatSession | None = None) -> Run:
         """In a task of its own, so that cancelling the run leaves its caller with an answer."""
-        run, parent = node.run, node.parent
-        turn = self._turns.turn(
-            run.agent, node.entry.concurrency, parent.run.agent if parent else None
-        )
-        task = self._working.spawn(node.conduct(partial(self._work, node, conversation), turn))
+        run, work = node.run, partial(self._work, node, session)
+        task = self._working.spawn(node.execute(work, self._slots.slot(node)))
         node.tree.task = node.tree.task or task
         try:
             await asyncio.wait([task])
@@ -229,21 +208,18 @@ class AgentRunner:
             close_below(run)
         return run
 
-    async def _work(self, node: RunNode, conversation: ChatSession | None) -> str:
+    async def _work(self, node: RunNode, session: ChatSession | None) -> str:
         config, name = self.hub.config, node.run.agent
         usable_agent(config, name)  # The file may have changed while the run waited.
         if node.entry.url:
-            return await (await self.outside(name, node.entry)).do(node)
+            return await (await self.remote(name, node.entry)).run(node)
         node.entry = config.settings.agents[name]
-        if conversation is None:
-            conversation = await self.converse(node.entry, node.job.identity, node.tree)
-            conversation.history = await self._said_before(node)
-        models = config.settings.models
-        return await AgentLoop(
-            node, conversation.toolbox, models, self.expand, conversation.history
-        ).run()
+        if session is None:
+            session = await self.open_session(node.entry, node.job.identity, node.tree)
+            session.history = await self._context_history(node)
+        return await AgentLoop(node, session, config.settings.models, self.expand).run()
 
-    async def _said_before(self, node: RunNode) -> list[SamplingMessage]:
+    async def _context_history(self, node: RunNode) -> list[SamplingMessage]:
         run, history = node.run, []
         if node.job.context:
             query = RunQuery(run.agent, "completed", run.id, _REMEMBERED_RUNS)
@@ -259,20 +235,19 @@ class AgentRunner:
         entry = self.hub.config.settings.models.get(name)
         if entry is None or not entry.model:
             raise MCPError(f'"samplingModel" names "{name}", which "models" does not define.')
-        async with ModelClient(name, entry, self.expand) as endpoint:
-            reply = await endpoint.reply(requested(question))
-            return as_answer(reply, endpoint.entry.model)
+        async with ModelClient(name, entry, self.expand) as client:
+            return as_answer(await client.reply(sampling_request(question)), client.entry.model)
 
     async def _keep_renewing(self) -> None:
         while self._roots:
             await asyncio.sleep(LEASE_SECONDS / 6)
             with suppress(StoreError):  # The run's own next write meets it too.
-                await self.runs.renew(self.runner, list(self._roots))
+                await self.runs.renew(self.id, list(self._roots))
                 await self._abandon_lost()
 
     async def _abandon_lost(self) -> None:
         if roots := dict(self._roots):
-            for run_id, is_cancelled in (await self.runs.lost(self.runner, list(roots))).items():
+            for run_id, is_cancelled in (await self.runs.lost(self.id, list(roots))).items():
                 roots[run_id].tree.abandon(is_cancelled=is_cancelled)
 
     async def close(self) -> None:

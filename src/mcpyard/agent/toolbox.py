@@ -1,11 +1,10 @@
 """What a model is given: its tools, the way from its calls to them, and what a prompt mentions."""
 
-import logging
 import re
 import shlex
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -59,19 +58,16 @@ from mcpyard.wire.types import (
     ToolResult,
 )
 
-log = logging.getLogger("mcpyard")
+T = TypeVar("T")
 
 Delegate = Callable[[RunNode, Step, Fields], Awaitable[Result]]
 
 _LONGEST_NAME = 64  # That both APIs accept.
-_SEARCH_TOOLS = {
-    tool.name: tool
-    for tool in results.listed(list(map(Raw, map(encode, tool_search.DEFINITIONS))), Tool)
-}
+_SEARCH_TOOLS = {tool["name"]: typed(tool, Tool) for tool in tool_search.DEFINITIONS}
 _HELPERS = helpers.helpers_for(ClientProfile(preview_bytes=1024, resources_as_tools=True))
 _CHECKS: dict[str, ArgumentCheck] = helpers.CHECKS | tool_search.CHECKS
 _MENTION = re.compile(r"(?<![^\s(])@([A-Za-z][\w+.-]*:\S+)")
-_PICK = re.compile(r"/([\w.-]+)(?:\s+(.*))?", re.DOTALL)
+_SLASH_COMMAND = re.compile(r"/([\w.-]+)(?:\s+(.*))?", re.DOTALL)
 _CLOSING = ".,;:!?)'\""
 
 
@@ -95,7 +91,7 @@ class Toolbox:
     ) -> None:
         """A hub is also sent calls of unlisted tools, so that it explains and audits them."""
         self._is_hub = is_hub
-        self._handler = handler or _nothing
+        self._handler = handler or _no_bundle
         self._caller = caller
         self._entry = entry
         self._search = search
@@ -107,7 +103,10 @@ class Toolbox:
         self._searchable: list[Searchable] = []
         self._has_resources = self._has_previewed = False
 
-    async def items(self, kind: ListKind) -> list[Raw]:
+    async def listed(self, kind: ListKind, item: type[T]) -> list[T]:
+        return results.listed(await self._items(kind), item)
+
+    async def _items(self, kind: ListKind) -> list[Raw]:
         try:
             call = Call(kind.method, {}, self._caller)
             return (await read_list(self._handler, call, "The server")).items
@@ -128,11 +127,11 @@ class Toolbox:
 
     async def shown(self) -> list[Tool]:
         """Read anew for each turn, since a call may have changed the list."""
-        listed = await self.items(methods.TOOLS)
+        listed = await self._items(methods.TOOLS)
         if listed != self._listed:
-            self._take(listed)
+            self._update(listed)
             kinds = (methods.RESOURCES, methods.TEMPLATES)
-            self._has_resources = any([await self.items(kind) for kind in kinds])
+            self._has_resources = any([await self._items(kind) for kind in kinds])
         own = [helpers.LIST_RESOURCES, helpers.READ_RESOURCE] * self._has_resources
         own += [READ_RESULT] * self._has_previewed
         shown = dict(_SEARCH_TOOLS if self._searchable else self._tools)
@@ -144,7 +143,7 @@ class Toolbox:
             for name, tool in shown.items()
         ]
 
-    def _take(self, listed: list[Raw]) -> None:
+    def _update(self, listed: list[Raw]) -> None:
         self._listed, self._searchable = listed, []
         tools = results.listed(listed, Tool)
         self._tools = {public_name("", tool.name, _LONGEST_NAME): tool for tool in tools}
@@ -179,7 +178,8 @@ class Toolbox:
             if name in self._delegates:
                 result = await self._delegates[name][1](node, step, arguments)
             elif name in _CHECKS and name not in self._tools:
-                result = await self._own(call, name, plain(_CHECKS[name].apply(arguments)), answer)
+                checked = plain(_CHECKS[name].apply(arguments))
+                result = await self._builtin(call, name, checked, answer)
             elif self._is_hub or name in self._tools or tool_search.FIND in self._tools:
                 own_name = self._tools[name].name if name in self._tools else name
                 call.params = {"name": own_name, "arguments": arguments}
@@ -194,7 +194,7 @@ class Toolbox:
             result = self._shortened(result)
         return _for_a_model(results.tool_result(result))
 
-    async def _own(self, call: Call, name: str, arguments: Fields, answer: Answerer) -> Result:
+    async def _builtin(self, call: Call, name: str, arguments: Fields, answer: Answerer) -> Result:
         if name == tool_search.FIND:
             limit = int(arguments.get("limit", tool_search.DEFAULT_LIMIT))
             found = await self._search().find(self._searchable, arguments["query"], limit)
@@ -231,11 +231,11 @@ class Toolbox:
         return [Text(f"The resource {part.uri}:"), *blocks]
 
 
-async def _nothing(call: Call) -> Outcome:
+async def _no_bundle(call: Call) -> Outcome:
     raise MCPError('This agent has no "bundle", so it has no tools or resources.', METHOD_NOT_FOUND)
 
 
-def readable(block: Content) -> Content:
+def _readable(block: Content) -> Content:
     """As text, a picture or a sound, which is all that a conversation can hold."""
     if isinstance(block, ResourceLink):
         return Text(f"[Resource {block.uri}: {block.description or block.name}]")
@@ -249,7 +249,7 @@ def readable(block: Content) -> Content:
 
 def _for_a_model(result: ToolResult) -> ToolResult:
     blocks = [
-        readable(block)
+        _readable(block)
         for block in result.content
         if not (isinstance(block, ResourceLink) and block.uri.startswith(SCHEME))
     ]
@@ -259,12 +259,12 @@ def _for_a_model(result: ToolResult) -> ToolResult:
     return ToolResult(blocks, is_error=result.is_error)
 
 
-async def opening(
+async def opening_messages(
     toolbox: Toolbox, prompt: str, uris: Sequence[str], answer: Answerer, *, is_typed: bool
 ) -> list[SamplingMessage]:
     """The messages that a prompt stands for, after the resources that it and `uris` name."""
-    picked = _PICK.fullmatch(prompt) if is_typed else None
-    if is_typed and not picked:
+    command = _SLASH_COMMAND.fullmatch(prompt) if is_typed else None
+    if is_typed and not command:
         uris = [*uris, *await _mentioned(toolbox, prompt)]
     blocks: list[object] = []
     for uri in dict.fromkeys(uris):
@@ -275,19 +275,18 @@ async def opening(
         for part in typed(read, ResourceResult).contents:
             blocks += toolbox.attachment(part)
     attached: list[SamplingContent] = [b for b in blocks if isinstance(b, Text | Image | Audio)]
-    if not picked:
+    if not command:
         return [SamplingMessage("user", [*attached, Text(prompt)])]
-    messages = await _picked(toolbox, picked[1], picked[2] or "", answer)
+    messages = await _prompt_messages(toolbox, command[1], command[2] or "", answer)
     return [SamplingMessage("user", attached), *messages] if attached else messages
 
 
 async def _uris(toolbox: Toolbox) -> list[str]:
-    return [each.uri for each in results.listed(await toolbox.items(methods.RESOURCES), Resource)]
+    return [each.uri for each in await toolbox.listed(methods.RESOURCES, Resource)]
 
 
 async def _prompts(toolbox: Toolbox) -> dict[str, Prompt]:
-    listed = results.listed(await toolbox.items(methods.PROMPTS), Prompt)
-    return {prompt.name: prompt for prompt in listed}
+    return {prompt.name: prompt for prompt in await toolbox.listed(methods.PROMPTS, Prompt)}
 
 
 async def _mentioned(toolbox: Toolbox, prompt: str) -> list[str]:
@@ -298,7 +297,7 @@ async def _mentioned(toolbox: Toolbox, prompt: str) -> list[str]:
     return [uri for uri in uris if uri in known or "://" in uri]
 
 
-async def _picked(
+async def _prompt_messages(
     toolbox: Toolbox, name: str, rest: str, answer: Answerer
 ) -> list[SamplingMessage]:
     prompts = await _prompts(toolbox)
@@ -307,7 +306,7 @@ async def _picked(
         raise MCPError(f"{fault} To send text that begins with /, put a space before it.")
     params = {"name": name, "arguments": _arguments(prompts[name], rest)}
     result = typed(await toolbox.request(methods.GET_PROMPT, params, answer), PromptResult)
-    blocks = [(message.role, readable(message.content)) for message in result.messages]
+    blocks = [(message.role, _readable(message.content)) for message in result.messages]
     return [SamplingMessage(role, b) for role, b in blocks if isinstance(b, Text | Image | Audio)]
 
 
@@ -315,7 +314,6 @@ def _arguments(prompt: Prompt, text: str) -> dict[str, str]:
     """`name=value` for each, or else the whole text for the first."""
     names = [argument.name for argument in prompt.arguments]
     usage = " ".join([f"/{prompt.name}", *(f"{name}=..." for name in names)])
-    given: dict[str, str] = {}
     if names and text and text.partition("=")[0] not in names:
         given = {names[0]: text}
     else:
@@ -353,7 +351,7 @@ async def completions(toolbox: Toolbox, line: str) -> list[str]:
 async def _complete_uri(toolbox: Toolbox, typed_so_far: str) -> list[str]:
     """The listed URIs and, for each template, its first variable."""
     uris = await _uris(toolbox)
-    for template in results.listed(await toolbox.items(methods.TEMPLATES), ResourceTemplate):
+    for template in await toolbox.listed(methods.TEMPLATES, ResourceTemplate):
         first = re.match(r"([^{]*)\{\W?(\w+)", template.uri_template)
         if first and typed_so_far.startswith(first[1]):
             reference = {"type": "ref/resource", "uri": template.uri_template}

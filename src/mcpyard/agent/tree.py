@@ -7,17 +7,27 @@ client can reach, and cancelling a run is cancelling its task.
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec import Struct
 
 from mcpyard.config.sections import AgentEntry
 from mcpyard.core.call import Result, tool_error
 from mcpyard.core.questions import Answerer
 from mcpyard.store.runs import Job, Memos, Superseded
-from mcpyard.store.transcripts import UNFINISHED, Limit, Run, Step, close_below, now, walk
+from mcpyard.store.transcripts import (
+    UNFINISHED,
+    Limit,
+    Run,
+    Step,
+    StepStatus,
+    all_steps,
+    close_below,
+    now,
+)
 from mcpyard.wire.errors import MCPError, ToolError
 from mcpyard.wire.fields import Fields, encode
 
@@ -25,7 +35,7 @@ T = TypeVar("T")
 
 log = logging.getLogger("mcpyard")
 
-Save = Callable[[Sequence[Run], Step | None, bytes | None, Job], Awaitable[None]]
+Save = Callable[["RunNode", Step | None, bytes | None], Awaitable[None]]
 SCHEMA: Fields = {
     "type": "object",
     "properties": {
@@ -45,21 +55,23 @@ class BudgetExceeded(MCPError):
         self.limit = limit
 
 
-class RunTree:
+def ignore(*_: object) -> None:
+    """In place of a callback that was not given."""
+
+
+class RunTree(Struct):
     """What all the runs of one job share."""
 
-    def __init__(self) -> None:
-        self.ask: Answerer | None = None
-        """Puts an elicitation to the person who is there. No model ever stands behind it."""
-        self.modes: dict[str, Any] = {"form": {}, "url": {}}  # That the person's client has.
-        self.on_text: Callable[[str], object] = len  # Gets the root's words as they come.
-        self.on_step: Callable[[Run, Step, int], object] = lambda run, step, depth: None
-        self.save: Save | None = None
-        self.memos: Memos = {}
-        self.calls: dict[int, Step] = {}  # The tool calls in flight.
-        self.task: asyncio.Task[Any] | None = None
-        self.is_halting = False  # No step may begin, and the record is left as it is.
-        self.will_resume = False  # That is because another hub is to go on with it.
+    ask: Answerer | None = None  # Puts an elicitation to the person, and never to a model.
+    modes: dict[str, Any] | None = None  # Of elicitation, if the person's client has only some.
+    on_text: Callable[[str], object] = ignore  # Gets the root's words as they come.
+    on_step: Callable[[Run, Step, int], object] = ignore  # The number is the run's depth.
+    save: Save | None = None
+    memos: Memos = {}
+    calls: dict[int, Step] = {}  # The tool calls in flight.
+    task: asyncio.Task[Any] | None = None
+    is_halting: bool = False  # No step may begin, and the record is left as it is.
+    will_resume: bool = False  # That is because another hub is to go on with it.
 
     @property
     def is_calling(self) -> bool:
@@ -84,19 +96,19 @@ class RunNode:
         self.entry = entry
         self.tree = tree
         self.parent = parent
-        self.line: list[RunNode] = [*parent.line, self] if parent else [self]
+        self.chain: list[RunNode] = [*parent.chain, self] if parent else [self]  # From the root.
         self._since: float | None = None
 
     @property
     def depth(self) -> int:
-        return self.line[0].job.depth + len(self.line) - 1
+        return self.chain[0].job.depth + len(self.chain) - 1
 
     def below(self, step: Step, agent: str, prompt: str, entry: AgentEntry) -> "RunNode":
         """The run that this step delegates to: a new one, or the one that it began before."""
-        path = [*(node.run.agent for node in self.line), agent]
+        path = [*(node.run.agent for node in self.chain), agent]
         if agent in path[:-1]:
             raise ToolError(f"Delegation may not go in a circle: {' > '.join(path)}.")
-        for above in self.line:
+        for above in self.chain:
             if self.depth - (above.depth if above.parent else 0) >= above.entry.max_depth:
                 raise ToolError(
                     f"{' > '.join(path)} is deeper than {above.run.agent} allows, which is "
@@ -108,18 +120,20 @@ class RunNode:
 
     @property
     def tokens_left(self) -> int:
-        return min(n.entry.max_tokens - n.run.input_tokens - n.run.output_tokens for n in self.line)
+        return min(
+            n.entry.max_tokens - n.run.input_tokens - n.run.output_tokens for n in self.chain
+        )
 
     def check_budgets(self) -> None:
         """Before a model is asked. A run spends from its own budgets and from all those above."""
-        for node in self.line:
+        for node in self.chain:
             entry = node.entry
             if node.tokens_left <= 0:
-                raise node._met("tokens", f'{entry.max_tokens} tokens ("maxTokens")')
-            if sum(step.kind != "tool" for _, step, _ in walk(node.run)) >= entry.max_steps:
-                raise node._met("steps", f'{entry.max_steps} steps ("maxSteps")')
+                raise node._exceeded("tokens", f'{entry.max_tokens} tokens ("maxTokens")')
+            if sum(step.kind != "tool" for step in all_steps(node.run)) >= entry.max_steps:
+                raise node._exceeded("steps", f'{entry.max_steps} steps ("maxSteps")')
 
-    def _met(self, limit: Limit, budget: str) -> BudgetExceeded:
+    def _exceeded(self, limit: Limit, budget: str) -> BudgetExceeded:
         return BudgetExceeded(limit, f"{self.run.agent} has met its budget of {budget}.")
 
     def earlier(self, step_id: str) -> Step | None:
@@ -143,17 +157,18 @@ class RunNode:
         await self.record(step, memo)
         if self.tree.save is None:
             await self._hold_if_halting()
-        self.tree.on_step(self.run, step, len(self.line) - 1)
+        self.tree.on_step(self.run, step, len(self.chain) - 1)
         return step
 
-    async def end(self, step: Step, memo: object = None) -> None:
+    async def end(self, step: Step, status: StepStatus, text: str, memo: object = None) -> None:
+        step.status, step.text = status, text
         step.seconds = round((now() - step.began_at).total_seconds(), 3)
-        for node in self.line:
+        for node in self.chain:
             node.run.input_tokens += step.input_tokens
             node.run.output_tokens += step.output_tokens
         await self.record(step, memo)
         self.tree.calls.pop(id(step), None)
-        self.tree.on_step(self.run, step, len(self.line) - 1)
+        self.tree.on_step(self.run, step, len(self.chain) - 1)
 
     async def _hold_if_halting(self) -> None:
         if self.tree.is_halting:
@@ -161,29 +176,28 @@ class RunNode:
 
     async def record(self, step: Step | None = None, memo: object = None) -> None:
         moment = time.monotonic()
-        for node in self.line:
+        for node in self.chain:
             if node._since is not None:
                 node.run.seconds = round(node.run.seconds + moment - node._since, 3)
                 node._since = moment
         if self.tree.save:
-            runs, data = [node.run for node in self.line], None if memo is None else encode(memo)
             try:
-                await self.tree.save(runs, step, data, self.job)
+                await self.tree.save(self, step, None if memo is None else encode(memo))
             except Superseded as reason:
                 self.tree.abandon(is_cancelled=reason.is_cancelled)
 
-    async def conduct(
+    async def execute(
         self,
         work: Callable[[], Awaitable[str]],
-        turn: AbstractAsyncContextManager[None] | None = None,
+        slot: AbstractAsyncContextManager[None] | None = None,
     ) -> Run:
-        """Do the work when its `turn` has come, and record how it ended."""
+        """Do the work once it has its `slot`, and record how it ended."""
         run = self.run
         if run.status not in UNFINISHED:
             return run
         try:
             await self.record()
-            async with turn or nullcontext():
+            async with slot or nullcontext():
                 run.status, self._since = "running", time.monotonic()
                 await self.record()
                 run.answer, run.status = await self._in_time(work), "completed"
@@ -199,7 +213,12 @@ class RunNode:
             run.status, run.error = "failed", f"Unexpected {type(error).__name__}."
             raise
         finally:
-            await self._record_the_end()
+            close_below(run)
+            try:
+                await self.record()
+            except MCPError as error:
+                log.error("The end of the run %s is not recorded. %s", run.id, error.message)
+            self._since = None
         return run
 
     async def _in_time(self, work: Callable[[], Awaitable[str]]) -> str:
@@ -209,19 +228,11 @@ class RunNode:
                 return await work()
         except TimeoutError:
             if clock.expired():
-                raise self._met("time", f'{seconds:g} s ("maxSeconds")') from None
+                raise self._exceeded("time", f'{seconds:g} s ("maxSeconds")') from None
             raise
 
-    async def _record_the_end(self) -> None:
-        close_below(self.run)
-        try:
-            await self.record()
-        except MCPError as error:
-            log.error("The end of the run %s is not recorded. %s", self.run.id, error.message)
-        self._since = None
 
-
-def described(name: str, description: str | None) -> str:
+def tool_description(name: str, description: str | None) -> str:
     return f"Hand a job to the agent {name}, and get its answer. {description or ''}".rstrip()
 
 

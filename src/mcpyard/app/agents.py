@@ -8,12 +8,14 @@ from msgspec import Struct
 
 from mcpyard.config.model import usable_agent
 from mcpyard.core.call import Identity, Question
+from mcpyard.core.extras import load, require
 from mcpyard.era.inbound.service import Service
 from mcpyard.hub.dispatcher import Dispatcher
 from mcpyard.hub.tool_search import ToolSearch
 from mcpyard.store.runs import Job, Runs, queue_of
 from mcpyard.store.transcripts import Run
 from mcpyard.transport.http.asgi import HttpError, Request
+from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields
 
 if TYPE_CHECKING:
@@ -44,9 +46,11 @@ class AgentHost:
     @property
     def service(self) -> "AgentService":
         if self._service is None:
+            from mcpyard.agent.runner import AgentRunner
             from mcpyard.agent.service import AgentService
 
-            self._service = AgentService(self._hub, self._hub_service, self._search_engine)
+            runner = AgentRunner(self._hub, self._hub_service, self._search_engine)
+            self._service = AgentService(runner)
             self._service.reconfigured()
             if self._takes_queue:
                 self._service.take_queue()
@@ -63,21 +67,19 @@ class AgentHost:
             self.service.reconfigured()
 
     def serving(self) -> AbstractAsyncContextManager[Service]:
-        return self.service.offering.serving()
+        return self.service.serving()
 
     async def sample(self, model: str, question: Question) -> Fields:
-        return await self.service.dispatcher.sample(model, question)
+        return await self.service.runner.sample(model, question)
 
     async def close(self) -> None:
         if self._service:
             await self._service.close()
 
     async def described(self) -> list[AgentInfo]:
-        if self._service is None:
+        if (agents := self._service) is None:
             return []
-        agents = self._service
-        await agents.checked()
-        config = self._hub.config
+        await agents.checked.wait()
         return [
             AgentInfo(
                 name,
@@ -87,14 +89,12 @@ class AgentHost:
                 bool(entry.url),
                 agents.fault(name),
             )
-            for name, entry in config.settings.agents.items()
+            for name, entry in self._hub.config.settings.agents.items()
         ]
 
     async def submit(self, name: str, prompt: str, identity: Identity) -> Run:
         hub = self._hub
         usable_agent(hub.config, name)
-        from mcpyard.core.extras import require
-
         require("dbos")
         job = Job(prompt, identity, is_typed=True)
         run = await Runs(hub.database).submit(name, job, queue_of(hub.config.path))
@@ -104,4 +104,10 @@ class AgentHost:
     async def a2a(self, request: Request, identity: Identity) -> None:
         if not self._hub.config.settings.agents:
             raise HttpError(404, "This hub has no agents.")
-        await self.service.a2a(request, identity)
+        try:
+            await load("mcpyard.agent.a2a.server")
+        except MCPError as error:
+            raise HttpError(501, error) from None
+        from mcpyard.agent.a2a.server import serve
+
+        await serve(self.service.runner, request, identity)

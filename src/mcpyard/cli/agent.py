@@ -5,18 +5,18 @@ import logging
 import signal
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, get_args
+from typing import TypeVar, get_args
 
 import click
 
-from mcpyard.agent.runner import AgentRunner, ChatSession
+from mcpyard.agent.loop import ChatSession
 from mcpyard.agent.toolbox import completions
-from mcpyard.agent.tree import RunTree
-from mcpyard.app.agents import AgentHost, AgentInfo
+from mcpyard.agent.tree import RunTree, ignore
+from mcpyard.app.agents import AgentHost
 from mcpyard.app.hub import Hub
 from mcpyard.app.reload import ConfigSource, joined
 from mcpyard.cli.admin import AdminContext, one_line, report, with_admin_context
@@ -45,23 +45,23 @@ from mcpyard.transport.system import run_main
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.text import well_formed
 
+T = TypeVar("T")
+
 _WIDTH = 160
 _MAX_PROMPT_BYTES = 16 * 1024 * 1024
+_COMPLETION_SECONDS = 5
+_HELP = """\
+@URI attaches a resource, and /NAME picks a server's prompt. Tab completes both.
+/new forgets the conversation. Ctrl-C cancels a reply. /exit or Ctrl-D leaves."""
 
 _config_option = click.option(
     "--config",
     type=click.Path(path_type=Path),
     help="The file that defines it. Default: the running hub's, or else your own.",
 )
-log = logging.getLogger("mcpyard")
-
-_HELP = """\
-@URI attaches a resource, and /NAME picks a server's prompt. Tab completes both.
-/new forgets the conversation. Ctrl-C cancels a reply. /exit or Ctrl-D leaves."""
-_COMPLETION_SECONDS = 5
 
 
-def duration(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
     return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
@@ -74,20 +74,20 @@ def _brief(text: str | None) -> str:
 
 def _cost(part: Run | Step) -> str:
     tokens = f"{part.input_tokens:,} tokens in, {part.output_tokens:,} out, "
-    return tokens * bool(part.input_tokens or part.output_tokens) + duration(part.seconds)
+    return tokens * bool(part.input_tokens or part.output_tokens) + _duration(part.seconds)
 
 
-def footer(run: Run) -> str:
+def _footer(run: Run) -> str:
     return f"[{run.agent}, run {run.id}: {run.status}, {_cost(run)}]"
 
 
-def tree_lines(run: Run, indent: str = "") -> list[str]:
-    lines = [f"{indent}{footer(run)}", f"{indent}  job: {_brief(run.prompt)}"]
+def _tree_lines(run: Run, indent: str = "") -> list[str]:
+    lines = [f"{indent}{_footer(run)}", f"{indent}  job: {_brief(run.prompt)}"]
     for step in run.steps:
         title = f"{step.id} {step.kind} {_brief(step.name)} {_brief(step.arguments)}".rstrip()
         lines.append(f"{indent}  {title} ({step.status}, {_cost(step)})")
         if step.run:
-            lines += tree_lines(step.run, f"{indent}      ")
+            lines += _tree_lines(step.run, f"{indent}      ")
         elif step.text:
             lines.append(f"{indent}      {_brief(step.text)}")
     return [*lines, f"{indent}  error: {one_line(run.error)}"] if run.error else lines
@@ -101,18 +101,18 @@ class StepLog:
         self._is_in_a_line = False
         self._thinking: dict[int, str] = {}  # The agent of each model turn that has shown nothing.
         self._spinner = ExitStack()
-        self._hushes = 0
+        self._quiet_depth = 0
 
     @contextmanager
     def quiet(self) -> Iterator[None]:
         """Without the spinner, which would overwrite what is printed or typed."""
         self._spinner.close()
-        self._hushes += 1
+        self._quiet_depth += 1
         try:
             yield
         finally:
-            self._hushes -= 1
-            if self._thinking and not self._hushes:
+            self._quiet_depth -= 1
+            if self._thinking and not self._quiet_depth:
                 names = ", ".join(dict.fromkeys(self._thinking.values()))
                 self._spinner.enter_context(ProgressDisplay(f"Waiting for the model of {names}"))
 
@@ -144,10 +144,10 @@ class StepLog:
                 self.end_line()
             return
         name = _brief(step.name) if step.kind == "tool" else f"sampling with {step.name}"
-        for has_ended in {False: None, step.status != "running": None}:
+        for has_ended in (False, step.status != "running"):
             if (run.id, step.id, has_ended) not in self._shown:
                 self._shown.add((run.id, step.id, has_ended))
-                result = f"({step.status}, {duration(step.seconds)}) {_brief(step.text)}"
+                result = f"({step.status}, {_duration(step.seconds)}) {_brief(step.text)}"
                 line = f"<- {name} {result}" if has_ended else f"-> {name} {_brief(step.arguments)}"
                 self._say(who + line)
 
@@ -166,18 +166,15 @@ class StepLog:
             say(line)
 
 
-def _prompt_argument(command: Callable[..., Any]) -> Callable[..., Any]:
-    def read(context: click.Context, parameter: click.Parameter, text: str) -> str:
-        if text == "-":
-            data = sys.stdin.buffer.read(_MAX_PROMPT_BYTES + 1)
-            if len(data) > _MAX_PROMPT_BYTES:
-                raise click.BadParameter("it is over the limit of 16 MiB.")
-            text = data.decode("utf-8-sig", "replace")
-        if not text.strip():
-            raise click.BadParameter("it is empty.")
-        return well_formed(text)
-
-    return click.argument("prompt", callback=read)(command)
+def _read_prompt(context: click.Context, parameter: click.Parameter, text: str) -> str:
+    if text == "-":
+        data = sys.stdin.buffer.read(_MAX_PROMPT_BYTES + 1)
+        if len(data) > _MAX_PROMPT_BYTES:
+            raise click.BadParameter("it is over the limit of 16 MiB.")
+        text = data.decode("utf-8-sig", "replace")
+    if not text.strip():
+        raise click.BadParameter("it is empty.")
+    return well_formed(text)
 
 
 @click.group()
@@ -187,7 +184,7 @@ def agent() -> None:
 
 @agent.command()
 @click.argument("name")
-@_prompt_argument
+@click.argument("prompt", callback=_read_prompt)
 @_config_option
 @json_option
 @verbose_option
@@ -196,9 +193,10 @@ def run(name: str, prompt: str, config: Path | None, as_json: bool, verbose: boo
 
     In PROMPT, @URI attaches a resource, and /NAME at the start picks a server's prompt.
     """
-
     streams = sys.stdout.isatty() and not as_json  # A pipe gets the answer, and nothing before it.
-    _conclude(run_once(config, name, prompt, streams, verbose), as_json, is_shown=streams)
+    log_to_stderr(verbose=verbose)
+    ended = _with_hub(config, name, lambda host: _Terminal(host, name, streams).send(prompt))
+    _conclude(ended, as_json, is_shown=streams)
 
 
 @agent.command()
@@ -207,9 +205,12 @@ def run(name: str, prompt: str, config: Path | None, as_json: bool, verbose: boo
 @verbose_option
 def chat(name: str, config: Path | None, verbose: bool) -> None:
     """Talk with an agent. Tab completes @URI and /NAME, and Ctrl-C cancels a reply."""
-
-    if not run_chat(config, name, verbose):
-        sys.exit(1)
+    log_to_stderr(verbose=verbose)
+    try:
+        if not _with_hub(config, name, lambda host: _Terminal(host, name, streams=True).chat()):
+            sys.exit(1)
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        say("")
 
 
 @agent.command()
@@ -217,8 +218,8 @@ def chat(name: str, config: Path | None, verbose: bool) -> None:
 @json_option
 def status(config: Path | None, as_json: bool) -> None:
     """List the agents, and check their entries and the outside ones."""
-
-    agents = check_agents(config)
+    logging.getLogger().addHandler(logging.NullHandler())  # The faults are in what is printed.
+    agents = _with_hub(config, None, AgentHost.described)
     lines = []
     for each in agents:
         own = f"model {each.model or '-'}, bundle {each.bundle or '-'}"
@@ -232,7 +233,7 @@ def status(config: Path | None, as_json: bool) -> None:
 
 @agent.command()
 @click.argument("name")
-@_prompt_argument
+@click.argument("prompt", callback=_read_prompt)
 @_config_option
 @json_option
 def submit(name: str, prompt: str, config: Path | None, as_json: bool) -> None:
@@ -264,7 +265,7 @@ def list_(name: str | None, status: RunStatus | None, limit: int, as_json: bool)
     width = max((len(run.agent) for run in runs), default=0)
     lines = [
         f"{run.id}  {run.began_at.astimezone():%Y-%m-%d %H:%M}  {run.agent:{width}}  "
-        f"{run.status:9}  {duration(run.seconds):>7}  {one_line(run.prompt)[:50]}"
+        f"{run.status:9}  {_duration(run.seconds):>7}  {one_line(run.prompt)[:50]}"
         for run in runs
     ]
     report(runs, as_json, lines or ["There are no such runs."])
@@ -276,7 +277,7 @@ def list_(name: str | None, status: RunStatus | None, limit: int, as_json: bool)
 def show_(run_id: str, as_json: bool) -> None:
     """Show a run as a tree of model turns, tool calls and other agents' runs."""
     found = with_admin_context(lambda admin: Runs(admin.database).get(run_id), only_reads=True).run
-    report(found, as_json, tree_lines(found))
+    report(found, as_json, _tree_lines(found))
 
 
 @agent.command()
@@ -312,25 +313,29 @@ def _conclude(run: Run, as_json: bool, *, is_shown: bool = False) -> None:
         report(run, True, [])
     elif run.answer and not is_shown:
         show(run.answer)
-    say(footer(run))
+    say(_footer(run))
     if run.status != "completed":
         say(f"Error: {run.error}\n`mcpyard agent show {run.id}` has the transcript.")
         sys.exit(130 if run.status == "cancelled" else 1)
 
 
-@asynccontextmanager
-async def _hosted(config: Path | None, name: str | None) -> AsyncIterator[AgentHost]:
-    home = Home.find()
-    source = ConfigSource(
-        config or served_file(await command(home, "status")), home, hosts_registry=True
-    )
-    limit_hub_log(states=logging.WARNING, notes=logging.WARNING)
-    hub = Hub(source)
-    if name is not None:
-        usable_agent(hub.config, name)
-    async with hub:
-        hub.audit.keep_bounded()
-        yield hub.agents
+def _with_hub(
+    config: Path | None, name: str | None, work: Callable[[AgentHost], Awaitable[T]]
+) -> T:
+    """The hub is this command's own. It does not start unless the named agent is usable."""
+
+    async def main() -> T:
+        home = Home.find()
+        path = config or served_file(await command(home, "status"))
+        limit_hub_log(states=logging.WARNING, notes=logging.WARNING)
+        hub = Hub(ConfigSource(path, home, hosts_registry=True))
+        if name is not None:
+            usable_agent(hub.config, name)
+        async with hub:
+            hub.audit.keep_bounded()
+            return await work(hub.agents)
+
+    return run_main(main())
 
 
 @contextmanager
@@ -344,98 +349,61 @@ def _on_signals(react: Callable[[int], object]) -> Iterator[None]:
         yield
 
 
-class _Session:
-    def __init__(self, dispatcher: AgentRunner, name: str, *, streams: bool) -> None:
-        self._dispatcher = dispatcher
+class _Terminal:
+    """Runs one agent for the person at the terminal."""
+
+    def __init__(self, host: AgentHost, name: str, streams: bool) -> None:
+        self._runner = host.service.runner
         self._name = name
         self._streams = streams
         self._steps = StepLog()
-        self._prompter = Callbacks(Prompter(self._steps.quiet).elicit, None, ())
+        self._ask = Callbacks(Prompter(self._steps.quiet).elicit, None, ())
 
-    def tree(self) -> RunTree:
-        tree = RunTree()
-        tree.ask = self._prompter
-        return tree
-
-    async def send(self, prompt: str, conversation: ChatSession | None = None) -> Run:
-        tree, steps = self.tree(), self._steps
-        tree.on_step = steps.step
-        if self._streams:
-            tree.on_text = steps.text
+    async def send(self, prompt: str, session: ChatSession | None = None) -> Run:
+        steps = self._steps
+        tree = RunTree(
+            self._ask, on_text=steps.text if self._streams else ignore, on_step=steps.step
+        )
 
         def cancel(number: int) -> None:
             if tree.task:
                 tree.task.cancel()
-            if number == signal.SIGTERM and conversation and sending:
+            if number == signal.SIGTERM and session and sending:
                 sending.cancel()
 
         sending, job = asyncio.current_task(), Job(prompt, OWNER, is_typed=True)
         try:
             with _on_signals(cancel):
-                run = await self._dispatcher.run(self._name, job, tree, conversation)
+                run = await self._runner.run(self._name, job, tree, session)
         finally:
             steps.stop_spinning()
         steps.end_line()
         steps.catch_up(run)
         if self._streams and run.answer and not any(step.kind == "model" for step in run.steps):
-            steps.text(f"{run.answer}\n")  # An outside agent's comes whole.
+            steps.text(f"{run.answer}\n")  # A remote agent's comes whole.
         return run
 
-
-def run_once(config: Path | None, name: str, prompt: str, streams: bool, verbose: bool) -> Run:
-    async def main() -> Run:
-        async with _hosted(config, name) as host:
-            return await _Session(host.service.dispatcher, name, streams=streams).send(prompt)
-
-    log_to_stderr(verbose=verbose)
-    return run_main(main())
-
-
-def check_agents(config: Path | None) -> list[AgentInfo]:
-    async def main() -> list[AgentInfo]:
-        async with _hosted(config, None) as host:
-            return await host.described()
-
-    logging.getLogger().addHandler(logging.NullHandler())  # The faults are in what is printed.
-    return run_main(main())
-
-
-def run_chat(config: Path | None, name: str, verbose: bool) -> bool:
-    """Whether the last reply was whole."""
-
-    async def main() -> bool:
-        async with _hosted(config, name) as host:
-            return await _chat(host.service.dispatcher, name)
-
-    log_to_stderr(verbose=verbose)
-    try:
-        return run_main(main())
-    except (KeyboardInterrupt, asyncio.CancelledError):
-        say("")
-        return True
-
-
-async def _chat(dispatcher: AgentRunner, name: str) -> bool:
-    session, is_well = _Session(dispatcher, name, streams=True), True
-    entry = usable_agent(dispatcher.hub.config, name)
-    conversation = await dispatcher.converse(entry, OWNER, session.tree())
-    is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
-    if is_terminal:
-        say(f"You are talking with {name}.\n{_HELP}")
-    with _line_editing(conversation) if is_terminal else nullcontext(), suppress(EOFError):
-        while True:
-            line = well_formed(await (_edited_line() if is_terminal else read_line("")))
-            if line in ("/exit", "/quit"):
-                break
-            if line == "/help":
-                say(_HELP)
-            elif line == "/new":
-                conversation.history.clear()
-            elif line.strip():
-                run = await session.send(line, conversation)
-                is_well = run.status in ("completed", "cancelled")
-                say(footer(run) if is_well else f"{footer(run)}\nError: {run.error}")
-    return is_well
+    async def chat(self) -> bool:
+        """Whether the last reply was whole."""
+        entry, is_whole = usable_agent(self._runner.hub.config, self._name), True
+        session = await self._runner.open_session(entry, OWNER, RunTree(self._ask))
+        is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+        if is_terminal:
+            say(f"You are talking with {self._name}.\n{_HELP}")
+        with _line_editing(session) if is_terminal else nullcontext(), suppress(EOFError):
+            while True:
+                line = well_formed(await (_edited_line() if is_terminal else read_line("")))
+                if line in ("/exit", "/quit"):
+                    break
+                if line == "/help":
+                    say(_HELP)
+                elif line == "/new":
+                    session.history.clear()
+                elif line.strip():
+                    run = await self.send(line, session)
+                    is_whole = run.status in ("completed", "cancelled")
+                    say(_footer(run) if is_whole else f"{_footer(run)}\nError: {run.error}")
+        return is_whole
 
 
 async def _edited_line() -> str:
@@ -454,7 +422,7 @@ async def _edited_line() -> str:
 
 
 @contextmanager
-def _line_editing(conversation: ChatSession) -> Iterator[None]:
+def _line_editing(session: ChatSession) -> Iterator[None]:
     if sys.platform == "win32":  # Its console edits lines by itself.
         yield
         return
@@ -467,9 +435,7 @@ def _line_editing(conversation: ChatSession) -> Iterator[None]:
     def complete(word: str, number: int) -> str | None:
         if number == 0:
             line = readline.get_line_buffer()[: readline.get_endidx()]
-            asked = asyncio.run_coroutine_threadsafe(
-                completions(conversation.toolbox, line), events
-            )
+            asked = asyncio.run_coroutine_threadsafe(completions(session.toolbox, line), events)
             found[:] = filter(str.isprintable, asked.result(_COMPLETION_SECONDS))
         return found[number] if number < len(found) else None
 

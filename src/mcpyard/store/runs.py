@@ -212,11 +212,11 @@ class Runs:
         return await self._database.run(write)
 
     async def save(
-        self, runner: str, line: Sequence[Run], step: Step | None, memo: bytes | None, job: Job
+        self, runner: str, chain: Sequence[Run], step: Step | None, memo: bytes | None, job: Job
     ) -> None:
-        """`line` leads from the root to the run that has changed, or whose step has."""
-        root, run = line[0].id, line[-1]
-        summaries = {each.id: _summary(each) for each in line}  # The loop goes on changing them.
+        """`chain` leads from the root to the run that has changed, or whose step has."""
+        root, run = chain[0].id, chain[-1]
+        summaries = {each.id: _summary(each) for each in chain}  # The loop goes on changing them.
         changed: dict[str, Any] = {}
         if step:
             changed = {"summary": encode(replace(step, run=None))}

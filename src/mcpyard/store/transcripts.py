@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 RunStatus = Literal["queued", "running", "completed", "failed", "stopped", "cancelled"]
+StepStatus = Literal["running", "ok", "error", "unknown", "cancelled"]
 Limit = Literal["steps", "tokens", "time"]
 UNFINISHED = ("queued", "running")
 
@@ -24,7 +25,7 @@ class Step(Struct, rename="camel"):
     kind: Literal["model", "tool", "sampling"]
     name: str  # Of the model or the tool.
     arguments: str | None = None  # As the model wrote them, which may not be JSON.
-    status: Literal["running", "ok", "error", "unknown", "cancelled"] = "running"
+    status: StepStatus = "running"
     text: str = ""  # The reply, the result or the error.
     began_at: datetime = msgspec.field(default_factory=now)
     seconds: float = 0.0
@@ -51,12 +52,12 @@ class Run(Struct, rename="camel"):
     steps: list[Step] = []
 
 
-def walk(run: Run, depth: int = 0) -> Iterator[tuple[Run, Step, int]]:
-    """Every step of the tree, in the order of reading, with its run and that run's depth."""
+def all_steps(run: Run) -> Iterator[Step]:
+    """Its own, and those of the runs below it."""
     for step in run.steps:
-        yield run, step, depth
+        yield step
         if step.run:
-            yield from walk(step.run, depth + 1)
+            yield from all_steps(step.run)
 
 
 def close_below(run: Run) -> None:

@@ -138,7 +138,7 @@ class RemoteAgent:
             about = f"{card.description} Skills: {skills}" if skills else card.description
             return about[:_DESCRIPTION_CHARACTERS]
 
-    async def do(self, node: RunNode) -> str:
+    async def run(self, node: RunNode) -> str:
         """The task's id is recorded, so that a resumed run waits for it and sends no second."""
         sent = node.recall("1", _Sent)
         if sent and sent.answer is not None:
@@ -151,15 +151,13 @@ class RemoteAgent:
         async with self._connected() as (_, client):
             step = await node.begin(Step("1", "tool", "A2A task"), sent or _Sent())
             try:
-                step.text = await self._answer(client, node, step, sent.task if sent else None)
+                answer = await self._answer(client, node, step, sent.task if sent else None)
             except (MCPError, A2AError) as error:
-                step.status = "unknown" if isinstance(error, A2AClientError) else "error"
-                step.text = error.message
-                await node.end(step)
+                is_unknown = isinstance(error, A2AClientError)
+                await node.end(step, "unknown" if is_unknown else "error", error.message)
                 raise
-            step.status = "ok"
-            await node.end(step, _Sent(answer=step.text))
-        return step.text
+            await node.end(step, "ok", answer, _Sent(answer=answer))
+        return answer
 
     async def _answer(self, client: Client, node: RunNode, step: Step, task_id: str | None) -> str:
         task = Task(id=task_id, status={"state": _WORKING[0]})

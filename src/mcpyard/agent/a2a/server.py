@@ -45,16 +45,16 @@ _STATES = {
 }
 
 
-async def serve(dispatcher: AgentRunner, request: Request, identity: Identity) -> None:
+async def serve(runner: AgentRunner, request: Request, identity: Identity) -> None:
     name, _, rest = request.path.removeprefix("/a2a/").partition("/")
-    tool = await _tool_for(dispatcher, identity, name)
+    tool = await _tool_for(runner, identity, name)
     if tool is None or rest not in ("", _CARD):  # Another's agent looks like none at all.
         raise HttpError(404, f"You have no agent at this path. A card is at /a2a/NAME/{_CARD}.")
     verb = "GET" if rest else "POST"
     if request.scope["method"] != verb:
         raise HttpError(405, f"Use {verb} here.", headers=[(b"allow", verb.encode())])
     if rest:
-        description = dispatcher.hub.config.settings.agents[name].description
+        description = runner.hub.config.settings.agents[name].description
         await request.reply(200, encode(agent_card_to_dict(_card(name, description, request))))
         return
     unread = [await request.json_body()]  # Here, since the SDK sets no limit to its size.
@@ -62,16 +62,16 @@ async def serve(dispatcher: AgentRunner, request: Request, identity: Identity) -
     async def receive() -> MutableMapping[str, Any]:
         return {"type": "http.request", "body": unread.pop()} if unread else await request.receive()
 
-    rpc = JsonRpcDispatcher(_Tasks(dispatcher, identity, name, tool), enable_v0_3_compat=True)
+    rpc = JsonRpcDispatcher(_Tasks(runner, identity, name, tool), enable_v0_3_compat=True)
     response = await rpc.handle_requests(StarletteRequest(request.scope, receive))
     await response(request.scope, receive, request.send)
 
 
-async def _tool_for(dispatcher: AgentRunner, identity: Identity, name: str) -> str | None:
+async def _tool_for(runner: AgentRunner, identity: Identity, name: str) -> str | None:
     """A caller may use an agent if the hub would show them its tool."""
-    endpoint = await dispatcher.hub.endpoint(Caller(identity))
+    endpoint = await runner.hub.endpoint(Caller(identity))
     await endpoint.settle(TOOLS)
-    config = dispatcher.hub.config
+    config = runner.hub.config
     for public, offer in endpoint.view.offers[TOOLS].items():
         entry = config.servers.get(offer.key)
         if offer.name == name and entry and entry.builtin == "agents":
@@ -130,13 +130,12 @@ def _history_length(params: Any) -> int | None:
 class _Tasks(RequestHandler):
     """One caller's tasks with one agent."""
 
-    def __init__(self, dispatcher: AgentRunner, identity: Identity, name: str, tool: str) -> None:
-        self._hub = dispatcher.hub
-        self._service = dispatcher.service
-        self._runs = dispatcher.runs
+    def __init__(self, runner: AgentRunner, identity: Identity, name: str, tool: str) -> None:
+        self._runner = runner
+        self._runs = runner.runs
         self._identity = identity
         self._tool = tool
-        self._own = {"agent": name, "principal": identity.principal, "queue": dispatcher.queue}
+        self._own = {"agent": name, "principal": identity.principal, "queue": runner.queue}
 
     async def _get(self, task_id: str, history_length: int | None = None) -> Task:
         if not await self._runs.is_of(task_id, **self._own):
@@ -162,16 +161,16 @@ class _Tasks(RequestHandler):
         submission = RunRequest(context, int(min(depth, 100)) if depth > 0 else 0)
         call = Call(CALL_TOOL, fields, Caller(self._identity, info=_INFO), origin=submission)
         try:
-            reason = tool_result(await result_of(self._service.handler, call)).text
+            reason = tool_result(await result_of(self._runner.service.handler, call)).text
         except MCPError as error:
             reason = error.message
         if submission.run is None:
             raise errors.InvalidRequestError(reason)
-        await self._hub.changes.catch_up()
+        await self._runner.hub.changes.catch_up()
         return _task(submission.run, context)
 
     def _follow(self, task: Task) -> AsyncGenerator[Run, None]:
-        return self._runs.follow(task.id, lambda: self._service.draining)
+        return self._runs.follow(task.id, lambda: self._runner.service.draining)
 
     async def _events(self, task: Task) -> AsyncGenerator[Event, None]:
         yield task
@@ -223,7 +222,7 @@ class _Tasks(RequestHandler):
         await self._get(params.id)
         if (await self._runs.cancel(params.id)).status != "cancelled":
             raise errors.TaskNotCancelableError("The task has ended.")
-        await self._hub.changes.catch_up()
+        await self._runner.hub.changes.catch_up()
         return await self._get(params.id)
 
     @validate_request_params

@@ -1,15 +1,16 @@
 """Anthropic's Messages API."""
 
+from typing import Any
+
 from anthropic import AsyncAnthropic
 
 from mcpyard.agent.models.api import (
     OWN,
     ModelReply,
-    OnText,
     Stop,
     base64_of,
     blocks_of,
-    fitted,
+    for_model,
     tool_use,
 )
 from mcpyard.config.sections import ModelEntry
@@ -37,77 +38,63 @@ _CHOICES = {"auto": "auto", "required": "any", "none": "none"}
 _READ = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
 
-class AnthropicApi:
-    def __init__(self, entry: ModelEntry) -> None:
-        self._entry = entry
-        self._client = AsyncAnthropic(
-            api_key=entry.api_key,
-            base_url=entry.base_url,
-            default_headers=entry.headers,
-            timeout=entry.timeout,
-            max_retries=entry.retries,
-            open_telemetry=False,
-        )
-        self._messages = self._client.messages
-
-    async def close(self) -> None:
-        await self._client.close()
-
-    async def reply(self, request: SamplingRequest, on_text: OnText) -> ModelReply:
-        draft = _Draft()
-        stream = await self._messages.create(stream=True, **self._body(request))
-        async with stream:
-            async for event in stream:
-                if text := draft.add(event.to_dict(warnings=False)):
-                    on_text(text)
-        return draft.finished()
-
-    def _body(self, request: SamplingRequest) -> Fields:
-        tools = [
-            present(name=tool.name, description=tool.description, input_schema=tool.input_schema)
-            for tool in request.tools or ()
-        ]
-        choice = _CHOICES.get((request.tool_choice or {}).get("mode", ""))
-        # The API has dropped it for its newer models, so a server's wish alone does not send it.
-        takes_temperature = self._entry.temperature is not None
-        return present(
-            model=self._entry.model,
-            system=request.system_prompt or None,
-            messages=[m for m in map(self._message, request.messages) if m["content"]],
-            max_tokens=request.max_tokens or _DEFAULT_OUTPUT_TOKENS,
-            tools=tools or None,
-            tool_choice={"type": choice} if tools and choice else None,
-            stop_sequences=request.stop_sequences or None,
-            extra_body={"temperature": request.temperature} if takes_temperature else None,
-        )
-
-    def _message(self, message: SamplingMessage) -> Fields:
-        own = (message.meta or {}).get(OWN)
-        thinking = own if isinstance(own, list) else []
-        return {"role": message.role, "content": [*thinking, *self._blocks(blocks_of(message))]}
-
-    def _blocks(self, blocks: list[SamplingContent]) -> list[Fields]:
-        """The API refuses a text block that is blank."""
-        return [self._block(b) for b in blocks if not isinstance(b, Text) or b.text.strip()]
-
-    def _block(self, block: SamplingContent) -> Fields:
-        if isinstance(block, ToolUse):
-            return {"type": "tool_use", "id": block.id, "name": block.name, "input": block.input}
-        if isinstance(block, ToolUseResult):
-            return {
-                "type": "tool_result",
-                "tool_use_id": block.tool_use_id,
-                "content": self._blocks([fitted(part, self._entry) for part in block.content]),
-                "is_error": block.is_error,
-            }
-        part = fitted(block, self._entry)
-        if isinstance(part, Text):
-            return {"type": "text", "text": part.text}
-        source = {"type": "base64", "media_type": part.mime_type, "data": base64_of(part)}
-        return {"type": "image", "source": source}
+def connect(**options: Any) -> AsyncAnthropic:
+    client = AsyncAnthropic(open_telemetry=False, **options)
+    _ = client.messages  # Its first use imports much, which must not hold up the event loop.
+    return client
 
 
-class _Draft:
+async def stream(client: AsyncAnthropic, entry: ModelEntry, request: SamplingRequest) -> Any:
+    tools = [
+        present(name=tool.name, description=tool.description, input_schema=tool.input_schema)
+        for tool in request.tools or ()
+    ]
+    choice = _CHOICES.get((request.tool_choice or {}).get("mode", ""))
+    # The API has dropped it for its newer models, so a server's wish alone does not send it.
+    takes_temperature = entry.temperature is not None
+    messages = [_message(message, entry) for message in request.messages]
+    body = present(
+        model=entry.model,
+        system=request.system_prompt or None,
+        messages=[message for message in messages if message["content"]],
+        max_tokens=request.max_tokens or _DEFAULT_OUTPUT_TOKENS,
+        tools=tools or None,
+        tool_choice={"type": choice} if tools and choice else None,
+        stop_sequences=request.stop_sequences or None,
+        extra_body={"temperature": request.temperature} if takes_temperature else None,
+    )
+    return await client.messages.create(stream=True, **body)
+
+
+def _message(message: SamplingMessage, entry: ModelEntry) -> Fields:
+    own = (message.meta or {}).get(OWN)
+    thinking = own if isinstance(own, list) else []
+    return {"role": message.role, "content": [*thinking, *_blocks(blocks_of(message), entry)]}
+
+
+def _blocks(blocks: list[SamplingContent], entry: ModelEntry) -> list[Fields]:
+    """The API refuses a text block that is blank."""
+    return [_block(b, entry) for b in blocks if not isinstance(b, Text) or b.text.strip()]
+
+
+def _block(block: SamplingContent, entry: ModelEntry) -> Fields:
+    if isinstance(block, ToolUse):
+        return {"type": "tool_use", "id": block.id, "name": block.name, "input": block.input}
+    if isinstance(block, ToolUseResult):
+        return {
+            "type": "tool_result",
+            "tool_use_id": block.tool_use_id,
+            "content": _blocks([for_model(part, entry) for part in block.content], entry),
+            "is_error": block.is_error,
+        }
+    part = for_model(block, entry)
+    if isinstance(part, Text):
+        return {"type": "text", "text": part.text}
+    source = {"type": "base64", "media_type": part.mime_type, "data": base64_of(part)}
+    return {"type": "image", "source": source}
+
+
+class Accumulator:
     """A reply so far. The package's own accumulator would take cut-off arguments for whole."""
 
     def __init__(self) -> None:

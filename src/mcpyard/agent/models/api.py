@@ -1,22 +1,25 @@
-"""What the adapters of the providers' APIs have in common."""
+"""What the adapters of the providers' APIs have in common.
+
+Each adapter is a module with `connect`, which makes the provider's client, `stream`, which sends a
+request, and an `Accumulator`, which puts the reply together from the events of that stream. Its
+`add` returns an event's text, and its `finished` raises EOFError if the stream stopped short.
+"""
 
 import os
 from base64 import b64encode
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from mcpyard.config.sections import ModelEntry
-from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import encode
 from mcpyard.wire.types import (
     Audio,
     Image,
     SamplingContent,
     SamplingMessage,
-    SamplingRequest,
     Text,
     ToolUse,
 )
@@ -31,10 +34,6 @@ _PICTURES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _MAX_PICTURE_BYTES = 5 * 1024 * 1024 * 3 // 4  # The providers' limit counts Base64.
 
 
-class ModelFailed(MCPError):
-    """A model gave no usable reply. The message names the cause."""
-
-
 class ModelReply(Struct):
     message: SamplingMessage
     stop: Stop
@@ -44,13 +43,6 @@ class ModelReply(Struct):
     @property
     def calls(self) -> list[ToolUse]:
         return [block for block in blocks_of(self.message) if isinstance(block, ToolUse)]
-
-
-class ModelApi(Protocol):
-    async def reply(self, request: SamplingRequest, on_text: OnText) -> ModelReply:
-        """A `max_tokens` of 0 sets no limit. Raises EOFError if the stream stops short."""
-
-    async def close(self) -> None: ...
 
 
 def blocks_of(message: SamplingMessage) -> list[SamplingContent]:
@@ -72,15 +64,15 @@ def arguments_of(call: ToolUse) -> str:
     return encode(call.input).decode() if written is None else written
 
 
-def fitted(block: object, entry: ModelEntry) -> Text | Image:
+def for_model(block: object, entry: ModelEntry) -> Text | Image:
     """What a model cannot take is named instead, since an endpoint would refuse the whole."""
     if isinstance(block, Text):
         return block
     if not isinstance(block, Image | Audio):
         return Text(encode(block).decode())
-    if isinstance(block, Image) and entry.images:  # noqa: SIM102
-        if block.mime_type in _PICTURES and len(block.data) <= _MAX_PICTURE_BYTES:
-            return block
+    is_supported = block.mime_type in _PICTURES and len(block.data) <= _MAX_PICTURE_BYTES
+    if isinstance(block, Image) and entry.images and is_supported:
+        return block
     return Text(f"[{len(block.data)} bytes of {block.mime_type}, which you cannot be shown.]")
 
 

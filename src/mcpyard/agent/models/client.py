@@ -11,7 +11,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mcpyard.agent.models.api import ModelApi, ModelFailed, ModelReply, OnText, blocks_of
+from mcpyard.agent.models.api import ModelReply, OnText, blocks_of
+from mcpyard.agent.tree import ignore
 from mcpyard.client.callbacks import typed
 from mcpyard.config.sections import ModelEntry
 from mcpyard.core.background import backoff
@@ -35,7 +36,6 @@ from mcpyard.wire.types import (
 Expand = Callable[[str, str, str], str]
 """Fills in the variables of a text, given the place in the configuration and the key."""
 
-_ADAPTERS = {"openai": "OpenAiApi", "anthropic": "AnthropicApi"}
 _OWN_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 _NO_KEY = "no-key"  # The packages insist on one, and would take the provider's for any endpoint.
 _BYTES_PER_TOKEN = 4
@@ -43,7 +43,7 @@ _OVERFULL = re.compile(
     r"context[_ ](length|size|window)|maximum context|prompt is too long|input (is too )?l[oe]ng",
     re.IGNORECASE,
 )
-REFUSED = -1  # The protocol's code for a user's refusal.
+_REFUSED = -1  # The protocol's code for a user's refusal.
 _EDIT = {
     "type": "string",
     "title": "Replacement",
@@ -56,44 +56,42 @@ class ModelClient:
         self.name = name
         self.entry = entry
         self._expand = expand
-        self._api: ModelApi | None = None
-        self._opening = asyncio.Lock()
+        self._adapter: Any = None  # The module for its API.
+        self._client: Any = None  # The provider's own.
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        if self._api:
-            await self._api.close()
+        if self._client:
+            await self._client.close()
 
-    async def reply(self, request: SamplingRequest, on_text: OnText = len) -> ModelReply:
+    async def reply(self, request: SamplingRequest, on_text: OnText = ignore) -> ModelReply:
         """The packages retry a request that fails, but not a stream that breaks."""
-        api, entry = await self._opened(), self.entry
+        if self._client is None:
+            await self._open()
+        entry = self.entry
         limits = filter(None, [request.max_tokens, entry.max_output_tokens])
-        request = replace(request, max_tokens=min(limits, default=0))
+        request = replace(request, max_tokens=min(limits, default=0))  # 0 sets no limit.
         if request.temperature is None:
             request.temperature = entry.temperature
-        shown: list[str] = []
-        host_fault: list[Exception] = []
-
-        def show(text: str) -> None:
-            shown.append(text)
-            try:
-                on_text(text)
-            except Exception as error:
-                host_fault.append(error)
-                raise
-
         failures = 0
         while True:
+            accumulator, has_shown, is_showing = self._adapter.Accumulator(), False, False
             try:
-                return _counted(await api.reply(request, show), request)
+                async with await self._adapter.stream(self._client, entry, request) as events:
+                    async for event in events:
+                        if text := accumulator.add(event.to_dict(warnings=False)):
+                            has_shown = is_showing = True
+                            on_text(text)
+                            is_showing = False
+                return _counted(accumulator.finished(), request)
             except Exception as error:
-                failures += 1
-                if host_fault:
+                if is_showing:  # The fault is the callback's, and not the model's.
                     raise
-                if shown or failures > entry.retries or not _broke_off(error):
-                    raise ModelFailed(self._explained(error)) from None
+                failures += 1
+                if has_shown or failures > entry.retries or not _broke_off(error):
+                    raise MCPError(self._explained(error)) from None
             await asyncio.sleep(backoff(failures))
 
     def check(self) -> None:
@@ -101,14 +99,17 @@ class ModelClient:
         require(self.entry.api)
         self._resolved()
 
-    async def _opened(self) -> ModelApi:
-        async with self._opening:
-            if self._api is None:
-                entry = self.entry = self._resolved()
-                module = await load(f"mcpyard.agent.models.{entry.api}_api")
-                self._api = await asyncio.to_thread(getattr(module, _ADAPTERS[entry.api]), entry)
-            assert self._api
-            return self._api
+    async def _open(self) -> None:
+        entry = self.entry = self._resolved()
+        self._adapter = await load(f"mcpyard.agent.models.{entry.api}_api")
+        self._client = await asyncio.to_thread(
+            self._adapter.connect,
+            api_key=entry.api_key,
+            base_url=entry.base_url,
+            default_headers=entry.headers,
+            timeout=entry.timeout,
+            max_retries=entry.retries,
+        )
 
     def _resolved(self) -> ModelEntry:
         entry, where, prefix = self.entry, f'model "{self.name}"', self.entry.api.upper()
@@ -122,17 +123,17 @@ class ModelClient:
             if self._expand and not key:  # It may be in the home's file of variables.
                 key = expand(f"${{{prefix}_API_KEY:-}}", "apiKey")
             if not key:
-                raise ModelFailed(
+                raise MCPError(
                     f'The {where} has no API key. Set {prefix}_API_KEY, or give it an "apiKey".'
                 )
         url = url or os.environ.get(f"{prefix}_BASE_URL") or _OWN_URLS[entry.api]
         if not is_url(url):
-            raise ModelFailed(f'The "baseUrl" of the {where} is not a valid http(s) address.')
+            raise MCPError(f'The "baseUrl" of the {where} is not a valid http(s) address.')
         if entry.api == "anthropic":  # Its package adds the version, and OpenAI's does not.
             url = url.rstrip("/").removesuffix("/v1")
         headers = {name: expand(value, f"headers.{name}") for name, value in entry.headers.items()}
         if not all(text.isascii() and text.isprintable() for text in (key, *headers.values())):
-            raise ModelFailed(f'The "apiKey" or a header of the {where} is not plain ASCII text.')
+            raise MCPError(f'The "apiKey" or a header of the {where} is not plain ASCII text.')
         model = expand(entry.model, "model")
         return replace(entry, model=model, base_url=url, api_key=key or _NO_KEY, headers=headers)
 
@@ -140,20 +141,20 @@ class ModelClient:
         """The two packages name their errors alike, and neither need be imported to tell."""
         entry, kind, status = self.entry, type(error).__name__, getattr(error, "status_code", 0)
         who = f'The model "{self.name}" at {urlsplit(entry.base_url or "").netloc.split("@")[-1]}'
-        said = Masker([entry.api_key, *entry.headers.values()]).text(_detail(error))
-        said = " ".join(said.split())[:400]
+        detail = Masker([entry.api_key, *entry.headers.values()]).text(_detail(error))
+        detail = " ".join(detail.split())[:400]
         if "Timeout" in kind and not status:
             return f'{who} was silent for {entry.timeout:g} s. Raise its "timeout" if it is slow.'
         if _broke_off(error) and not status:
-            return f"{who} broke off its reply. {said}".rstrip()
+            return f"{who} broke off its reply. {detail}".rstrip()
         if kind == "APIConnectionError":
-            return f'{who} cannot be reached: {said.rstrip(".")}. Check its "baseUrl".'
+            return f'{who} cannot be reached: {detail.rstrip(".")}. Check its "baseUrl".'
         if status in (401, 403):
             fault = "needs an API key" if entry.api_key == _NO_KEY else "refused the API key"
             cause = f'{fault}. Check its "apiKey"'
         elif status == 429:
             cause = 'has hit a rate limit or a quota. Try later, or raise its "retries"'
-        elif status == 413 or _OVERFULL.search(said):
+        elif status == 413 or _OVERFULL.search(detail):
             cause = (
                 "has an overfull context. Give the agent a shorter job, or lower its "
                 '"previewBytes" or "searchAbove"'
@@ -162,7 +163,7 @@ class ModelClient:
             cause = 'was not found. Check its "model", "baseUrl" and "api"'
         else:
             cause = f"failed with HTTP {status}" if status >= 300 else "failed"
-        return f"{who} {cause}. It said: {said}"
+        return f"{who} {cause}. It said: {detail}"
 
 
 def _broke_off(error: Exception) -> bool:
@@ -199,7 +200,7 @@ class _Preferences(Struct, rename="camel"):
     intelligence_priority: float = 0
 
 
-def requested(question: Question) -> SamplingRequest:
+def sampling_request(question: Question) -> SamplingRequest:
     """Without `_meta`, where a server could plant what passes for the model's own reasoning."""
     request = typed(question.params, SamplingRequest)
     if request.max_tokens < 1 or not request.messages:
@@ -214,19 +215,21 @@ def _bare(message: SamplingMessage) -> list[SamplingContent]:
     return [replace(block, meta=None) for block in blocks_of(message)]
 
 
-def preferred(wishes: dict[str, Any] | None, models: Mapping[str, ModelEntry], own: str) -> str:
+def preferred_model(
+    preferences: dict[str, Any] | None, models: Mapping[str, ModelEntry], own: str
+) -> str:
     """The first hint that fits any model narrows the choice, and the priorities make it."""
     try:
-        wanted = msgspec.convert(wishes or {}, _Preferences)
+        wanted = msgspec.convert(preferences or {}, _Preferences)
     except msgspec.ValidationError:
         return own  # Preferences are advisory.
     names = [own, *(name for name, m in models.items() if m.sampling and m.model and name != own)]
     for hint in (hint.name.lower() for hint in wanted.hints if hint.name):
-        if fitting := [name for name in names if hint in f"{name} {models[name].model}".lower()]:
-            names = fitting
+        if matching := [name for name in names if hint in f"{name} {models[name].model}".lower()]:
+            names = matching
             break
 
-    def merit(name: str) -> float:
+    def score(name: str) -> float:
         model = models[name]
         return (
             wanted.cost_priority * (1 - model.cost)
@@ -234,7 +237,7 @@ def preferred(wishes: dict[str, Any] | None, models: Mapping[str, ModelEntry], o
             + wanted.intelligence_priority * model.intelligence
         )
 
-    return max(names, key=merit)
+    return max(names, key=score)
 
 
 async def reviewed(
@@ -249,7 +252,7 @@ async def reviewed(
     question = Question(ELICIT, {"message": "\n".join(lines), "requestedSchema": form})
     answer = typed(await ask(question), ElicitResult)
     if answer.action != "accept":
-        raise MCPError("The user refused the sampling request.", REFUSED)
+        raise MCPError("The user refused the sampling request.", _REFUSED)
     if text := (answer.content or {}).get("replacement"):
         last = request.messages[-1]
         kept = [block for block in blocks_of(last) if not isinstance(block, Text)]

@@ -1,18 +1,16 @@
 """Chat Completions, which OpenAI and most other endpoints speak."""
 
 from typing import Any
-from urllib.parse import urlsplit
 
 from openai import AsyncOpenAI
 
 from mcpyard.agent.models.api import (
     OWN,
     ModelReply,
-    OnText,
     Stop,
     base64_of,
     blocks_of,
-    fitted,
+    for_model,
     tool_use,
 )
 from mcpyard.config.sections import ModelEntry
@@ -32,76 +30,57 @@ _STOPS: dict[str, Stop] = {"length": "maxTokens", "content_filter": "refusal"}
 _UNFINISHED = (None, "error", "insufficient_system_resource")  # As some other endpoints say it.
 
 
-class OpenAiApi:
-    def __init__(self, entry: ModelEntry) -> None:
-        self._entry = entry
-        self._client = AsyncOpenAI(
-            api_key=entry.api_key,
-            base_url=entry.base_url,
-            default_headers=entry.headers,
-            timeout=entry.timeout,
-            max_retries=entry.retries,
-        )
-        self._completions = self._client.chat.completions
-        # OpenAI's reasoning models refuse the old name, and most other endpoints ignore the new.
-        is_openai = (urlsplit(entry.base_url or "").hostname or "").endswith(
-            (".openai.com", ".azure.com")
-        )
-        self._limit_key = "max_completion_tokens" if is_openai else "max_tokens"
+def connect(**options: Any) -> AsyncOpenAI:
+    client = AsyncOpenAI(**options)
+    _ = client.chat.completions  # Its first use imports much, which must not hold up the loop.
+    return client
 
-    async def close(self) -> None:
-        await self._client.close()
 
-    async def reply(self, request: SamplingRequest, on_text: OnText) -> ModelReply:
-        draft = _Draft()
-        stream = await self._completions.create(stream=True, **self._body(request))
-        async with stream:
-            async for chunk in stream:
-                if text := draft.add(chunk.to_dict(warnings=False)):
-                    on_text(text)
-        return draft.finished()
+async def stream(client: AsyncOpenAI, entry: ModelEntry, request: SamplingRequest) -> Any:
+    system = request.system_prompt
+    messages: list[Fields] = [{"role": "system", "content": system}] if system else []
+    for message in request.messages:
+        is_own = message.role == "assistant"
+        messages += [_assistant_message(message)] if is_own else _user_messages(message, entry)
+    tools = [
+        present(name=tool.name, description=tool.description, parameters=tool.input_schema)
+        for tool in request.tools or ()
+    ]
+    # OpenAI's reasoning models refuse the old name, and most other endpoints ignore the new.
+    is_openai = client.base_url.host.endswith((".openai.com", ".azure.com"))
+    limit_key = "max_completion_tokens" if is_openai else "max_tokens"
+    body = present(
+        model=entry.model,
+        messages=messages,
+        tools=[{"type": "function", "function": tool} for tool in tools] or None,
+        tool_choice=(request.tool_choice or {}).get("mode") if tools else None,
+        temperature=request.temperature,
+        stop=request.stop_sequences or None,
+        stream_options={"include_usage": True},
+        **{limit_key: request.max_tokens or None},
+    )
+    return await client.chat.completions.create(stream=True, **body)
 
-    def _body(self, request: SamplingRequest) -> Fields:
-        system = request.system_prompt
-        messages: list[Fields] = [{"role": "system", "content": system}] if system else []
-        for message in request.messages:
-            messages += [_said(message)] if message.role == "assistant" else self._heard(message)
-        tools = [
-            present(name=tool.name, description=tool.description, parameters=tool.input_schema)
-            for tool in request.tools or ()
-        ]
-        return present(
-            model=self._entry.model,
-            messages=messages,
-            tools=[{"type": "function", "function": tool} for tool in tools] or None,
-            tool_choice=(request.tool_choice or {}).get("mode") if tools else None,
-            temperature=request.temperature,
-            stop=request.stop_sequences or None,
-            stream_options={"include_usage": True},
-            **{self._limit_key: request.max_tokens or None},
-        )
 
-    def _heard(self, message: SamplingMessage) -> list[Fields]:
-        """A tool's message can hold only text, so its pictures follow as the user's."""
-        messages: list[Fields] = []
-        rest: list[Text | Image] = []
-        for block in blocks_of(message):
-            if not isinstance(block, ToolUseResult):
-                rest.append(fitted(block, self._entry))
-                continue
-            parts = [fitted(part, self._entry) for part in block.content]
-            text = "\n".join(
-                p.text if isinstance(p, Text) else "[A picture follows.]" for p in parts
-            )
-            content = f"Error: {text}" if block.is_error else text
-            messages.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
-            rest += [part for part in parts if isinstance(part, Image)]
-        texts = [part.text for part in rest if isinstance(part, Text)]
-        if len(texts) < len(rest):
-            messages.append({"role": "user", "content": list(map(_part, rest))})
-        elif texts:  # Not every endpoint takes a list.
-            messages.append({"role": "user", "content": "\n\n".join(texts)})
-        return messages
+def _user_messages(message: SamplingMessage, entry: ModelEntry) -> list[Fields]:
+    """A tool's message can hold only text, so its pictures follow as the user's."""
+    messages: list[Fields] = []
+    rest: list[Text | Image] = []
+    for block in blocks_of(message):
+        if not isinstance(block, ToolUseResult):
+            rest.append(for_model(block, entry))
+            continue
+        parts = [for_model(part, entry) for part in block.content]
+        text = "\n".join(p.text if isinstance(p, Text) else "[A picture follows.]" for p in parts)
+        content = f"Error: {text}" if block.is_error else text
+        messages.append({"role": "tool", "tool_call_id": block.tool_use_id, "content": content})
+        rest += [part for part in parts if isinstance(part, Image)]
+    texts = [part.text for part in rest if isinstance(part, Text)]
+    if len(texts) < len(rest):
+        messages.append({"role": "user", "content": list(map(_part, rest))})
+    elif texts:  # Not every endpoint takes a list.
+        messages.append({"role": "user", "content": "\n\n".join(texts)})
+    return messages
 
 
 def _part(block: Text | Image) -> Fields:
@@ -111,7 +90,7 @@ def _part(block: Text | Image) -> Fields:
     return {"type": "image_url", "image_url": {"url": url}}
 
 
-def _said(message: SamplingMessage) -> Fields:
+def _assistant_message(message: SamplingMessage) -> Fields:
     """Malformed arguments go back as {}, because some endpoints refuse what they cannot parse."""
     calls = [
         {
@@ -130,7 +109,7 @@ def _said(message: SamplingMessage) -> Fields:
     )
 
 
-class _Draft:
+class Accumulator:
     """A reply so far. The package's own accumulator refuses what compatible endpoints send."""
 
     def __init__(self) -> None:
