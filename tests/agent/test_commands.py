@@ -188,7 +188,7 @@ async def test_a_hub_imports_none_of_this_until_it_has_agents(start_hub, models)
         assert await client.list_tools()
         assert Runs(hub).ok("GET", "/api/agents") == Runs(hub).ok("GET", "/api/runs") == []
         assert Runs(hub).send("POST", "/a2a/clerk", {})[0] == 404
-        hub.wait_for(r"\| +mcpyard\.web\.api\.application")
+        hub.wait_for(r"\| +mcpyard\.web\.api\.admin")
         assert not re.search(r"\| +(mcpyard\.agent|openai|anthropic|dbos|a2a)\b", hub.output)
         settings = json.loads(hub.config.read_text())
         settings |= {"models": {"main": models.entry()}, "agents": {"clerk": {"model": "main"}}}
