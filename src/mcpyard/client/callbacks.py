@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 
@@ -51,7 +51,7 @@ def _without_nulls(value: Any) -> Any:
     return present(**value)
 
 
-async def _settled(value: T | Awaitable[T]) -> T:
+async def _awaited(value: T | Awaitable[T]) -> T:
     return await value if inspect.isawaitable(value) else value
 
 
@@ -61,7 +61,7 @@ class Callbacks:
     ) -> None:
         self._on_elicit = on_elicit
         self._on_sample = on_sample
-        self._busy: set[asyncio.Task[Any]] = set()
+        self._running: set[asyncio.Task[Any]] = set()
         if isinstance(roots, str | Path):  # Taken letter by letter, a path would grant `/`.
             roots = [roots] if roots else []
         self.roots: list[Fields] = [
@@ -79,34 +79,31 @@ class Callbacks:
     async def __call__(self, question: Question) -> Fields:
         task = asyncio.current_task()  # Each question has its own.
         assert task is not None
-        self._busy.add(task)
+        self._running.add(task)
         try:
-            return await self._answer(question)
+            return cast(Fields, plain(await self._answer(question)))
         finally:
-            self._busy.discard(task)
+            self._running.discard(task)
 
     def withdraw(self) -> None:
         """Stop the callbacks that are still answering."""
-        for task in self._busy - {asyncio.current_task()}:
+        for task in self._running - {asyncio.current_task()}:
             task.cancel()
 
-    async def _answer(self, question: Question) -> Fields:
-        answer: Fields
+    async def _answer(self, question: Question) -> ElicitResult | SamplingResult | Fields:
         if question.method == methods.ELICIT and self._on_elicit:
             request = typed(question.params, ElicitRequest)
-            answer = plain(_elicit_result(request, await _settled(self._on_elicit(request))))
-        elif question.method == methods.SAMPLE and self._on_sample:
-            reply = await _settled(self._on_sample(typed(question.params, SamplingRequest)))
+            return _elicit_result(request, await _awaited(self._on_elicit(request)))
+        if question.method == methods.SAMPLE and self._on_sample:
+            reply = await _awaited(self._on_sample(typed(question.params, SamplingRequest)))
             if isinstance(reply, str):
                 reply = SamplingResult("assistant", Text(reply), "unknown", "endTurn")
             if not isinstance(reply, SamplingResult):
                 raise TypeError("on_sample must return text or a SamplingResult.")
-            answer = plain(reply)
-        elif question.method == methods.LIST_ROOTS:
-            answer = {"roots": self.roots}
-        else:
-            raise unknown_method(question.method)
-        return answer
+            return reply
+        if question.method == methods.LIST_ROOTS:
+            return {"roots": self.roots}
+        raise unknown_method(question.method)
 
 
 def _elicit_result(request: ElicitRequest, reply: object) -> ElicitResult:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from msgspec import UNSET, Raw, UnsetType
 
@@ -42,14 +42,12 @@ from mcpyard.wire.ranges import RANGE_KEY
 if TYPE_CHECKING:
     from mcpyard.auth.oauth.options import OAuth
 
-T = TypeVar("T")
+log = logging.getLogger("mcpyard")
 
 OnProgress = Callable[[types.Progress], object]
 Timeout = float | UnsetType | None
 
 _ACKNOWLEDGE_SECONDS = 2
-log = logging.getLogger("mcpyard")
-
 _ENTRY_KEYS = ("headers", "env", "cwd", "transport", "protocol")
 
 
@@ -105,7 +103,7 @@ class Client:
         self._timeout = timeout
         self._on_log = on_log
         self._log_level = log_level if on_log else None
-        self._standing: Subscription | None = None
+        self._background_listen: Subscription | None = None
         self._subscriptions: set[Subscription] = set()
         self._callbacks = Background()
 
@@ -115,7 +113,7 @@ class Client:
         await self._server.open()
         try:
             if self._on_log:
-                await self._hear_changes()
+                await self._listen_in_background()
         except BaseException:
             await self.close()
             raise
@@ -127,7 +125,7 @@ class Client:
     async def close(self) -> None:
         """Safe from any task, in any order, and more than once. Calls in flight fail."""
         self._server.is_open = False
-        self._standing = None
+        self._background_listen = None
         self._cache.clear()
         self._answer.withdraw()
         await asyncio.gather(*(listen.close() for listen in list(self._subscriptions)))
@@ -143,9 +141,8 @@ class Client:
     @property
     def server_info(self) -> dict[str, Any]:
         """The server's name and version, as it gives them."""
-        return field(
-            field(self._connection.discovery, "_meta", dict, {}), methods.SERVER_INFO, dict, {}
-        )
+        meta = field(self._connection.discovery, "_meta", dict, {})
+        return field(meta, methods.SERVER_INFO, dict, {})
 
     @property
     def capabilities(self) -> dict[str, Any]:
@@ -328,17 +325,16 @@ class Client:
             raise
         if whole.ttl_ms:
             self._cache.put(key, whole.items, sum(map(len, whole.items)), whole.ttl_ms, generation)
-            await self._hear_changes()
+            await self._listen_in_background()
         return whole.items
 
-    async def _hear_changes(self) -> None:
+    async def _listen_in_background(self) -> None:
         """Listen for what empties the cache, and for logs that belong to no call."""
-        if self._standing is None:
-            self._standing = self._listen(
-                ALL_CHANGES, partial(self._receive, None), self._log_level
-            )
+        if self._background_listen is None:
+            receive = partial(self._receive, None)
+            self._background_listen = self._listen(ALL_CHANGES, receive, self._log_level)
             with suppress(MCPError, TimeoutError):
-                await within(_ACKNOWLEDGE_SECONDS, self._standing.accepted())
+                await within(_ACKNOWLEDGE_SECONDS, self._background_listen.accepted())
 
     def _listen(self, wanted: Interests, emit: Emit, log_level: str | None = None) -> Subscription:
         def receive(method: str, params: Fields) -> None:

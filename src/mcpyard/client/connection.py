@@ -62,7 +62,7 @@ class ClientConnection(Supervisor):
         self.is_open = True
         self._fire("reopen")
         try:
-            await self._logging_in(self.connected)
+            await self._with_login(self.connected)
         except BaseException:
             await self.close()
             raise
@@ -75,22 +75,21 @@ class ClientConnection(Supervisor):
 
     async def __call__(self, call: Call) -> Outcome:
         send = partial(asking_for_urls, self.send, call)
-        # No browser opens for background work.
-        return await (
-            self._logging_in(send) if self._token_manager and call.method != LISTEN else send()
-        )
+        if self._token_manager and call.method != LISTEN:  # No browser opens for background work.
+            return await self._with_login(send)
+        return await send()
 
-    async def _logging_in(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def _with_login(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """A person logs in between attempts, so that no timeout runs meanwhile."""
         answered: set[int] = set()  # Once for a token, and once for its scopes.
         while True:
             try:
                 return await attempt()
-            except LoginRequired as demand:
-                if not self._token_manager or demand.status in answered or not self.is_open:
+            except LoginRequired as error:
+                if not self._token_manager or error.status in answered or not self.is_open:
                     raise
-                answered.add(demand.status)
-                await self._token_manager.answer(demand)
+                answered.add(error.status)
+                await self._token_manager.answer(error)
                 self._on_login()
 
     async def connected(self, caller: Caller | None = None) -> Connection:
@@ -143,17 +142,21 @@ def resolve(
     if isinstance(target, str) and is_address:
         if not is_url(target):
             raise ValueError("A server's URL must be a valid http:// or https:// address.")
-        _check_headers(headers)
         masker.learn_setting("url", target)
         for name, value in headers.items():
+            if not (TOKEN.fullmatch(name) and value.replace("\t", "").isprintable()):
+                raise ValueError(
+                    f"The header {name!r} cannot be sent. Its name must be one word, and its value "
+                    "one line, without a line break at its end."
+                )
             masker.learn_setting(name, value, is_private=True)
         address = Address(target, dict(headers), transport)
         return Destination(str(urlsplit(target).hostname), address, protocol, masker=masker)
-    words = _words(target, cwd)
+    words = _argv(target, cwd)
     if not words:
         raise ValueError("Name a server: a URL, a command, or a Server.")
     command = Command(
-        _runnable(words, cwd),
+        _with_interpreter(words, cwd),
         {k: str(v) for k, v in env.items()},
         None if cwd is None else str(cwd),
     )
@@ -161,15 +164,6 @@ def resolve(
     for name, value in command.env.items():
         masker.learn_setting(name, value)
     return Destination(os.path.basename(words[0]), command, protocol, masker=masker)
-
-
-def _check_headers(headers: Mapping[str, str]) -> None:
-    for name, value in headers.items():
-        if not (TOKEN.fullmatch(name) and value.replace("\t", "").isprintable()):
-            raise ValueError(
-                f"The header {name!r} cannot be sent. Its name must be one word, and its value one "
-                "line, without a line break at its end."
-            )
 
 
 @asynccontextmanager
@@ -186,7 +180,7 @@ def is_config(target: str | Path) -> bool:
     return str(target).endswith(CONFIG_SUFFIXES) and os.path.isfile(target)
 
 
-def _words(target: str | Path | Sequence[str], cwd: str | Path | None) -> list[str]:
+def _argv(target: str | Path | Sequence[str], cwd: str | Path | None) -> list[str]:
     if isinstance(target, Path):
         return [str(target)]
     if isinstance(target, str):
@@ -198,7 +192,7 @@ def _words(target: str | Path | Sequence[str], cwd: str | Path | None) -> list[s
     return [str(word) for word in target]
 
 
-def _runnable(words: list[str], cwd: str | Path | None) -> tuple[str, ...]:
+def _with_interpreter(words: list[str], cwd: str | Path | None) -> tuple[str, ...]:
     """A lone Python file is run by this interpreter; one of ours need not call `run` itself."""
     script = Path(cwd or "", words[0])
     if script.suffix != ".py" or not script.is_file():

@@ -13,16 +13,9 @@ from mcpyard.client.callbacks import typed
 from mcpyard.core.call import Call, Handler, Result, result_of
 from mcpyard.core.questions import Answerer, follow_task, task_call
 from mcpyard.core.subscriptions import MAX_WATCHED
+from mcpyard.wire import methods
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, field
-from mcpyard.wire.methods import (
-    CANCEL_TASK,
-    CHANGE_FILTERS,
-    GET_TASK,
-    LISTS,
-    READ_RESOURCE,
-    RESOURCE_UPDATED,
-)
 from mcpyard.wire.ranges import RANGE_KEY, Range, RangeCutter, as_contents
 from mcpyard.wire.types import (
     Content,
@@ -36,12 +29,12 @@ from mcpyard.wire.types import (
 T = TypeVar("T")
 
 log = logging.getLogger("mcpyard")
-MAX_ENTRIES = 512
-MAX_BYTES = 64 * 1024 * 1024
 
 Key = tuple[str, str]  # The method, and the URI if there is one.
 ChangeKind = Literal["tools", "prompts", "resources", "resource"]
 
+MAX_ENTRIES = 512
+MAX_BYTES = 64 * 1024 * 1024
 _MAX_UNREAD = 4 * MAX_WATCHED
 
 
@@ -119,9 +112,9 @@ class ResultCache:
 
     def invalidate(self, notification: str, params: Fields) -> None:
         self.generation += 1
-        if notification == RESOURCE_UPDATED:
-            self._drop((READ_RESOURCE, field(params, "uri", str, "")))
-        for kind in LISTS.values():
+        if notification == methods.RESOURCE_UPDATED:
+            self._drop((methods.READ_RESOURCE, field(params, "uri", str, "")))
+        for kind in methods.LISTS.values():
             if kind.changed == notification:
                 self._drop((kind.method, ""))
 
@@ -148,9 +141,8 @@ class Task:
     async def state(self) -> TaskState:
         if self.id is None:
             return TaskState("", "completed", "", "")
-        return typed(
-            await result_of(self._handler, task_call(self._call, GET_TASK, self.id)), TaskState
-        )
+        call = task_call(self._call, methods.GET_TASK, self.id)
+        return typed(await result_of(self._handler, call), TaskState)
 
     async def result(self) -> ToolResult:
         """Wait for the end, answering questions on the way. Giving up leaves the task running."""
@@ -160,7 +152,7 @@ class Task:
 
     async def cancel(self) -> None:
         if self.id is not None:
-            await self._handler(task_call(self._call, CANCEL_TASK, self.id))
+            await self._handler(task_call(self._call, methods.CANCEL_TASK, self.id))
 
 
 class Change(Struct, frozen=True):
@@ -175,24 +167,24 @@ class ChangeStream:
 
     def __init__(self) -> None:
         self._unread: dict[Change, None] = {}
-        self._stirred = asyncio.Event()
+        self._wakeup = asyncio.Event()
         self._ended = False
         self._error: MCPError | None = None
 
     def receive(self, method: str, params: Fields) -> None:
-        if method == RESOURCE_UPDATED:
+        if method == methods.RESOURCE_UPDATED:
             change = Change("resource", field(params, "uri", str))
-        elif method in CHANGE_FILTERS:
+        elif method in methods.CHANGE_FILTERS:
             change = Change(cast(ChangeKind, method.split("/")[1]))
         else:
             return
         if len(self._unread) < _MAX_UNREAD:
             self._unread[change] = None
-            self._stirred.set()
+            self._wakeup.set()
 
     def end(self, error: MCPError | None) -> None:
         self._ended, self._error = True, error
-        self._stirred.set()
+        self._wakeup.set()
 
     def __aiter__(self) -> Self:
         return self
@@ -201,8 +193,8 @@ class ChangeStream:
         while not self._unread:
             if self._ended:
                 raise self._error or StopAsyncIteration
-            self._stirred.clear()
-            await self._stirred.wait()
+            self._wakeup.clear()
+            await self._wakeup.wait()
         change = next(iter(self._unread))
         del self._unread[change]
         return change
