@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from mcpyard.auth.bearer import ProtectedApp, ProtectedResource, insufficient
 from mcpyard.auth.tokens import digest_of
@@ -51,7 +51,7 @@ def _identity(user: str | User) -> Identity:
     return Identity(user)
 
 
-def _looking_up(tokens: Mapping[str, str | User]) -> Check:
+def _lookup_in(tokens: Mapping[str, str | User]) -> Check:
     """By hash, so that the time taken says nothing of the tokens."""
     users = {digest_of(token): user for token, user in tokens.items()}
 
@@ -66,15 +66,16 @@ class _Tokens:
 
     def __init__(self, auth: Auth, origin: str | None) -> None:
         self.resource: ProtectedResource | None = None
-        self._issuer = auth if isinstance(auth, Issuer) else None
+        self._scopes: Sequence[str] = ()
         self._check: Check | None
         if not isinstance(auth, Issuer):
-            self._check = _looking_up(auth) if isinstance(auth, Mapping) else auth
+            self._check = _lookup_in(auth) if isinstance(auth, Mapping) else auth
             return
         if not (auth.resource or origin):
             raise ValueError('To mount it, give its URL: Issuer(resource="https://HOST/PATH/mcp").')
-        url, self._check = auth.resource or f"{origin}/mcp", auth.check
+        url = auth.resource or f"{origin}/mcp"
         self.resource = ProtectedResource(url, auth.url, auth.scopes, auth.audience)
+        self._scopes, self._check = auth.scopes, auth.check
         if auth.check is None:
             from mcpyard.auth.jwt import JwtVerifier
 
@@ -87,18 +88,18 @@ class _Tokens:
 
     async def check(self, token: str, request: Request) -> Identity | None:
         if self._check:
-            identity = await _ask(self._check, token)
+            identity = await _run_check(self._check, token)
         else:
             assert self.resource
             jwt = await self._jwts.admit(token, self.resource, request)
             identity = Identity(jwt.principal, scopes=jwt.scopes)
-        if identity and self._issuer and not identity.scopes.issuperset(self._issuer.scopes):
-            needed = " ".join(self._issuer.scopes)
+        if identity and not identity.scopes.issuperset(self._scopes):
+            needed = " ".join(self._scopes)
             raise insufficient(f"The token needs these scopes: {needed}.", needed)
         return identity
 
 
-async def _ask(check: Check, token: str) -> Identity | None:
+async def _run_check(check: Check, token: str) -> Identity | None:
     try:
         is_async = inspect.iscoroutinefunction(check)
         found = check(token) if is_async else await in_thread(lambda: check(token))

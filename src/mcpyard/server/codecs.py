@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Raw
 
 from mcpyard.core.validation import SchemaCheck
+from mcpyard.wire.headers import DATA_KEYWORDS
 
 Schema = dict[str, Any]
 
@@ -20,7 +21,6 @@ _CLASSES_WITH_FIELDS = ("__dataclass_fields__", "__total__", "__struct_fields__"
 # msgspec leaves the format out, since it takes a time with no zone too. A model needs it.
 _DATETIME = Annotated[datetime, Meta(extra_json_schema={"format": "date-time"})]
 _SCHEMA_MAPS = frozenset({"properties", "patternProperties", "$defs"})
-_DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
 
 
 class Codec(Protocol):
@@ -189,7 +189,7 @@ def inline_references(schema: Schema) -> Schema:
             if keyword in _SCHEMA_MAPS:
                 expanded[keyword] = {name: expand(item, inside) for name, item in value.items()}
             elif keyword != "discriminator":  # It maps to references that are about to go.
-                expanded[keyword] = value if keyword in _DATA_KEYWORDS else expand(value, inside)
+                expanded[keyword] = value if keyword in DATA_KEYWORDS else expand(value, inside)
         name = str(node.get("$ref", "")).removeprefix(_DEFS)
         if name in inside and name not in recursive:
             recursive.append(name)

@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from mcpyard.core.background import Lifespan
 from mcpyard.core.call import Call, Caller, Handler, Outcome, Result, read_list
-from mcpyard.server.function import Visible, shows
+from mcpyard.server.function import Visible, is_visible
 from mcpyard.server.resources import PromptHandler, ResourceHandler, complete_from_schema
 from mcpyard.server.runs import FunctionRunner
 from mcpyard.server.tools import ToolHandler, with_prefix
 from mcpyard.wire import methods
 from mcpyard.wire.errors import ResourceNotFound, unknown_cursor, unknown_name
-from mcpyard.wire.fields import field, required
+from mcpyard.wire.fields import field, present, required
 from mcpyard.wire.methods import PROMPTS, RESOURCES, TEMPLATES, TOOLS, ListKind
 from mcpyard.wire.types import Prompt, Resource, ResourceTemplate, Tool
 
@@ -32,7 +32,7 @@ class Mount(Struct):
         return self.prefix if kind.identifier == "name" else ""
 
     def names(self, kind: ListKind, caller: Caller | None = None) -> list[str]:
-        names = self.components.names(kind, caller) if shows(self.visible, caller) else []
+        names = self.components.names(kind, caller) if is_visible(self.visible, caller) else []
         return [self.prefix_of(kind) + name for name in names]
 
     def has(self, kind: ListKind, name: str, caller: Caller | None = None) -> bool:
@@ -40,7 +40,7 @@ class Mount(Struct):
         return (
             name.startswith(prefix)
             and self.components.has(kind, name.removeprefix(prefix), caller)
-            and shows(self.visible, caller)
+            and is_visible(self.visible, caller)
         )
 
     def listed(self, kind: ListKind, item: Raw) -> Any:
@@ -63,33 +63,30 @@ class Components:
         self.prompts: dict[str, PromptHandler] = {}
         self.resources: dict[str, ResourceHandler] = {}
         self.templates: dict[str, ResourceHandler] = {}
+        self.tables: dict[ListKind, dict[str, Any]] = {
+            TOOLS: self.tools,
+            PROMPTS: self.prompts,
+            RESOURCES: self.resources,
+            TEMPLATES: self.templates,
+        }
         self.mounts: list[Mount] = []
         self._runner = runner
         self._lifespan = lifespan
         self._timeout = timeout
         self._page_size = page_size
 
-    def table(self, kind: ListKind) -> dict[str, Any]:
-        tables: dict[ListKind, dict[str, Any]] = {
-            TOOLS: self.tools,
-            PROMPTS: self.prompts,
-            RESOURCES: self.resources,
-            TEMPLATES: self.templates,
-        }
-        return tables[kind]
-
-    def _shown(self, kind: ListKind, caller: Caller | None) -> dict[str, Any]:
-        components = list(self.table(kind).items())
-        return {name: found for name, found in components if shows(found.visible, caller)}
+    def _visible(self, kind: ListKind, caller: Caller | None) -> dict[str, Any]:
+        components = list(self.tables[kind].items())
+        return {name: found for name, found in components if is_visible(found.visible, caller)}
 
     def names(self, kind: ListKind, caller: Caller | None = None) -> list[str]:
         """With a caller, here and in `has`, only what they may see counts."""
         mounted = (name for mount in self.mounts for name in mount.names(kind, caller))
-        return [*self._shown(kind, caller), *mounted]
+        return [*self._visible(kind, caller), *mounted]
 
     def has(self, kind: ListKind, name: str, caller: Caller | None = None) -> bool:
-        if component := self.table(kind).get(name):
-            return shows(component.visible, caller)
+        if component := self.tables[kind].get(name):
+            return is_visible(component.visible, caller)
         return any(mount.has(kind, name, caller) for mount in self.mounts)
 
     def _mounted(self, kind: ListKind, name: str, caller: Caller | None) -> tuple[Mount, str]:
@@ -109,13 +106,13 @@ class Components:
     def _may_read(self, found: ResourceHandler | Mount, uri: str, caller: Caller) -> bool:
         """A URI leads to the same place for everyone, so no template opens a hidden resource."""
         if isinstance(found, ResourceHandler):
-            return shows(found.visible, caller)
+            return is_visible(found.visible, caller)
         inner = found.components._resource(uri)
-        if inner is None or not shows(found.visible, caller):
+        if inner is None or not is_visible(found.visible, caller):
             return False
         return found.components._may_read(inner, uri, caller)
 
-    def may_hear_of(self, uri: str, caller: Caller) -> bool:
+    def may_watch(self, uri: str, caller: Caller) -> bool:
         """A URI that leads nowhere may have been that of a hidden resource a moment ago."""
         if found := self._resource(uri):
             return self._may_read(found, uri, caller)
@@ -128,7 +125,7 @@ class Components:
     async def call_tool(self, call: Call) -> Outcome:
         name = required(call.params, "name", str)
         tool = self.tools.get(name)
-        if tool is None or not shows(tool.visible, call.caller):
+        if tool is None or not is_visible(tool.visible, call.caller):
             mount, inner = self._mounted(TOOLS, name, call.caller)
             return await mount.handler(call.with_params(name=inner))
         tool.check_headers(call)
@@ -136,7 +133,7 @@ class Components:
 
     async def get_prompt(self, call: Call) -> Outcome:
         name = required(call.params, "name", str)
-        if (prompt := self.prompts.get(name)) and shows(prompt.visible, call.caller):
+        if (prompt := self.prompts.get(name)) and is_visible(prompt.visible, call.caller):
             return await self._run(prompt, call)
         mount, inner = self._mounted(PROMPTS, name, call.caller)
         return await mount.handler(call.with_params(name=inner))
@@ -172,7 +169,7 @@ class Components:
         owner = required(reference, "name" if is_prompt else "uri", str)
         component = self.prompts.get(owner) if is_prompt else self.templates.get(owner)
         component = component or (None if is_prompt else self.resources.get(owner))
-        if component and shows(component.visible, call.caller):
+        if component and is_visible(component.visible, call.caller):
             argument = required(required(call.params, "argument", dict), "name", str)
             if completer := component.completers.get(argument):
                 return await completer.complete(call)
@@ -185,8 +182,8 @@ class Components:
 
     async def list_page(self, call: Call) -> Result:
         kind = methods.LISTS[call.method]
-        items: list[Any] = [found.definition for found in self._shown(kind, call.caller).values()]
-        for mount in [mount for mount in self.mounts if shows(mount.visible, call.caller)]:
+        items: list[Any] = [found.definition for found in self._visible(kind, call.caller).values()]
+        for mount in [mount for mount in self.mounts if is_visible(mount.visible, call.caller)]:
             whole = await read_list(mount.handler, replace(call, params={}), "A mounted server")
             items += [mount.listed(kind, item) for item in whole.items]
         cursor = field(call.params, "cursor", str) or "0"
@@ -194,7 +191,5 @@ class Components:
             raise unknown_cursor()
         start = int(cursor)
         stop = start + (self._page_size or len(items))
-        return {
-            kind.key: items[start:stop],
-            **({"nextCursor": str(stop)} if stop < len(items) else {}),
-        }
+        next_cursor = str(stop) if stop < len(items) else None
+        return {kind.key: items[start:stop], **present(nextCursor=next_cursor)}

@@ -1,17 +1,15 @@
 """What a tool, prompt or resource can do from inside a call."""
 
-import asyncio
 from collections.abc import Coroutine, Generator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 import msgspec
 from msgspec import Raw, Struct
 
-from mcpyard.core.call import LOG_RANKS, Call, Caller, Question
+from mcpyard.core.call import LOG_RANKS, Caller, Question
 from mcpyard.core.questions import supports
 from mcpyard.core.validation import SchemaCheck
-from mcpyard.server.codecs import Schema, codec_for, dump
-from mcpyard.server.threads import on_loop
+from mcpyard.server.codecs import Schema, codec_for, dump, object_schema
 from mcpyard.wire import methods
 from mcpyard.wire.errors import ToolError
 from mcpyard.wire.fields import Fields, encode, present
@@ -28,14 +26,23 @@ from mcpyard.wire.types import (
 if TYPE_CHECKING:
     import typing_extensions
 
+    from mcpyard.server.runs import FunctionRun
+
     State = typing_extensions.TypeVar("State", default=Any)
 else:
     State = TypeVar("State")
 
-_LONE_FIELD = "value"
+T = TypeVar("T")
+
+_SINGLE_FIELD = "value"
 _FORMATS = ("email", "uri", "date", "date-time")
 _SCALARS = ("string", "number", "integer", "boolean")
-T = TypeVar("T")
+_CAPABILITIES: dict[str, tuple[str, str | None]] = {
+    "elicit": ("elicitation", "form"),
+    "elicit_url": ("elicitation", "url"),
+    "sample": ("sampling", None),
+    "roots": ("roots", None),
+}
 
 
 class Form:
@@ -43,18 +50,16 @@ class Form:
         if isinstance(shape, list | tuple):
             shape = Literal[tuple(shape)]
         self._codec = None if isinstance(shape, dict) else codec_for(shape)
-        self._lone = False
+        self._is_wrapped = False
         if self._codec is None:
             self.schema: Schema = {"type": "object", **shape}
-        else:
-            schema = self._codec.schema()
-            if "properties" not in schema:
-                self._lone = True
-                schema = {"properties": {_LONE_FIELD: schema}, "required": [_LONE_FIELD]}
-            fields = {name: _form_field(name, f) for name, f in schema["properties"].items()}
-            self.schema = {"type": "object", "properties": fields}
-            if schema.get("required"):
-                self.schema["required"] = schema["required"]
+            return
+        schema = self._codec.schema()
+        if "properties" not in schema:
+            self._is_wrapped = True
+            schema = object_schema({_SINGLE_FIELD: schema}, [_SINGLE_FIELD])
+        fields = {name: _form_field(name, f) for name, f in schema["properties"].items()}
+        self.schema = object_schema(fields, schema.get("required", []))
 
     def read(self, content: dict[str, Any]) -> Any:
         content = {name: value for name, value in content.items() if value is not None}
@@ -63,7 +68,7 @@ class Form:
             if self._codec is None:
                 return content
             try:
-                value = content[_LONE_FIELD] if self._lone else content
+                value = content[_SINGLE_FIELD] if self._is_wrapped else content
                 return self._codec.load(encode(value), strict=False)
             except ValueError as error:
                 problems = [str(error)]
@@ -100,35 +105,24 @@ class Answer(Struct, Generic[T]):
 class _Consent(Coroutine[Any, Any, bool]):
     """A bare coroutine counts as true, so a forgotten `await` would pass for the user's yes."""
 
-    def __init__(self, asking: Coroutine[Any, Any, bool]) -> None:
-        self._asking = asking
+    def __init__(self, question: Coroutine[Any, Any, bool]) -> None:
+        self._question = question
 
     def __bool__(self) -> bool:
         self.close()
         raise TypeError("The user has not been asked. Await the question, in an async function.")
 
     def __await__(self) -> Generator[Any, None, bool]:
-        return self._asking.__await__()
+        return self._question.__await__()
 
     def send(self, value: Any) -> Any:
-        return self._asking.send(value)
+        return self._question.send(value)
 
     def throw(self, *error: Any) -> Any:
-        return self._asking.throw(*error)
+        return self._question.throw(*error)
 
     def close(self) -> None:
-        self._asking.close()
-
-
-class Conversation(Protocol):
-    @property
-    def call(self) -> Call: ...
-
-    def emit(self, method: str, params: Fields) -> None: ...
-
-    async def ask(self, question: Question, key: str | None) -> Fields: ...
-
-    def become_task(self, *, required: bool) -> bool: ...
+        self._question.close()
 
 
 class Context(Generic[State]):
@@ -139,9 +133,8 @@ class Context(Generic[State]):
     client send the answer along with its first request.
     """
 
-    def __init__(self, conversation: Conversation, state: State) -> None:
+    def __init__(self, conversation: "FunctionRun", state: State) -> None:
         self._conversation = conversation
-        self._loop = asyncio.get_running_loop()
         self.state = state
         """What the server's lifespan yielded."""
 
@@ -156,7 +149,9 @@ class Context(Generic[State]):
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
         amounts = present(progress=float(done), total=None if total is None else float(total))
-        self._emit(methods.PROGRESS, amounts | present(message=message and str(message)))
+        self._conversation.emit(
+            methods.PROGRESS, amounts | present(message=message and str(message))
+        )
 
     def log(self, data: Any, level: LogLevel = "info", *, logger: str | None = None) -> None:
         """Send the client a message, if it asked for that level."""
@@ -168,14 +163,11 @@ class Context(Generic[State]):
             written = dump(data)
         except TypeError:
             written = dump(str(data))
-        self._emit(methods.LOG, present(level=level, data=Raw(written), logger=logger))
-
-    def _emit(self, method: str, params: Fields) -> None:
-        on_loop(self._loop, self._conversation.emit, method, params)
+        self._conversation.emit(methods.LOG, present(level=level, data=Raw(written), logger=logger))
 
     def can(self, question: Literal["elicit", "elicit_url", "sample", "roots"]) -> bool:
         """Whether the client can answer that kind of question. Asking anyway fails the call."""
-        return supports(self.caller, *_NEEDS[question])
+        return supports(self.caller, *_CAPABILITIES[question])
 
     @overload
     async def elicit(self, message: str, form: type[T], *, key: str | None = None) -> Answer[T]: ...
@@ -254,11 +246,3 @@ def _as_message(message: str | SamplingMessage) -> SamplingMessage:
 
 class _Roots(Struct):
     roots: list[Root]
-
-
-_NEEDS: dict[str, tuple[str, str | None]] = {
-    "elicit": ("elicitation", "form"),
-    "elicit_url": ("elicitation", "url"),
-    "sample": ("sampling", None),
-    "roots": ("roots", None),
-}

@@ -20,6 +20,8 @@ from mcpyard.server.threads import in_thread
 from mcpyard.wire.errors import CallTimeout, ConfigError, ConnectionFailed, MCPError
 from mcpyard.wire.fields import RawFields, plain
 
+log = logging.getLogger("mcpyard")
+
 _INDENTED = r"(?:\n*^[ \t]+.*$)"
 _PARAMETERS = re.compile(
     rf"""
@@ -31,8 +33,7 @@ _PARAMETERS = re.compile(
 )
 _EMPTY = inspect.Parameter.empty
 # These would end the process, or tell the caller about the servers that a function itself uses.
-_ACCIDENTS = (SystemExit, ConnectionFailed, CallTimeout, ConfigError)
-log = logging.getLogger("mcpyard")
+_INTERNAL_ERRORS = (SystemExit, ConnectionFailed, CallTimeout, ConfigError)
 
 Visible = Callable[[Caller], bool]
 
@@ -52,7 +53,7 @@ def read_docstring(text: str) -> tuple[str | None, dict[str, str]]:
 
 
 class InvalidArguments(MCPError):
-    pass
+    """The arguments do not fit the function. Each kind of component reports it in its own way."""
 
 
 class Parameter(Struct):
@@ -83,14 +84,14 @@ class Function:
             hints = typing.get_type_hints(inner, include_extras=True)
             for name, parameter in inspect.signature(function).parameters.items():
                 if name not in bound:
-                    self._learn(parameter, hints.get(name, Any), notes.get(name))
+                    self._add_parameter(parameter, hints.get(name, Any), notes.get(name))
         except NameError as error:
             raise TypeError(
                 f"{self.name}: {error}. Import or define that type at module level."
             ) from None
         self.returns = hints.get("return", Any)
 
-    def _learn(self, parameter: inspect.Parameter, hint: Any, note: str | None) -> None:
+    def _add_parameter(self, parameter: inspect.Parameter, hint: Any, note: str | None) -> None:
         name = parameter.name
         if parameter.kind is parameter.VAR_KEYWORD:
             self.takes_any = True
@@ -136,8 +137,8 @@ class Function:
     def bind(self, arguments: RawFields) -> dict[str, Any]:
         """Typed keyword arguments, from JSON values."""
         try:
-            return self._load(arguments, _load_exactly)
-        except InvalidArguments:
+            return self._load(arguments, lambda parameter, raw: parameter.codec.load(raw))
+        except (ValueError, InvalidArguments):
             # The schema words faults best. What it accepts, such as 3.0 for an integer, is taken.
             if problems := self._check.problems(plain(arguments)):
                 raise InvalidArguments(" ".join(problems)) from None
@@ -174,7 +175,7 @@ class Function:
                 return await self._function(**arguments)
             value = await in_thread(partial(self._function, **arguments))
             return await value if inspect.isawaitable(value) else value
-        except _ACCIDENTS as error:
+        except _INTERNAL_ERRORS as error:
             raise RuntimeError(f"{self.name} raised {type(error).__name__}.") from error
         except asyncio.CancelledError as error:
             task = asyncio.current_task()
@@ -183,20 +184,13 @@ class Function:
             raise RuntimeError(f"{self.name} awaited something that was cancelled.") from error
         except ExceptionGroup as group:  # As from questions that were asked in a task group.
             first = group.exceptions[0]
-            if isinstance(first, MCPError) and group.split(_is_deliberate)[1] is None:
+            if isinstance(first, MCPError) and group.split(_is_for_caller)[1] is None:
                 raise first from None
             raise
 
 
-def _is_deliberate(error: Exception) -> bool:
-    return isinstance(error, MCPError) and not isinstance(error, _ACCIDENTS)
-
-
-def _load_exactly(parameter: Parameter, raw: Raw) -> Any:
-    try:
-        return parameter.codec.load(raw)
-    except ValueError:
-        raise InvalidArguments(f"`{parameter.name}` does not fit.") from None
+def _is_for_caller(error: Exception) -> bool:
+    return isinstance(error, MCPError) and not isinstance(error, _INTERNAL_ERRORS)
 
 
 def _load_leniently(parameter: Parameter, raw: Raw) -> Any:
@@ -240,7 +234,7 @@ def _is_field(value: Any) -> bool:
 
 
 def _or_none(hint: Any) -> Any:
-    """The schema shows the default, so a model may well send it."""
+    """The schema is_visible the default, so a model may well send it."""
     base = get_args(hint)[0] if get_origin(hint) is Annotated else hint
     return hint if type(None) in get_args(base) else hint | None
 
@@ -251,7 +245,7 @@ def checked_rule(visible: Visible | None) -> Visible | None:
     return visible
 
 
-def shows(visible: Visible | None, caller: Caller | None) -> bool:
+def is_visible(visible: Visible | None, caller: Caller | None) -> bool:
     """A rule that fails hides. With no caller, it is the server itself that looks."""
     if visible is None or caller is None:
         return True

@@ -5,7 +5,6 @@ import io
 import mimetypes
 import re
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -37,7 +36,7 @@ from mcpyard.wire.uritemplate import UriTemplate
 MAX_COMPLETIONS = 100
 MAX_READ_BYTES = 40 * 1024 * 1024  # As Base64 that is still within the limit on a message.
 _CHUNK_BYTES = 256 * 1024
-_CLIMBS = re.compile(r"(?:\A|[/\\])\.\.(?:\Z|[/\\])|\x00")
+_TRAVERSAL = re.compile(r"(?:\A|[/\\])\.\.(?:\Z|[/\\])|\x00")
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
 _TEXT_TYPES = re.compile(r"text/|.*(?:json|xml|yaml|javascript|sql|toml)\b")
 _MEDIA_TYPES = re.compile(r"(?:image|audio|font)/(?!svg)|application/(?:pdf|zip|x-tar|octet)")
@@ -153,7 +152,7 @@ class ResourceHandler:
         for name, value in variables.items():
             # Variables are often joined to a folder, and must not lead out of it.
             whole_path = self.template.text.startswith(f"file://{{+{name}}}")
-            if _CLIMBS.search(value) or (_ABSOLUTE.match(value) and not whole_path):
+            if _TRAVERSAL.search(value) or (_ABSOLUTE.match(value) and not whole_path):
                 reason = f"`{name}` in {uri} must not be an absolute path or contain `..`."
                 raise MCPError(reason, INVALID_PARAMS)
         try:
@@ -199,6 +198,8 @@ class ResourceHandler:
 
 
 class _Collector:
+    """Reads a range out of whatever a resource's function returned, and no more than that."""
+
     def __init__(self, wanted: Range) -> None:
         self._kept: list[bytes] = []
         self._abandoned = False
@@ -210,20 +211,20 @@ class _Collector:
     async def read(self, source: Any) -> bytes:
         try:
             if isinstance(source, Path):
-                await in_thread(lambda: self._take_file(source.open("rb")))
+                await in_thread(lambda: self._read_file(source.open("rb")))
             elif isinstance(source, io.IOBase):
-                await in_thread(partial(self._take_file, source))
+                await in_thread(partial(self._read_file, source))
             elif isinstance(source, Iterator):
-                await in_thread(partial(self._take_all, source))
+                await in_thread(partial(self._read_iterator, source))
             elif isinstance(source, AsyncIterator):
-                await self._take_async(source)
+                await self._read_async_iterator(source)
             else:
-                self._take(source)
+                self._add(source)
         finally:
             self._abandoned = True  # A thread cannot be cancelled, but it can notice this.
         return b"".join(self._kept)
 
-    def _take(self, chunk: Any) -> bool:
+    def _add(self, chunk: Any) -> bool:
         """Whether more is needed. Anything but text and bytes becomes a line of JSON."""
         if not isinstance(chunk, bytes | bytearray):
             self.saw_text = True
@@ -238,25 +239,26 @@ class _Collector:
             raise MCPError(reason, INVALID_PARAMS)
         return not (self._cutter.done or self._abandoned)
 
-    def _take_all(self, chunks: Iterable[Any]) -> None:
-        with ExitStack() as stack:
-            if hasattr(chunks, "close"):
-                stack.callback(chunks.close)
+    def _read_iterator(self, chunks: Iterable[Any]) -> None:
+        try:
             for chunk in chunks:
-                if not self._take(chunk):
+                if not self._add(chunk):
                     break
+        finally:
+            if hasattr(chunks, "close"):
+                chunks.close()
 
-    async def _take_async(self, chunks: AsyncIterator[Any]) -> None:
+    async def _read_async_iterator(self, chunks: AsyncIterator[Any]) -> None:
         try:
             async for chunk in chunks:
-                if not self._take(chunk):
+                if not self._add(chunk):
                     break
                 await asyncio.sleep(0)  # One that never waits would otherwise hold up the server.
         finally:
             if hasattr(chunks, "aclose"):
                 await chunks.aclose()
 
-    def _take_file(self, file: Any) -> None:
+    def _read_file(self, file: Any) -> None:
         with file:
             if (
                 self._wanted.unit == "bytes"
@@ -265,5 +267,5 @@ class _Collector:
             ):
                 start = min(self._wanted.start, file.seek(0, io.SEEK_END))
                 self._cutter = RangeCutter(self._wanted, file.seek(start))
-            while (chunk := file.read(_CHUNK_BYTES)) and self._take(chunk):
+            while (chunk := file.read(_CHUNK_BYTES)) and self._add(chunk):
                 pass

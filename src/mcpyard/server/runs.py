@@ -23,6 +23,7 @@ from mcpyard.core.questions import refusal
 from mcpyard.core.sealing import Sealer
 from mcpyard.era.inbound.service import as_error
 from mcpyard.server.context import Context
+from mcpyard.server.threads import on_loop
 from mcpyard.wire import methods
 from mcpyard.wire.errors import CallTimeout, MCPError, ToolError, needs_tasks, unknown_task
 from mcpyard.wire.fields import Fields, encode, encode_sorted, field, present, required
@@ -32,6 +33,7 @@ from mcpyard.wire.methods import CALL_TOOL, TASKS_EXTENSION
 MAX_TASKS = 10_000
 KEPT_SECONDS = 3600
 _POLL_MS = 500
+
 Work = Callable[[Context | None], Awaitable[Result]]
 
 
@@ -40,11 +42,10 @@ def _now() -> str:
 
 
 class ServerTask(LiveCall):
-    """A live call whose caller comes by to look, instead of waiting."""
+    """A live call that its caller polls, instead of waiting for it."""
 
-    __slots__ = ("age", "cancelled", "created", "id", "message", "started", "updated")
-
-    def begin(self) -> None:
+    def __init__(self, call: Call, stop: Callable[[], object]) -> None:
+        super().__init__(call, stop)
         self.id = os.urandom(24).hex()
         self.created = self.updated = _now()
         self.started = asyncio.get_running_loop().time()
@@ -107,7 +108,6 @@ class TaskTable:
             principal = task.call.caller.principal
             own = (t for t in ended if t.call.caller.principal == principal)
             del self._tasks[next(own, ended[0]).id]
-        task.begin()
         self._tasks[task.id] = task
 
     def retire(self, task: ServerTask) -> None:
@@ -116,7 +116,7 @@ class TaskTable:
         loop.call_later(KEPT_SECONDS, self._tasks.pop, task.id, None)
 
     def handle(self, call: Call) -> Result:
-        if not call.caller.has_extension(methods.TASKS_EXTENSION):
+        if not call.caller.has_extension(TASKS_EXTENSION):
             raise needs_tasks()
         task = self._tasks.get(required(call.params, "taskId", str))
         if task is None or task.call.caller.principal != call.caller.principal:
@@ -147,7 +147,8 @@ class FunctionRun:
         self.record = record
         self.live = LiveCall(call, self._stop)
         self._runner = runner
-        self._sent_ahead = dict(call.answers or {}) if call.state is None else {}
+        self._loop = asyncio.get_running_loop()
+        self._early_answers = dict(call.answers or {}) if call.state is None else {}
         self._keys: Counter[str] = Counter()
         self._clock: asyncio.Timeout | None = None
 
@@ -163,7 +164,7 @@ class FunctionRun:
     async def _perform(self, work: Work, context: Context) -> None:
         self._clock = asyncio.timeout(self._timeout)
         try:
-            result = await _within(self._clock, self._timeout, self.call, work(context))
+            result = await _time_limited(self._clock, self._timeout, self.call, work(context))
         except Exception as error:
             self.live.settle(as_error(error, self.call.method))
         else:
@@ -179,6 +180,10 @@ class FunctionRun:
         self._task.cancel()
 
     def emit(self, method: str, params: Fields) -> None:
+        """Works from any thread."""
+        on_loop(self._loop, self._emit, method, params)
+
+    def _emit(self, method: str, params: Fields) -> None:
         if self.live.outcome is None:
             self.live.emit(method, params)
 
@@ -190,19 +195,19 @@ class FunctionRun:
             name = f"{name}-{self._keys[name]}"
         known = self.record.get(name)
         reply = known.reply if known and known.digest == digest else None
-        if reply is None and key and name in self._sent_ahead:
-            reply = _as_reply(self._sent_ahead.pop(name))
+        if reply is None and key and name in self._early_answers:
+            reply = _as_reply(self._early_answers.pop(name))
         if reply is None:
             if reason := refusal(self.call.caller, question):
                 raise reason
             self.record[name] = _Entry(digest)
-            reply = await self._put(question, name)
+            reply = await self._await_answer(question, name)
         self.record[name] = _Entry(digest, reply)
         if isinstance(reply, str):
             raise ToolError(f"The client refused {question.method}: {reply}")
         return reply
 
-    async def _put(self, question: Question, name: str) -> Fields | str:
+    async def _await_answer(self, question: Question, name: str) -> Fields | str:
         """The time limit is for the function's own work, so it stops while the client thinks."""
         answer = self.live.ask(question, name)
         self._set_clock(running=False)
@@ -247,7 +252,7 @@ def _as_reply(answer: Fields | MCPError) -> Fields | str:
     return answer.message if isinstance(answer, MCPError) else answer
 
 
-async def _within(
+async def _time_limited(
     clock: asyncio.Timeout, seconds: float | None, call: Call, work: Awaitable[Result]
 ) -> Result:
     try:
@@ -275,7 +280,7 @@ class FunctionRunner:
         """A function without a `Context` cannot ask, so it needs no task of its own."""
         if timeout is None:
             return await work(None)
-        return await _within(asyncio.timeout(timeout), timeout, call, work(None))
+        return await _time_limited(asyncio.timeout(timeout), timeout, call, work(None))
 
     async def run(self, call: Call, work: Work, state: Any, timeout: float | None) -> Outcome:
         if self._sealer is None and call.state is not None:

@@ -17,7 +17,7 @@ from mcpyard.core.background import Lifespan
 from mcpyard.server.threads import Workers
 from mcpyard.server.users import Auth
 from mcpyard.transport.dial import Serving
-from mcpyard.transport.http.asgi import App, Receive, Scope, Send
+from mcpyard.transport.http.asgi import App, Receive, Scope, Send, is_loopback
 from mcpyard.transport.stdio import DRAIN_SECONDS, claim_stdio, serve_stdio
 from mcpyard.transport.system import run_main
 
@@ -41,25 +41,21 @@ def run(name: str, serving: Serving, http: HttpServing | None) -> None:
     with suppress(KeyboardInterrupt):
         if http is None:
             claim_stdio()
-            run_main(_with_daemon_threads(_on_stdio(serving)))
-        else:
-            run_main(_with_daemon_threads(_on_http(name, serving, http)))
+        run_main(_serve(name, serving, http))
 
 
-async def _with_daemon_threads(main: Awaitable[None]) -> None:
-    """So that a tool that blocks in `asyncio.to_thread` cannot keep the program alive either."""
+async def _serve(name: str, serving: Serving, http: HttpServing | None) -> None:
+    # So that a tool that blocks in `asyncio.to_thread` cannot keep the program alive either.
     asyncio.get_running_loop().set_default_executor(Workers())
-    await main
+    if http is not None:
+        await _serve_http(name, serving, http)
+    else:
+        async with serving() as service:
+            await serve_stdio(service)
 
 
-async def _on_stdio(serving: Serving) -> None:
-    async with serving() as service:
-        await serve_stdio(service)
-
-
-async def _on_http(name: str, serving: Serving, http: HttpServing) -> None:
+async def _serve_http(name: str, serving: Serving, http: HttpServing) -> None:
     from mcpyard.server.auth import guarded_app
-    from mcpyard.transport.http.asgi import is_loopback
     from mcpyard.transport.http.endpoint import Endpoint
     from mcpyard.transport.http.listener import HttpServer, bind, certificate_in, origin_of
 
@@ -67,14 +63,14 @@ async def _on_http(name: str, serving: Serving, http: HttpServing) -> None:
     hosts = [*http.allowed_hosts, *(certificate.names if certificate else ())]
     with bind(http.host, http.port) as listening:
         origin = origin_of(listening, certificate)
-        news = f"{name} is serving at {origin}/mcp"
+        banner = f"{name} is serving at {origin}/mcp"
         if http.auth is None and not is_loopback(listening.getsockname()[0]):
-            news += f"\nAnyone who can reach {http.host} may use it, since it has no `auth`."
+            banner += f"\nAnyone who can reach {http.host} may use it, since it has no `auth`."
         async with serving() as service:
             endpoint = Endpoint(service)
             app = guarded_app(endpoint, hosts, http.auth, origin)
             server = HttpServer(app, endpoint.drain, certificate)
-            await server.serve_on(listening, lambda: print(news, file=sys.stderr, flush=True))
+            await server.serve_on(listening, lambda: print(banner, file=sys.stderr, flush=True))
 
 
 class MountedApp:
@@ -96,7 +92,7 @@ class MountedApp:
                 self._watcher = asyncio.create_task(self._drain_on_signals())
             await self._app(scope, receive, send)
         elif scope["type"] == "lifespan":
-            await self._live(receive, send)
+            await self._serve_lifespan(receive, send)
         else:
             await send({"type": "websocket.close"})
 
@@ -112,7 +108,7 @@ class MountedApp:
             await self._drain(0)
             await self._lifespan.release()
 
-    async def _live(self, receive: Receive, send: Send) -> None:
+    async def _serve_lifespan(self, receive: Receive, send: Send) -> None:
         await receive()
         stage = "startup"
         try:
@@ -128,7 +124,7 @@ class MountedApp:
     async def _drain_on_signals(self) -> None:
         """ASGI announces a shutdown only once every response has ended, and streams never end."""
         stopping, loop = asyncio.Event(), asyncio.get_running_loop()
-        with _overhearing_signals(
+        with _chained_signal_handlers(
             lambda: loop.is_closed() or loop.call_soon_threadsafe(stopping.set)
         ):
             while await stopping.wait():
@@ -138,21 +134,21 @@ class MountedApp:
 
 
 @contextmanager
-def _overhearing_signals(callback: Callable[[], object]) -> Iterator[None]:
+def _chained_signal_handlers(callback: Callable[[], object]) -> Iterator[None]:
     """The handlers of the ASGI server go on working, and are put back afterwards."""
     in_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    theirs: dict[int, Any] = {n: h for n in numbers if callable(h := signal.getsignal(n))}
+    previous: dict[int, Any] = {n: h for n in numbers if callable(h := signal.getsignal(n))}
 
-    def overhear(number: int, frame: FrameType | None) -> None:
+    def chained(number: int, frame: FrameType | None) -> None:
         callback()
-        theirs[number](number, frame)
+        previous[number](number, frame)
 
-    for number in theirs:
-        signal.signal(number, overhear)
+    for number in previous:
+        signal.signal(number, chained)
     try:
         yield
     finally:
-        for number, handler in theirs.items():
-            if signal.getsignal(number) is overhear:
+        for number, handler in previous.items():
+            if signal.getsignal(number) is chained:
                 signal.signal(number, handler)

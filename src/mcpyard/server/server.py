@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, overload
 
@@ -87,10 +88,10 @@ class Server:
         self.instructions = instructions
         self._info = plain(present(**about, icons=icons or None))
         self._auth = checked_auth(auth)
-        self._author_lifespan = lifespan
+        self._user_lifespan = lifespan
         self._ttl_ms = int(cache_seconds * 1000)
         self._runner = FunctionRunner(Sealer(secret) if stateless else None, question_timeout)
-        self._lifespan = Lifespan(self._life)
+        self._lifespan = Lifespan(self._open)
         self._components = components = Components(self._runner, self._lifespan, timeout, page_size)
         self._broadcast = Broadcast()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -114,13 +115,7 @@ class Server:
     def tool(self, /, **options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
     def tool(self, function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
         """Offer a function as a tool. The function itself is left as it is."""
-
-        def add(function: F) -> F:
-            handler = ToolHandler(_checked(function, "tool"), options)
-            self._add(TOOLS, handler.definition.name, handler)
-            return function
-
-        return add if function is None else add(function)
+        return self._decorate(TOOLS, partial(ToolHandler, options=options), function)
 
     @overload
     def prompt(self, function: F, /, **options: Unpack[Described]) -> F: ...
@@ -128,13 +123,7 @@ class Server:
     def prompt(self, /, **options: Unpack[Described]) -> Callable[[F], F]: ...
     def prompt(self, function: Any = None, /, **options: Unpack[Described]) -> Any:
         """Offer a function as a prompt. It returns text, content, messages, or a list of those."""
-
-        def add(function: F) -> F:
-            handler = PromptHandler(_checked(function, "prompt"), options)
-            self._add(PROMPTS, handler.definition.name, handler)
-            return function
-
-        return add if function is None else add(function)
+        return self._decorate(PROMPTS, partial(PromptHandler, options=options), function)
 
     def resource(self, uri: str, /, **options: Unpack[ResourceOptions]) -> Callable[[F], F]:
         """Offer a function as a resource, or as a template if the URI has `{variables}`."""
@@ -194,14 +183,14 @@ class Server:
         """Offer all that another server has. Its tools and prompts appear as `PREFIX__NAME`."""
         if not (isinstance(server, Server) and isinstance(prefix, str)):
             raise TypeError('The server comes first, and then its prefix: mount(other, "prefix").')
-        inside = server._family()
+        inside = server._with_descendants()
         if self in inside:
             raise ValueError(f"{server.name} cannot be mounted inside itself.")
         if server._auth is not None and server._auth != self._auth:
             raise ValueError(
                 f"Mounting would bypass the auth of {server.name}. Give it to {self.name}."
             )
-        if self._lifespan.ready and any(member._author_lifespan for member in inside):
+        if self._lifespan.ready and any(member._user_lifespan for member in inside):
             raise RuntimeError(f"{server.name} has a lifespan, so mount it before serving starts.")
         prefix = prefix + methods.SEPARATOR if prefix else ""
         mount = Mount(prefix, server, server._components, checked_rule(visible))
@@ -228,7 +217,7 @@ class Server:
 
         if port is not None and not isinstance(port, int):
             raise TypeError(f"Write run() for stdio or run(port=8000) for HTTP, not run({port!r}).")
-        http = HttpServing(host, port or 0, _listed(allowed_hosts), self._auth, tls_cert, tls_key)
+        http = HttpServing(host, port or 0, _as_list(allowed_hosts), self._auth, tls_cert, tls_key)
         run(self.name, self._serving, None if port is None else http)
 
     def asgi(self, *, allowed_hosts: Iterable[str] = ()) -> "MountedApp":
@@ -237,8 +226,8 @@ class Server:
         from mcpyard.server.serve import MountedApp
         from mcpyard.transport.http.endpoint import Endpoint
 
-        endpoint = Endpoint(self._service())
-        app = guarded_app(endpoint, _listed(allowed_hosts), self._auth)
+        endpoint = Endpoint(Service(self, self._info))
+        app = guarded_app(endpoint, _as_list(allowed_hosts), self._auth)
         return MountedApp(app, endpoint.drain, self._lifespan)
 
     async def __call__(self, call: Call) -> Outcome:
@@ -257,20 +246,17 @@ class Server:
     async def __aexit__(self, *exc_info: object) -> None:
         await self._lifespan.release()
 
-    def _service(self) -> Service:
-        return Service(self, self._info)
-
     @asynccontextmanager
     async def _serving(self) -> AsyncIterator[Service]:
         async with self:
-            yield self._service()
+            yield Service(self, self._info)
 
     @asynccontextmanager
-    async def _life(self) -> AsyncIterator[Any]:
+    async def _open(self) -> AsyncIterator[Any]:
         async with AsyncExitStack() as stack:
             state = None
-            if self._author_lifespan:
-                state = await stack.enter_async_context(self._author_lifespan(self))
+            if self._user_lifespan:
+                state = await stack.enter_async_context(self._user_lifespan(self))
             for child in self._children:
                 await stack.enter_async_context(child)
             stack.push_async_callback(self._stop_runs)
@@ -282,8 +268,8 @@ class Server:
             if not child._lifespan.ready:  # It was mounted while serving.
                 await child._stop_runs()
 
-    def _family(self) -> list["Server"]:
-        return [self, *(member for child in self._children for member in child._family())]
+    def _with_descendants(self) -> list["Server"]:
+        return [self, *(member for child in self._children for member in child._with_descendants())]
 
     def _check_free(self, kind: ListKind, name: str) -> None:
         """Here, and wherever this server is mounted, since one would hide the other."""
@@ -292,13 +278,28 @@ class Server:
         for parent, mount in self._parents:
             parent._check_free(kind, mount.prefix_of(kind) + name)
 
+    def _decorate(
+        self, kind: ListKind, make: Callable[[Any], ToolHandler | PromptHandler], function: Any
+    ) -> Any:
+        """For a decorator that is written either bare or with options."""
+
+        def add(function: F) -> F:
+            if not callable(function):
+                word = kind.key.removesuffix("s")
+                raise TypeError(f"To name a {word}, write @server.{word}(name={function!r}).")
+            handler = make(function)
+            self._add(kind, handler.definition.name, handler)
+            return function
+
+        return add if function is None else add(function)
+
     def _add(self, kind: ListKind, name: str, component: object) -> None:
         self._check_free(kind, name)
-        self._components.table(kind)[name] = component
+        self._components.tables[kind][name] = component
         self._publish(kind.changed, {})
 
     def _remove(self, kind: ListKind, name: str) -> None:
-        if self._components.table(kind).pop(name, None) is None:
+        if self._components.tables[kind].pop(name, None) is None:
             raise KeyError(f"{self.name} has no {name!r} among its {kind.capability}.")
         self._publish(kind.changed, {})
 
@@ -325,19 +326,12 @@ class Server:
 
         def emit(method: str, params: Fields) -> None:
             is_update = method == methods.RESOURCE_UPDATED
-            if not is_update or self._components.may_hear_of(params["uri"], call.caller):
+            if not is_update or self._components.may_watch(params["uri"], call.caller):
                 call.emit(method, params)
 
         # A hidden resource is accepted as one that does not exist would be, and stays as silent.
         return await self._broadcast.serve(replace(call, emit=emit), Interests.of(call.params))
 
 
-def _listed(hosts: Iterable[str]) -> list[str]:
+def _as_list(hosts: Iterable[str]) -> list[str]:
     return [hosts] if isinstance(hosts, str) else list(hosts)
-
-
-def _checked(function: Any, kind: str) -> Callable[..., Any]:
-    if not callable(function):
-        raise TypeError(f"To name a {kind}, write @server.{kind}(name={function!r}).")
-    checked: Callable[..., Any] = function
-    return checked

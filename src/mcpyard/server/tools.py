@@ -21,11 +21,11 @@ from mcpyard.wire.types import REPLACED_BY, Content, Icon, Text, Tool, ToolAnnot
 
 log = logging.getLogger("mcpyard")
 
-BLOCKS: tuple[type, ...] = get_args(Content)
-_PORTABLE_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 DEPRECATION_NOTICE = "Deprecated: use {} instead."
+_BLOCKS: tuple[type, ...] = get_args(Content)
+_PORTABLE_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 _WRAPPER = "result"
-_TEXTS = (
+_TEXT_OPTIONS = (
     "name",
     "title",
     "description",
@@ -35,7 +35,7 @@ _TEXTS = (
     "version",
     "instructions",
 )
-_TIMES = ("timeout", "question_timeout")
+_TIME_OPTIONS = ("timeout", "question_timeout")
 
 
 class Described(TypedDict, total=False):
@@ -62,10 +62,10 @@ class ToolOptions(Described, total=False):
 def check_options(subject: str, options: Mapping[str, object]) -> None:
     """Otherwise a strict client would refuse the whole list, or each call would fail."""
     for key, value in options.items():
-        if key in _TEXTS and not isinstance(value, str | None):
+        if key in _TEXT_OPTIONS and not isinstance(value, str | None):
             raise TypeError(f"{subject}: {key} must be text, not {value!r}.")
         is_time = value is None or (isinstance(value, int | float) and value > 0)
-        if key in _TIMES and not is_time:
+        if key in _TIME_OPTIONS and not is_time:
             raise TypeError(f"{subject}: {key} must be a number of seconds above 0, not {value!r}.")
 
 
@@ -102,7 +102,7 @@ def _annotations(given: ToolAnnotations | dict[str, Any] | None) -> ToolAnnotati
     return ToolAnnotations(**{names.get(key, key): value for key, value in given.items()})
 
 
-def _check_of(schema: Schema | None, subject: str) -> SchemaCheck | None:
+def _schema_check(schema: Schema | None, subject: str) -> SchemaCheck | None:
     try:
         return None if schema is None else SchemaCheck(schema)
     except ValueError as error:
@@ -130,7 +130,7 @@ class ToolHandler:
         if self.task not in (None, "optional", "required"):
             raise TypeError(f'{function.name}: task must be "optional" or "required".')
         own_schema = options.get("input_schema")
-        self._input_check = _check_of(own_schema, f"{function.name}: input_schema")
+        self._input_check = _schema_check(own_schema, f"{function.name}: input_schema")
         self._output = _Output(function, options.get("output_schema"))
         described = labels(function, options, ToolOptions)
         if not _PORTABLE_NAME.fullmatch(described["name"]):
@@ -185,7 +185,7 @@ class _Output:
 
     def __init__(self, function: Function, own_schema: Schema | None) -> None:
         self.schema = own_schema
-        self._check = _check_of(own_schema, f"{function.name}: output_schema")
+        self._check = _schema_check(own_schema, f"{function.name}: output_schema")
         self._codec: Codec | None = None
         self._wrapped = False
         if own_schema is not None:
@@ -238,7 +238,7 @@ def _fields_of(result: ToolResult) -> Result:
 def _is_data(hint: Any) -> bool:
     if hint in (Any, object, str, type(None), str | None, list, NoReturn):
         return False
-    return not _mentions(hint, (ToolResult, *BLOCKS))
+    return not _mentions(hint, (ToolResult, *_BLOCKS))
 
 
 def _mentions(hint: Any, kinds: tuple[type, ...]) -> bool:
@@ -249,12 +249,12 @@ def _as_blocks(value: Any) -> list[Any] | None:
     if value is None:
         return []
     items = value if isinstance(value, list | tuple) else [value]
-    if not any(isinstance(item, BLOCKS) for item in items):
+    if not any(isinstance(item, _BLOCKS) for item in items):
         return None
     return [as_block(item) for item in items]
 
 
 def as_block(item: Any) -> Any:
-    if isinstance(item, BLOCKS):
+    if isinstance(item, _BLOCKS):
         return item
     return Text(item if isinstance(item, str) else dump(item).decode())

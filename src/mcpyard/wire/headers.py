@@ -23,7 +23,7 @@ ParamPaths = dict[str, tuple[str, ...]]
 
 TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _WRAPPED = re.compile(r"=\?base64\?(.*)\?=", re.DOTALL)
-_DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})
+DATA_KEYWORDS = frozenset({"const", "default", "enum", "examples"})  # These hold no schemas.
 
 
 def wrap(value: str) -> str:
@@ -82,7 +82,7 @@ def _annotated(
             if keyword == "properties" and isinstance(child, dict):
                 for name, schema in child.items():
                     yield from _annotated(schema, None if path is None else (*path, name))
-            elif keyword not in _DATA_KEYWORDS:
+            elif keyword not in DATA_KEYWORDS:
                 yield from _annotated(child, None)
 
 
