@@ -1,1 +1,1 @@
-"""Running a child under bubblewrap. `plan` decides what it gets, and `warden` runs it."""
+"""Running a child under bubblewrap. `plan` decides what it gets, and `launcher` runs it."""

@@ -1,6 +1,6 @@
 """From a command and what it may reach, to the command that runs it in a sandbox.
 
-Planning only looks at files. Whatever has to be made, the warden makes.
+Planning only looks at files. Whatever has to be made, the launcher makes.
 """
 
 import errno
@@ -17,26 +17,24 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mcpyard.sandbox.mounts import Mounts, is_within, trace
-from mcpyard.sandbox.needs import (
-    CACHE,
-    OFFLINE,
-    RUNNING_NOTHING,
-    SETTINGS_FILES,
-    SETTINGS_PREFIXES,
-    Needs,
-    cache_variables,
-    fetching_command,
-    uses_cache,
-)
+from mcpyard.sandbox import dependencies
+from mcpyard.sandbox.mounts import Mounts, is_within, resolve_path
 from mcpyard.transport.dial import Command
 from mcpyard.transport.system import child_environment, locate
 from mcpyard.wire.errors import ConfigError
 
+log = logging.getLogger("mcpyard")
+
+_LAUNCHER = Path(__file__).with_name("launcher.py")
+_VARIABLE = "MCPYARD_SANDBOX"
+_PACKAGE = Path(__file__).parents[1]
+# These name things that a sandbox does not have.
+_HOST_ONLY = ("XDG_", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "TMP", "TEMP")
+
 # Each processor's audit number, and its column in the tables below.
 _MACHINES = {"x86_64": (0xC000003E, 0), "aarch64": (0xC00000B7, 1)}
 _SOCKET = (41, 198)
-_ALWAYS = {
+_ALWAYS_DENIED = {
     "add_key": (248, 217),  # The session's keyring is inherited.
     "request_key": (249, 218),
     "keyctl": (250, 219),
@@ -56,29 +54,6 @@ _X32 = 0x40000000  # From here up, every call has a second number.
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x15, 0x35, 0x06
 _NUMBER, _MACHINE, _FIRST_ARGUMENT = 0, 4, 16
 _ALLOW, _DENY = 0x7FFF0000, 0x00050000 | errno.ENOSYS  # Programs take that as an old kernel.
-log = logging.getLogger("mcpyard")
-
-_WARDEN = Path(__file__).with_name("warden.py")
-_VARIABLE = "MCPYARD_SANDBOX"
-_PACKAGE = Path(__file__).parents[1]
-# These name things that a sandbox does not have.
-_OUTSIDE = ("XDG_", "DISPLAY", "WAYLAND_DISPLAY", "XAUTHORITY", "TMP", "TEMP")
-
-
-def seccomp_filter(*, limits_memory: bool) -> bytes:
-    machine = os.uname().machine
-    if machine not in _MACHINES:
-        raise ConfigError(f"A sandbox needs an x86-64 or ARM64 processor, and this is {machine}.")
-    audit_number, column = _MACHINES[machine]
-    deny = (_RETURN, 0, 0, _DENY)
-    # Each step is an operation, how many steps to skip if it holds and if not, and a value.
-    steps = [(_LOAD, 0, 0, _MACHINE), (_IF_EQUAL, 1, 0, audit_number), deny]
-    steps += [(_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, _X32), deny]
-    for numbers in (_ALWAYS | (_UNCOUNTED if limits_memory else {})).values():
-        steps += [(_IF_EQUAL, 0, 1, numbers[column]), deny]
-    steps += [(_IF_EQUAL, 0, 3, _SOCKET[column]), (_LOAD, 0, 0, _FIRST_ARGUMENT)]
-    steps += [(_IF_EQUAL, 0, 1, _AF_VSOCK), deny, (_RETURN, 0, 0, _ALLOW)]
-    return b"".join(struct.pack("=HBBI", *step) for step in steps)
 
 
 class Confinement(Struct, frozen=True):
@@ -101,38 +76,37 @@ def confined(command: Command, rules: Confinement, owner: str) -> Command:
     program, env = locate(command.argv[0], _inherited(rules.network) | command.env, str(cwd))
     argv = [program, *command.argv[1:]]
     plan: dict[str, Any] = {"bwrap": _bubblewrap(rules)}
-    if uses_cache(program):
+    if dependencies.uses_cache(program):
         # What a server kept while it had no network must never be run with one.
         identity = ascii((owner, argv, rules.network, rules.read, rules.write))
         plan["cache"] = str(rules.caches / hashlib.sha256(identity.encode()).hexdigest()[:24])
-        plan["cache_inside"] = CACHE
-        env = cache_variables() | env
+        plan["cache_inside"] = dependencies.CACHE
+        env = dependencies.cache_variables() | env
         if not rules.network:
-            if fetch := fetching_command(program, argv[1:], cwd):
+            if fetch := dependencies.fetching_command(program, argv[1:], cwd):
                 plan["fetch"] = _fetching_stage(fetch, env, rules)
-            env = OFFLINE | env
+            env = dependencies.OFFLINE | env
     plan["server"] = _stage(argv, env, cwd, rules)
     # The entry's variables travel inside the plan, or LD_PRELOAD would apply outside the sandbox.
-    outside = {name: value for name, value in os.environ.items() if name.endswith("LIBRARY_PATH")}
-    warden = (sys.executable, "-I", "-S", str(_WARDEN), _VARIABLE, *command.argv)
-    return Command(warden, outside | {_VARIABLE: json.dumps(plan)}, command.cwd)
+    own_env = {name: value for name, value in os.environ.items() if name.endswith("LIBRARY_PATH")}
+    launcher = (sys.executable, "-I", "-S", str(_LAUNCHER), _VARIABLE, *command.argv)
+    return Command(launcher, own_env | {_VARIABLE: json.dumps(plan)}, command.cwd)
 
 
 def _inherited(network: bool) -> dict[str, str]:
     return {
         name: value
         for name, value in child_environment({}).items()
-        if not name.startswith(_OUTSIDE) and (network or not name.upper().endswith("_PROXY"))
+        if not name.startswith(_HOST_ONLY) and (network or not name.upper().endswith("_PROXY"))
     }
 
 
 def _bubblewrap(rules: Confinement) -> str:
-    writable = [trace(path).real for path in rules.write]
+    writable = [resolve_path(path).real for path in rules.write]
     for folder in filter(os.path.isabs, os.get_exec_path()):
-        if found := shutil.which("bwrap", path=folder):
-            trail = trace(found)
-            if not any(is_within(place, writable) for place in [trail.real, *trail.links]):
-                return str(trail.real)
+        found = shutil.which("bwrap", path=folder)
+        if found and not (resolved := resolve_path(found)).passes_through(writable):
+            return str(resolved.real)
     raise ConfigError(
         'A sandbox needs `bwrap` on the PATH, outside the paths in "write". Install the package '
         "bubblewrap, as with `apt install bubblewrap` or `dnf install bubblewrap`."
@@ -141,13 +115,13 @@ def _bubblewrap(rules: Confinement) -> str:
 
 def _fetching_stage(argv: list[str], env: dict[str, str], rules: Confinement) -> dict[str, Any]:
     """It has the network, and of the server's files and variables only the downloader's own."""
-    writable = [trace(path).real for path in rules.write]
-    if any(is_within(place, writable) for place in [*trace(argv[0]).links, trace(argv[0]).real]):
+    writable = [resolve_path(path).real for path in rules.write]
+    if resolve_path(argv[0]).passes_through(writable):
         raise ConfigError(f'{argv[0]} downloads the server, so it must be outside "write".')
-    settings = [path for path in rules.read if os.path.basename(path) in SETTINGS_FILES]
-    own = {k: v for k, v in env.items() if k.upper().startswith(SETTINGS_PREFIXES)}
-    path = [f for f in os.get_exec_path(env) if not is_within(trace(f).real, writable)]
-    env = _inherited(True) | RUNNING_NOTHING | own | {"PATH": os.pathsep.join(path)}
+    settings = [p for p in rules.read if os.path.basename(p) in dependencies.SETTINGS_FILES]
+    own = {k: v for k, v in env.items() if k.upper().startswith(dependencies.SETTINGS_PREFIXES)}
+    path = [f for f in os.get_exec_path(env) if not is_within(resolve_path(f).real, writable)]
+    env = _inherited(True) | dependencies.NO_SCRIPTS | own | {"PATH": os.pathsep.join(path)}
     rules = replace(rules, read=settings, write=[], network=True, memory_mb=None, processes=None)
     return _stage(argv, env, Path("/"), rules)
 
@@ -155,11 +129,11 @@ def _fetching_stage(argv: list[str], env: dict[str, str], rules: Confinement) ->
 def _stage(argv: list[str], env: dict[str, str], cwd: Path, rules: Confinement) -> dict[str, Any]:
     mounts = Mounts(rules.read, rules.write)
     mounts.add_scratch(Path("/tmp"))  # noqa: S108
-    if not mounts.shows(trace(Path.home()).real):
+    if not mounts.shows(resolve_path(Path.home()).real):
         mounts.add_scratch(Path.home())
-    needs = Needs(mounts, env, cwd)
-    needs.system(network=rules.network)
-    needs.command(argv[0], argv[1:])
+    needed = dependencies.Dependencies(mounts, env, cwd)
+    needed.system(network=rules.network)
+    needed.command(argv[0], argv[1:])
     mounts.enter(cwd)
     # The next sandbox is built by this very code.
     for ours in (sys.prefix, sys.base_prefix, _PACKAGE):
@@ -176,5 +150,21 @@ def _stage(argv: list[str], env: dict[str, str], cwd: Path, rules: Confinement) 
         "network": rules.network,
         "memory_mb": rules.memory_mb,
         "processes": rules.processes,
-        "seccomp": seccomp_filter(limits_memory=bool(rules.memory_mb)).hex(),
+        "seccomp": _seccomp_filter(limits_memory=bool(rules.memory_mb)).hex(),
     }
+
+
+def _seccomp_filter(*, limits_memory: bool) -> bytes:
+    machine = os.uname().machine
+    if machine not in _MACHINES:
+        raise ConfigError(f"A sandbox needs an x86-64 or ARM64 processor, and this is {machine}.")
+    audit_number, column = _MACHINES[machine]
+    deny = (_RETURN, 0, 0, _DENY)
+    # Each step is an operation, how many steps to skip if it holds and if not, and a value.
+    steps = [(_LOAD, 0, 0, _MACHINE), (_IF_EQUAL, 1, 0, audit_number), deny]
+    steps += [(_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, _X32), deny]
+    for numbers in (_ALWAYS_DENIED | (_UNCOUNTED if limits_memory else {})).values():
+        steps += [(_IF_EQUAL, 0, 1, numbers[column]), deny]
+    steps += [(_IF_EQUAL, 0, 3, _SOCKET[column]), (_LOAD, 0, 0, _FIRST_ARGUMENT)]
+    steps += [(_IF_EQUAL, 0, 1, _AF_VSOCK), deny, (_RETURN, 0, 0, _ALLOW)]
+    return b"".join(struct.pack("=HBBI", *step) for step in steps)

@@ -1,9 +1,9 @@
 """What a command needs in order to run, beyond the paths that its entry names.
 
 Only single programs and the known parts of an installation are shown, never the folder around them.
-A lead is trusted unless the server could have written it: a link, a `#!` line or a `pyvenv.cfg`
-under a writable path. An untrusted lead adds nothing but an interpreter from a version manager's
-store.
+A reference is trusted unless the server could have written it: a link, a `#!` line or a
+`pyvenv.cfg` under a writable path. An untrusted one adds nothing but an interpreter from a version
+manager's store.
 
 `npx` and `uvx` get a cache of their own, since one shared with the user would let a server change
 what the user runs next. Without a network, the package is first fetched by a command that does not
@@ -20,7 +20,7 @@ from glob import glob
 from itertools import pairwise
 from pathlib import Path
 
-from mcpyard.sandbox.mounts import Mounts, ResolvedPath, is_within, trace, upwards
+from mcpyard.sandbox.mounts import Mounts, ResolvedPath, is_within, resolve_path, upwards
 from mcpyard.wire.errors import ConfigError
 
 UV_PYTHONS = ".local/share/uv/python"
@@ -59,18 +59,19 @@ _INTERPRETER = re.compile(
     r"(python|pypy|node|nodejs|bun|deno|tsx|ruby|perl|php|java|(ba|da|z)?sh|uv)[\d.]*t?"
 )
 _SCRIPT = re.compile(r".+\.(pyz?|[mc]?[jt]s|sh|rb|pl|php|jar)")
+
 CACHE = "/var/cache/packages"  # As the server sees it.
 SETTINGS_FILES = (".npmrc", "uv.toml")
 SETTINGS_PREFIXES = ("NPM_CONFIG_", "UV_")
 OFFLINE = {"npm_config_offline": "true", "UV_OFFLINE": "1"}
-RUNNING_NOTHING = {
+NO_SCRIPTS = {
     "npm_config_ignore_scripts": "true",
     "npm_config_script_shell": "/bin/sh",
     "UV_NO_BUILD": "1",
 }
 
 # The options that are followed by a value, which must not be taken for the package.
-_VALUED = """
+_OPTIONS_WITH_VALUE = """
     -p --package --registry --loglevel --userconfig --node-options --from -w --with --python --index
     --with-requirements --default-index -i --index-url --extra-index-url -f --find-links -c
     --constraints --overrides --prerelease --resolution --exclude-newer --index-strategy --env-file
@@ -78,26 +79,26 @@ _VALUED = """
 """.split()  # noqa: SIM905
 
 
-class Needs:
+class Dependencies:
     def __init__(self, mounts: Mounts, env: Mapping[str, str], cwd: Path) -> None:
         self._mounts = mounts
         self._env = env
         self._cwd = cwd
-        self._home = trace(Path.home()).real
-        self._personal = [self._home, self._home / ".local", trace(cwd).real]
-        self._stores = [trace(self._home / store).real for store in _STORES.split()]
+        self._home = resolve_path(Path.home()).real
+        self._personal = [self._home, self._home / ".local", resolve_path(cwd).real]
+        self._stores = [resolve_path(self._home / store).real for store in _STORES.split()]
         self._seen: set[tuple[Path, bool]] = set()
 
     def system(self, *, network: bool) -> None:
         for pattern in (_SYSTEM + _NETWORK * network).split():
             for path in sorted(glob(pattern)):
-                self._mounts.show(trace(path))
+                self._mounts.show(resolve_path(path))
         for name in _CERTIFICATES.split() if network else ():
             for path in filter(None, self._env.get(name, "").split(os.pathsep)):
-                self._show(trace(self._cwd / path), trusted=True)
+                self._show(resolve_path(self._cwd / path), trusted=True)
 
     def command(self, program: str, arguments: Sequence[str]) -> None:
-        """Raises ConfigError if the program can only be reached by an untrusted lead."""
+        """Raises ConfigError if the program can only be reached by an untrusted reference."""
         path = Path(program)
         self._program(path, trusted=True)
         if path.name == "env":
@@ -109,7 +110,7 @@ class Needs:
         elif path.name in ("uv", "uvx"):
             self._uv(path, arguments)
         elif path.name == "npx":
-            self._node_project(trace(self._cwd).real, trusted=True)
+            self._node_project(resolve_path(self._cwd).real, trusted=True)
 
     def _script(self, arguments: Sequence[str]) -> Path | None:
         for word in arguments:
@@ -127,22 +128,22 @@ class Needs:
         if (path, trusted) in self._seen or not os.path.isfile(path):
             return
         self._seen.add((path, trusted))
-        trail = trace(path)
-        if not self._show(trail, trusted=trusted):
+        resolved = resolve_path(path)
+        if not self._show(resolved, trusted=trusted):
             raise ConfigError(
-                f"{path} leads to {trail.real} by way of a file that the server could change. If "
-                'that is as you meant it, add the folder in which it is installed to "read".'
+                f"{path} leads to {resolved.real} by way of a file that the server could change. "
+                'If that is as you meant it, add the folder in which it is installed to "read".'
             )
-        trusted = trusted and not self._mounts.planted(trail)
-        for place in [*trail.links, trail.real]:
+        trusted = trusted and not self._mounts.writable_link(resolved)
+        for place in [*resolved.links, resolved.real]:
             if place.parent.name == "bin":
                 self._installation(place.parent.parent, trusted=trusted)
             elif place.parent.name == "shims":
                 self._manager(place.parent.parent, trusted=trusted)
-        words = _shebang(trail.real)
-        if trail.real.suffix.endswith(("js", "ts")) or "node_modules" in trail.real.parts:
-            self._node_project(trail.real.parent, trusted=trusted)
-        trusted = trusted and not self._mounts.could_be_forged(trail)
+        words = _shebang(resolved.real)
+        if resolved.real.suffix.endswith(("js", "ts")) or "node_modules" in resolved.real.parts:
+            self._node_project(resolved.real.parent, trusted=trusted)
+        trusted = trusted and not self._mounts.is_changeable(resolved)
         if words:
             self._program(self._cwd / words[0], trusted=trusted)
             if os.path.basename(words[0]) == "env":
@@ -165,14 +166,14 @@ class Needs:
                 self._parts(prefix, "" if is_shared else unless_shared, trusted=trusted)
         if os.path.isfile(settings := prefix / "pyvenv.cfg"):
             self._program(prefix / "bin/python", trusted=trusted)
-            trusted = trusted and not self._mounts.could_be_forged(trace(settings))
-            if base := re.search(r"^home *= *(/.*)", _beginning(settings), re.MULTILINE):
+            trusted = trusted and not self._mounts.is_changeable(resolve_path(settings))
+            if base := re.search(r"^home *= *(/.*)", _head(settings), re.MULTILINE):
                 self._program(Path(base[1], "python3"), trusted=trusted)
 
     def _manager(self, root: Path, *, trusted: bool) -> None:
         if os.path.isdir(root / "versions") and os.path.isdir(root / "libexec"):
             self._parts(root, _MANAGER, trusted=trusted)
-            for folder in upwards(trace(self._cwd).real):
+            for folder in upwards(resolve_path(self._cwd).real):
                 self._parts(folder, ".python-version .node-version .ruby-version", trusted=trusted)
 
     def _node_project(self, folder: Path, *, trusted: bool) -> None:
@@ -181,8 +182,9 @@ class Needs:
             self._parts(place, "node_modules package.json", trusted=trusted)
 
     def _uv(self, program: Path, arguments: Sequence[str]) -> None:
-        trail = trace(program)
-        self._program(trail.real.with_name("uv"), trusted=not self._mounts.planted(trail))
+        resolved = resolve_path(program)
+        trusted = not self._mounts.writable_link(resolved)
+        self._program(resolved.real.with_name("uv"), trusted=trusted)
         self._parts(self._home, UV_PYTHONS, trusted=True)
         self._named_by_env(["python3"], trusted=True)
         if program.name == "uv" and "run" in arguments and "tool" not in arguments:
@@ -193,30 +195,31 @@ class Needs:
     def _parts(self, prefix: Path, patterns: str, *, trusted: bool) -> None:
         for pattern in patterns.split():
             for name in sorted(glob(pattern, root_dir=prefix)):
-                trail = trace(prefix / name)
+                resolved = resolve_path(prefix / name)
+                real = resolved.real
                 # A downloaded project's `node_modules` could be a link to anything.
-                if trail.real.name == Path(name).name or trail.real.is_relative_to(prefix / "lib"):
-                    self._show(trail, trusted=trusted)
+                if real.name == Path(name).name or real.is_relative_to(prefix / "lib"):
+                    self._show(resolved, trusted=trusted)
 
-    def _show(self, trail: ResolvedPath, *, trusted: bool) -> bool:
-        if not self._mounts.shows(trail.real):
-            if not os.path.exists(trail.real) or self._home.is_relative_to(trail.real):
+    def _show(self, resolved: ResolvedPath, *, trusted: bool) -> bool:
+        if not self._mounts.shows(resolved.real):
+            if not os.path.exists(resolved.real) or self._home.is_relative_to(resolved.real):
                 return False
-            is_suspect = not trusted or self._mounts.planted(trail)
-            if is_suspect and not is_within(trail.real, self._stores):
+            is_suspect = not trusted or self._mounts.writable_link(resolved)
+            if is_suspect and not is_within(resolved.real, self._stores):
                 return False
-        self._mounts.show(trail)
+        self._mounts.show(resolved)
         return True
 
 
-def _beginning(file: Path) -> str:
+def _head(file: Path) -> str:
     with suppress(OSError), open(os.open(file, os.O_RDONLY | os.O_NONBLOCK), "rb") as stream:
         return os.fsdecode(stream.read(4096) or b"").partition("\0")[0]
     return ""
 
 
 def _shebang(file: Path) -> list[str]:
-    line = _beginning(file).partition("\n")[0]
+    line = _head(file).partition("\n")[0]
     with suppress(ValueError):
         return shlex.split(line[2:]) if line.startswith("#!") else []
     return []
@@ -245,7 +248,7 @@ def fetching_command(program: str, arguments: Sequence[str], cwd: Path) -> list[
     if name == "uv" and list(arguments[:2]) == ["tool", "run"]:
         name, start = "uvx", 2
     while start < len(arguments) and arguments[start].startswith("-"):
-        start += 2 if arguments[start] in _VALUED else 1
+        start += 2 if arguments[start] in _OPTIONS_WITH_VALUE else 1
     if name not in ("npx", "uvx") or start >= len(arguments):
         return None
     package, options = arguments[start], [word for word in arguments[:start] if word != "--"]

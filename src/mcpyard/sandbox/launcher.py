@@ -35,7 +35,7 @@ _NOT_BUILT = (
 )
 
 
-class Breach(Exception):
+class SandboxError(Exception):
     """Why the server does not start, or is stopped."""
 
 
@@ -52,12 +52,15 @@ class RunningSandbox:
         options = ["--info-fd", self._pass(info_end), "--block-fd", self._pass(gate_end)]
         options += self._options()
         listed = self._pass_data(b"".join(os.fsencode(word) + b"\0" for word in options))
-        aside = [(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0), (os.POSIX_SPAWN_DUP2, 2, 1)]
+        off_stdio = [
+            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+            (os.POSIX_SPAWN_DUP2, 2, 1),
+        ]
         bwrap = os.posix_spawn(
             self._plan["bwrap"],
             ["bwrap", "--args", listed, "--", *self._stage["argv"]],
             {k: v for k, v in os.environ.items() if k == "MCPYARD_LINEAGE"},
-            file_actions=[] if is_server else aside,
+            file_actions=[] if is_server else off_stdio,
             setpgroup=0,  # It would answer SIGTERM by killing the server outright.
             setsigdef=[signal.SIGPIPE, signal.SIGXFSZ],
         )
@@ -67,7 +70,7 @@ class RunningSandbox:
         with open(info, "rb") as stream:
             first = json.loads(stream.read() or b"{}").get("child-pid")
         if not first:
-            raise Breach(_NOT_BUILT)
+            raise SandboxError(_NOT_BUILT)
         with _killing(first):
             root = self._root_of(first)
             self._limit(first, group)
@@ -123,7 +126,7 @@ class RunningSandbox:
         for name, value in stage["env"].items():
             options += ["--setenv", name, value]
         if any("\0" in word for word in options):  # It would begin another option.
-            raise Breach("A variable holds a NUL character.")
+            raise SandboxError("A variable holds a NUL character.")
         return [*options, "--chdir", stage["cwd"]]
 
     def _root_of(self, first: int) -> int:
@@ -132,7 +135,7 @@ class RunningSandbox:
             with suppress(OSError):
                 if os.stat(f"/proc/{first}/root/proc/1").st_dev != os.stat("/proc").st_dev:
                     return os.open(f"/proc/{first}/root", os.O_PATH)
-        raise Breach(_NOT_BUILT)
+        raise SandboxError(_NOT_BUILT)
 
     def _limit(self, first: int, group: str | None) -> None:
         limits = {resource.RLIMIT_CORE: 0}
@@ -153,7 +156,7 @@ class RunningSandbox:
             if not os.path.lexists(path) or not os.path.samestat(
                 os.lstat(path), os.fstat(descriptor)
             ):
-                raise Breach(f"The sandbox was stopped, so that it can hide the new {path}.")
+                raise SandboxError(f"The sandbox was stopped, so that it can hide the new {path}.")
         if megabytes := self._stage["memory_mb"]:
             try:
                 used = _memory(f"/proc/self/fd/{root}", self._scratch)
@@ -162,7 +165,9 @@ class RunningSandbox:
                     return
                 raise
             if used > megabytes * _MB:
-                raise Breach(f'It used {used // _MB} MiB, over its "maxMemoryMb" of {megabytes}.')
+                raise SandboxError(
+                    f'It used {used // _MB} MiB, over its "maxMemoryMb" of {megabytes}.'
+                )
 
 
 @contextmanager
@@ -171,7 +176,7 @@ def _killing(first: int) -> Iterator[None]:
     try:
         handle = os.pidfd_open(first)
     except ProcessLookupError:
-        raise Breach(_NOT_BUILT) from None
+        raise SandboxError(_NOT_BUILT) from None
     try:
         yield
     finally:
@@ -183,7 +188,7 @@ def _killing(first: int) -> Iterator[None]:
 def _open_real(path: str) -> int:
     descriptor = os.open(path, os.O_PATH)
     if os.readlink(f"/proc/self/fd/{descriptor}") != path:
-        raise Breach(f"{path} has become a symbolic link since the sandbox was planned.")
+        raise SandboxError(f"{path} has become a symbolic link since the sandbox was planned.")
     return descriptor
 
 
@@ -196,11 +201,12 @@ def _memory(root: str, scratch: list[str]) -> int:
         with suppress(FileNotFoundError, ProcessLookupError):
             # Any thread tells of the whole process, but one that has ended tells nothing.
             tasks = f"{root}/proc/{pid}/task"
-            total += next(filter(None, (_held(f"{tasks}/{t}") for t in os.listdir(tasks))), 0)
+            sizes = (_task_memory(f"{tasks}/{task}") for task in os.listdir(tasks))
+            total += next(filter(None, sizes), 0)
     return total
 
 
-def _held(task: str) -> int:
+def _task_memory(task: str) -> int:
     with suppress(FileNotFoundError, ProcessLookupError), open(f"{task}/status", "rb") as status:
         return sum(int(ln.split()[1]) for ln in status if ln.startswith(_MEMORY_FIELDS)) * 1024
     return 0
@@ -226,14 +232,14 @@ def _pids_cgroup(processes: int | None) -> Iterator[str | None]:
     group = f"{parent}/mcpyard-{os.getpid()}"
     with ExitStack() as stack:
         try:
-            for name in os.listdir(parent):  # Left by a warden that was killed.
+            for name in os.listdir(parent):  # Left by a launcher that was killed.
                 if name.startswith("mcpyard-") and not os.path.exists(f"/proc/{name[8:]}"):
                     _remove_cgroup(f"{parent}/{name}")
             os.makedirs(group, exist_ok=True)
             stack.callback(_remove_cgroup, group)
             _write(f"{group}/pids.max", processes + 1)
         except OSError as error:
-            raise Breach(
+            raise SandboxError(
                 f'As root, "maxProcesses" needs a pids cgroup, and none could be made ({error}). '
                 "Run the hub as another user."
             ) from None
@@ -267,7 +273,9 @@ def _prepare_cache(plan: Json) -> None:
             print("Downloading the server, since it will have no network.", file=sys.stderr)
             with ExitStack() as stack:
                 if RunningSandbox(plan, plan["fetch"], stack).run(is_server=False):
-                    raise Breach("It could not be downloaded. Install it, and run it by its path.")
+                    raise SandboxError(
+                        "It could not be downloaded. Install it, and run it by its path."
+                    )
         state.write("used")  # What a server may have changed is never fetched into again.
 
 
@@ -278,8 +286,8 @@ def main() -> int | str:
             _prepare_cache(plan)
         with ExitStack() as stack:
             code = RunningSandbox(plan, plan["server"], stack).run(is_server=True)
-    except Breach as breach:
-        return str(breach)
+    except SandboxError as error:
+        return str(error)
     except OSError as error:
         return f"The sandbox failed: {error}."
     if code:
