@@ -69,7 +69,7 @@ class ProtectedResource:
             return
         endpoint = _ENDPOINT.fullmatch(path)
         bundle = (endpoint and endpoint[1]) or ""
-        meant = {f"{self._base}/{door}{part}" for door in ("mcp", "sse") for part in ("", bundle)}
+        meant = {f"{self._base}/{kind}{part}" for kind in ("mcp", "sse") for part in ("", bundle)}
         if meant.isdisjoint(map(_canonical, audiences)):
             wanted = " or ".join(filter(None, [self._base + _MAIN, self._audience]))
             raise invalid_token(f"The token is for another audience. Its `aud` must be {wanted}.")

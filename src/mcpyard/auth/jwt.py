@@ -34,19 +34,21 @@ from mcpyard.wire.fields import present
 
 log = logging.getLogger("mcpyard")
 
+PRINCIPAL_PREFIX = "oauth:"  # No named token can have a colon.
+MAX_TOKEN_LENGTH = 32 * 1024
 FRESH_SECONDS = 300.0
 USABLE_SECONDS = 3600.0  # For how long old keys serve while the issuer cannot be reached.
 GAP_SECONDS = 5.0  # Between fetches that tokens cause, since anyone can send one.
+
 _MAX_KEYS = 100
-_UNAVAILABLE = "The identity provider's keys cannot be fetched. The server's log says why."
-PRINCIPAL_PREFIX = "oauth:"  # No named token can have a colon.
-MAX_TOKEN_LENGTH = 32 * 1024
 _MAX_SUBJECT_LENGTH = 249
 _MAX_REMEMBERED = 4096
 _CLOCK_SKEW_SECONDS = 60
-_EXPIRED = "The token has expired. Refresh it, or sign in again."
-_LIFE_SECONDS = 300
+_ASSERTION_SECONDS = 300
 _CURVES = {"secp256r1": "ES256", "secp384r1": "ES384", "secp521r1": "ES512"}
+_BAD_KEY = (JoseError, SecurityWarning, ValueError, TypeError, KeyError)
+_UNAVAILABLE = "The identity provider's keys cannot be fetched. The server's log says why."
+_EXPIRED = "The token has expired. Refresh it, or sign in again."
 
 
 class IssuerKeys:
@@ -60,22 +62,22 @@ class IssuerKeys:
         self._fault: str | None = None
         self._background = Background()
 
-    async def be_current(self) -> None:
+    async def ensure_current(self) -> None:
         """Only keys that are too old to use hold a request up."""
         age = time.monotonic() - self._fetched_at
         if age > USABLE_SECONDS:
-            await self._fetched()
+            await self._wait_for_fetch()
             if time.monotonic() - self._fetched_at > USABLE_SECONDS:
                 raise HttpError(503, _UNAVAILABLE, headers=[(b"retry-after", b"5")])
         elif age > FRESH_SECONDS:
             self._start_fetching()
 
-    async def look_again(self) -> None:
+    async def refetch(self) -> None:
         """For a token that none of the keys fits, which may be the first of a new one."""
-        await self._fetched()
+        await self._wait_for_fetch()
         self._next_try = max(self._next_try, self._fetched_at + GAP_SECONDS)
 
-    async def _fetched(self) -> None:
+    async def _wait_for_fetch(self) -> None:
         if fetching := self._start_fetching():
             await asyncio.wait([fetching])
 
@@ -87,9 +89,8 @@ class IssuerKeys:
     async def _fetch(self) -> None:
         try:
             ssrf_guard = SsrfGuard(self._url or self._issuer)
-            keys = _usable(
-                await _document(ssrf_guard, self._url or await self._discover(ssrf_guard))
-            )
+            url = self._url or await self._discover(ssrf_guard)
+            keys = _usable_keys(await _get_json(ssrf_guard, url))
         except MCPError as error:
             self._next_try = time.monotonic() + GAP_SECONDS
             if error.message != self._fault:
@@ -105,7 +106,7 @@ class IssuerKeys:
         url = urlsplit(self._issuer)
         fault = 'It publishes no metadata with a "jwks_uri". Give the address of its keys.'
         for place in metadata_places(f"{url.scheme}://{url.netloc}", url.path.rstrip("/")):
-            metadata = await _document(ssrf_guard, place)
+            metadata = await _get_json(ssrf_guard, place)
             if isinstance(found := metadata.get("jwks_uri"), str):
                 if metadata.get("issuer") == self._issuer:
                     return found
@@ -114,7 +115,7 @@ class IssuerKeys:
         raise MCPError(fault)
 
 
-async def _document(ssrf_guard: SsrfGuard, url: str) -> dict[str, Any]:
+async def _get_json(ssrf_guard: SsrfGuard, url: str) -> dict[str, Any]:
     """Empty unless the answer is a JSON object."""
     fetched = await ssrf_guard.get(url)
     with suppress(ValueError, RecursionError):
@@ -123,14 +124,14 @@ async def _document(ssrf_guard: SsrfGuard, url: str) -> dict[str, Any]:
     return {}
 
 
-def _usable(document: dict[str, Any]) -> dict[str, Key]:
+def _usable_keys(document: dict[str, Any]) -> dict[str, Key]:
     """A key that is weak, secret or of a kind that we do not know must not spoil the others."""
     listed = document.get("keys")
     if not isinstance(listed, list):
         raise MCPError("The address of its keys does not give a JSON Web Key Set.")
     keys = {}
     for data in listed[:_MAX_KEYS]:
-        with warnings.catch_warnings(), suppress(JoseError, SecurityWarning, *_MISSHAPEN):
+        with warnings.catch_warnings(), suppress(*_BAD_KEY):
             warnings.simplefilter("error", SecurityWarning)
             if data["kty"] != "oct" and "d" not in data and data.get("use", "sig") == "sig":
                 key = JWKRegistry.import_key(data)
@@ -138,10 +139,7 @@ def _usable(document: dict[str, Any]) -> dict[str, Key]:
     return keys
 
 
-_MISSHAPEN = (ValueError, TypeError, KeyError)
-
-
-class _Registered(Struct):
+class _RegisteredClaims(Struct):
     iss: str
     exp: float
     aud: str | list[str]
@@ -200,7 +198,7 @@ class JwtVerifier:
     async def _check(self, token: str) -> Jwt:
         digest = digest_of(token)
         if digest in self._known:
-            await self._keys.be_current()
+            await self._keys.ensure_current()
         jwt = self._known.get(digest) or self._remember(digest, await self._read(token))
         if time.time() >= jwt.lease.expires:
             raise invalid_token(_EXPIRED)
@@ -222,9 +220,9 @@ class JwtVerifier:
             raise invalid_token(f'The token names no user in its claim "{self._subject_claim}".')
         if len(subject) > _MAX_SUBJECT_LENGTH:
             raise invalid_token(f"Its user's name is over {_MAX_SUBJECT_LENGTH} characters long.")
-        await self._keys.be_current()
+        await self._keys.ensure_current()
         if not (key := self._signer(token, header.get("kid"))):
-            await self._keys.look_again()
+            await self._keys.refetch()
             key = self._signer(token, header.get("kid"))
         if not key:
             raise invalid_token("The token is not signed with a key of its issuer.")
@@ -240,7 +238,7 @@ class JwtVerifier:
             lease,
         )
 
-    def _parse(self, token: str) -> tuple[dict[str, Any], dict[str, Any], _Registered]:
+    def _parse(self, token: str) -> tuple[dict[str, Any], dict[str, Any], _RegisteredClaims]:
         if len(token) > MAX_TOKEN_LENGTH:
             raise invalid_token(f"The token is over the limit of {MAX_TOKEN_LENGTH} characters.")
         try:
@@ -250,7 +248,7 @@ class JwtVerifier:
         except (JoseError, ValueError, TypeError, RecursionError):
             raise invalid_token("The token is not a signed JWT.") from None
         try:
-            return header, claims, msgspec.convert(claims, _Registered)
+            return header, claims, msgspec.convert(claims, _RegisteredClaims)
         except msgspec.ValidationError as error:
             raise invalid_token(f"The token's claims are not sound: {error}.") from None
 
@@ -293,9 +291,8 @@ def _claim(claims: dict[str, Any], name: str) -> Any:
 
 
 def _texts(value: Any) -> list[str]:
-    return [
-        item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)
-    ]
+    items = value if isinstance(value, list) else [value]
+    return [item for item in items if isinstance(item, str)]
 
 
 class IdentityProvider:
@@ -309,11 +306,9 @@ class IdentityProvider:
         # The same for every bundle, or a refusal would tell which of them exist.
         self.scope_for_bundles = " ".join(dict.fromkeys([*first_asked, *ordinary]))
         self.scope_for_admin = " ".join(_scopes_of(grant for grant in grants if grant.admin)[:1])
-        self._identity = lru_cache(maxsize=1024)(self._work_out)
-        s = settings
-        self._jwts = JwtVerifier(
-            s.issuer, s.jwks_url, s.algorithms, s.subject_claim, s.groups_claim
-        )
+        self._identity = lru_cache(maxsize=1024)(self._apply_grants)
+        claims = settings.subject_claim, settings.groups_claim
+        self._jwts = JwtVerifier(settings.issuer, settings.jwks_url, settings.algorithms, *claims)
 
     def knows(self, token: str) -> bool:
         return self._jwts.knows(token)
@@ -327,7 +322,7 @@ class IdentityProvider:
             raise insufficient(f"{reason} Ask its administrator.", self.scope_for_bundles)
         return identity
 
-    def _work_out(
+    def _apply_grants(
         self, principal: str, subject: str, scopes: frozenset[str], groups: frozenset[str]
     ) -> Identity | None:
         met = [
@@ -345,8 +340,7 @@ class IdentityProvider:
 
     def retire(self) -> None:
         """Streams are opened again by their clients, and are then judged by the new settings."""
-        if "_jwts" in vars(self):
-            self._jwts.end_streams(invalid_token("The hub's access rules have changed."))
+        self._jwts.end_streams(invalid_token("The hub's access rules have changed."))
 
 
 def _scopes_of(grants: Iterable[AuthGrant]) -> list[str]:
@@ -359,7 +353,7 @@ def assertion(client_id: str, issuer: str, pem: str, key_id: str | None) -> dict
     key = (jwk.RSAKey if algorithm == "RS256" else jwk.ECKey).import_key(pem)
     now = int(time.time())
     claims = {"iss": client_id, "sub": client_id, "aud": issuer, "jti": secrets.token_urlsafe(16)}
-    times = {"iat": now, "exp": now + _LIFE_SECONDS}
+    times = {"iat": now, "exp": now + _ASSERTION_SECONDS}
     signed = encode_jwt(present(alg=algorithm, kid=key_id), {**claims, **times}, key, [algorithm])
     return {
         "client_assertion_type": "urn:ietf:params:oauth:client-assertion-type:jwt-bearer",

@@ -23,13 +23,13 @@ from mcpyard.wire.errors import ConfigError, MCPError
 log = logging.getLogger("mcpyard")
 
 PREFIX = "mcpy_"
+TOKEN_VARIABLE = "MCPYARD_TOKEN"  # noqa: S105
+
 _GAP_SECONDS = 0.05  # Between the reads that unknown tokens cause, however many there are.
 _CONFIRM_SECONDS = 2.0
 _TRUST_SECONDS = 5.0
 _READ_SECONDS = 12.0
 _UNREADABLE = "Named tokens are refused while the hub cannot read its database. See the hub's log."
-TOKEN_VARIABLE = "MCPYARD_TOKEN"  # noqa: S105
-
 _PROXY_HEADERS = frozenset({"forwarded", "x-forwarded-for", "x-real-ip"})
 
 
@@ -48,7 +48,7 @@ class Grant(Struct, frozen=True):
 
 
 Read = Callable[[object], Awaitable[tuple[object, dict[bytes, Grant] | None]]]
-"""Takes the last stamp. Gives the present one and, if it differs, the grants by digest."""
+"""Takes the last version. Gives the present one and, if it differs, the grants by digest."""
 
 
 class NamedTokens:
@@ -56,15 +56,15 @@ class NamedTokens:
         """`on_end` is told the principal of a token that was in use, and is good no longer."""
         self._read = read
         self._on_end = on_end
-        self._replica_id: object = None
+        self._version: object = None
         self._grants: dict[bytes, Grant] = {}
         self._leases: dict[bytes, Lease] = {}
         self._is_readable = True
         self._is_in_use = False
         self._read_at = self._trusted_until = -math.inf
-        self._coming: asyncio.Task[None] | None = None
+        self._next_read: asyncio.Task[None] | None = None
         self._confirming: asyncio.Task[None] | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._background = Background()
 
     async def check(self, token: str, request: Request) -> Identity | None:
@@ -99,16 +99,16 @@ class NamedTokens:
 
         async def read() -> None:
             await asyncio.sleep(max(0, self._read_at + _GAP_SECONDS - time.monotonic()))
-            async with self._turn:
-                self._coming = None
-                await self._take_up()
+            async with self._lock:
+                self._next_read = None
+                await self._reload()
 
-        self._coming = self._coming or self._background.spawn(read())
-        await asyncio.shield(self._coming)
+        self._next_read = self._next_read or self._background.spawn(read())
+        await asyncio.shield(self._next_read)
 
     async def refresh(self) -> None:
-        async with self._turn:
-            await self._take_up()
+        async with self._lock:
+            await self._reload()
 
     async def _confirm_while_in_use(self) -> None:
         """A revocation is announced, but a database that has gone announces nothing."""
@@ -118,11 +118,11 @@ class NamedTokens:
             await self.refresh()
         self._confirming = None
 
-    async def _take_up(self) -> None:
+    async def _reload(self) -> None:
         self._read_at = time.monotonic()
         try:
             async with asyncio.timeout(_READ_SECONDS):
-                self._replica_id, grants = await self._read(self._replica_id)
+                self._version, grants = await self._read(self._version)
         except Exception as error:
             self._distrust(error)
             return

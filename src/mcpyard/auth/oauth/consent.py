@@ -25,7 +25,7 @@ from mcpyard.wire.errors import MCPError
 
 _ANY_PORT = "http://127.0.0.1:0/callback"
 _HEADERS = {"cache-control": "no-store", "referrer-policy": "no-referrer", "connection": "close"}
-_PATIENCE_MINUTES = 15
+_TIMEOUT_MINUTES = 15
 _OFFLINE = "offline_access"
 
 
@@ -48,7 +48,7 @@ class RedirectListener:
         self.state = secrets.token_urlsafe(24)
         self.answer: asyncio.Future[dict[str, str]] = asyncio.get_running_loop().create_future()
 
-    def take(self, url: URL) -> bool:
+    def accept(self, url: URL) -> bool:
         """Whether this is the answer to our request. Any web page can send a browser here."""
         query = url.query
         is_ours = hmac.compare_digest(ascii(query.get("state")), ascii(self.state))
@@ -58,8 +58,8 @@ class RedirectListener:
             self.answer.set_result(dict(query))
         return True
 
-    async def greet(self, request: web.BaseRequest) -> web.Response:
-        if not self.take(request.rel_url):
+    async def handle(self, request: web.BaseRequest) -> web.Response:
+        if not self.accept(request.rel_url):
             text = "This is not the login that is being waited for. Open the newest link."
             return web.Response(status=400, text=text, headers=_HEADERS)
         text = "You can close this tab. The program that asked you to log in shows how it went."
@@ -73,10 +73,9 @@ async def listen_for_redirect(required: str | None) -> AsyncIterator[RedirectLis
         yield RedirectListener(required)
         return
     with _bind(URL(required or _ANY_PORT)) as listening:
-        redirect = RedirectListener(
-            required or str(URL(_ANY_PORT).with_port(listening.getsockname()[1]))
-        )
-        runner = web.ServerRunner(web.Server(redirect.greet, access_log=None), shutdown_timeout=1)
+        port = listening.getsockname()[1]
+        redirect = RedirectListener(required or str(URL(_ANY_PORT).with_port(port)))
+        runner = web.ServerRunner(web.Server(redirect.handle, access_log=None), shutdown_timeout=1)
         await runner.setup()
         try:
             await web.SockSite(runner, listening).start()
@@ -129,7 +128,7 @@ async def ask_consent(options: OAuth, authority: Authority, scopes: list[str]) -
             request["prompt"] = "consent"  # OpenID Connect ignores that scope otherwise.
         query = urlencode({**endpoint.query, **request}, quote_via=quote)
         link = f"{endpoint.with_query(None).with_fragment(None)}?{query}"
-        answer = await _answer(options, link, redirect)
+        answer = await _await_redirect(options, link, redirect)
     return await with_tokens(
         Login(authority, client, scopes),
         options,
@@ -140,13 +139,13 @@ async def ask_consent(options: OAuth, authority: Authority, scopes: list[str]) -
     )
 
 
-async def _answer(options: OAuth, link: str, redirect: RedirectListener) -> dict[str, str]:
+async def _await_redirect(options: OAuth, link: str, redirect: RedirectListener) -> dict[str, str]:
     """From the browser or from the callback, whichever has it first."""
 
     async def ask() -> None:
         said = (options.on_login or show_link)(link)
         landed = await said if inspect.isawaitable(said) else said
-        if isinstance(landed, str) and not _takes(redirect, landed):
+        if isinstance(landed, str) and not _accepts(redirect, landed):
             raise MCPError("That address is not the answer to this login. Log in again.")
         if not (redirect.answer.done() or is_local_redirect(redirect.uri)):
             raise MCPError(
@@ -155,22 +154,22 @@ async def _answer(options: OAuth, link: str, redirect: RedirectListener) -> dict
 
     asking = asyncio.create_task(ask())
     try:
-        async with asyncio.timeout(60 * _PATIENCE_MINUTES):
+        async with asyncio.timeout(60 * _TIMEOUT_MINUTES):
             either: list[asyncio.Future[Any]] = [asking, redirect.answer]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not redirect.answer.done():
                 asking.result()
             return await redirect.answer
     except TimeoutError:
-        raise MCPError(f"Nobody logged in within {_PATIENCE_MINUTES} minutes.") from None
+        raise MCPError(f"Nobody logged in within {_TIMEOUT_MINUTES} minutes.") from None
     finally:
         asking.cancel()
         await asyncio.gather(asking, return_exceptions=True)
 
 
-def _takes(redirect: RedirectListener, text: str) -> bool:
+def _accepts(redirect: RedirectListener, text: str) -> bool:
     try:
-        return redirect.take(URL(text.strip()))
+        return redirect.accept(URL(text.strip()))
     except ValueError:
         return False
 

@@ -47,6 +47,20 @@ class _Resource(Struct):
     scopes_supported: list[str] | None = None
 
 
+class IssuerRefused(MCPError):
+    """The issuer said no. `error` is its code, such as `invalid_grant`, or else empty."""
+
+    def __init__(self, message: str, error: str) -> None:
+        super().__init__(message)
+        self.error = error
+
+
+class _Tokens(Struct):
+    access_token: Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]  # It goes into a header.
+    refresh_token: str | None = None
+    expires_in: Annotated[float, Meta(le=1e12)] | None = None
+
+
 async def discover(url: str, challenge: Challenge, pinned: str | None) -> Authority:
     """`pinned` is the issuer that the user named, if any."""
     server = URL(url).with_user(None).with_query(None).with_fragment(None)
@@ -54,7 +68,7 @@ async def discover(url: str, challenge: Challenge, pinned: str | None) -> Author
     ssrf_guard = SsrfGuard(server, challenge.zone)
     places = [challenge.metadata_url] if challenge.metadata_url else []
     places += [f"{origin}/.well-known/oauth-protected-resource{p}" for p in (_path(server), "")]
-    published = await _first(ssrf_guard, places, _Resource)
+    published = await _first_document(ssrf_guard, places, _Resource)
     if published and not _covers(published.resource, server):
         raise MCPError(
             f"The server wants a token for {published.resource[:_QUOTED]!r}, which is not "
@@ -68,14 +82,14 @@ async def discover(url: str, challenge: Challenge, pinned: str | None) -> Author
         ssrf_guard = SsrfGuard(pinned)
     stated = pinned or next(iter(named), None)
     try:
-        metadata = await _issuer(ssrf_guard, stated or origin, is_stated=bool(stated))
+        metadata = await _issuer_metadata(ssrf_guard, stated or origin, is_stated=bool(stated))
     except AddressRefused as error:
         if pinned or not stated:
             raise
         remedy = "If you trust that issuer, name it in the server's OAuth settings."
         raise AddressRefused(f"{error.message} {remedy}", sent=False) from None
     return Authority(
-        metadata or _customary(origin),
+        metadata or _default_metadata(origin),
         about.resource,
         pinned or origin,
         ssrf_guard.zone,
@@ -84,9 +98,10 @@ async def discover(url: str, challenge: Challenge, pinned: str | None) -> Author
     )
 
 
-async def _issuer(ssrf_guard: SsrfGuard, name: str, *, is_stated: bool) -> Metadata | None:
+async def _issuer_metadata(ssrf_guard: SsrfGuard, name: str, *, is_stated: bool) -> Metadata | None:
     url = ssrf_guard.checked(name)
-    metadata = await _first(ssrf_guard, metadata_places(str(url.origin()), _path(url)), Metadata)
+    places = metadata_places(str(url.origin()), _path(url))
+    metadata = await _first_document(ssrf_guard, places, Metadata)
     if metadata is None and is_stated:
         raise MCPError(f"The issuer {shown(url)} publishes no metadata that can be used.")
     # Nobody spelled an issuer that we derived from the server's origin, so a slash may end it.
@@ -98,14 +113,13 @@ async def _issuer(ssrf_guard: SsrfGuard, name: str, *, is_stated: bool) -> Metad
     return metadata
 
 
-def _customary(origin: str) -> Metadata:
+def _default_metadata(origin: str) -> Metadata:
     """For the first servers that had authorization, which needed to publish nothing."""
-    endpoints = (f"{origin}/{name}" for name in ("token", "authorize", "register"))
-    token, authorize, register = endpoints
+    token, authorize, register = f"{origin}/token", f"{origin}/authorize", f"{origin}/register"
     return Metadata(origin, token, authorize, register, code_challenge_methods_supported=["S256"])
 
 
-async def _first(ssrf_guard: SsrfGuard, places: list[str], kind: type[T]) -> T | None:
+async def _first_document(ssrf_guard: SsrfGuard, places: list[str], kind: type[T]) -> T | None:
     for place in dict.fromkeys(places):
         answer = await ssrf_guard.get(place)
         if answer.status >= 500 or answer.status == 429:  # Not a sign that it has no such thing.
@@ -129,20 +143,6 @@ def _covers(resource: str, server: URL) -> bool:
         return same_origin(claimed, server) and f"{_path(server)}/".startswith(f"{_path(claimed)}/")
     except ValueError:
         return False
-
-
-class IssuerRefused(MCPError):
-    """The issuer said no. `error` is its code, such as `invalid_grant`, or else empty."""
-
-    def __init__(self, message: str, error: str) -> None:
-        super().__init__(message)
-        self.error = error
-
-
-class _Tokens(Struct):
-    access_token: Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]  # It goes into a header.
-    refresh_token: str | None = None
-    expires_in: Annotated[float, Meta(le=1e12)] | None = None
 
 
 def known_client(options: OAuth, authority: Authority) -> Registration | None:

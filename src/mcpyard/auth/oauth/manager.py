@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from yarl import URL
 
 from mcpyard.auth.oauth import issuer
-from mcpyard.auth.oauth.options import Authority, FolderStorage, Login, OAuth, UnreadableLogin
+from mcpyard.auth.oauth.options import FolderStorage, Login, OAuth, UnreadableLogin
 from mcpyard.config.sections import OAuthSettings
 from mcpyard.core.call import OWNER
 from mcpyard.core.masking import Masker
@@ -27,10 +27,10 @@ from mcpyard.wire.errors import MCPError
 Advice = Callable[[tuple[str, ...]], str]
 """The sentence that says how to log in, given any scopes that are missing."""
 
-_PASSING_ERRORS = ("temporarily_unavailable", "server_error", "slow_down", "too_many_requests")
+_TRANSIENT_ERRORS = ("temporarily_unavailable", "server_error", "slow_down", "too_many_requests")
 # A server's words end up in a command that a person or a model may paste into any shell.
 _PLAIN_SCOPE = re.compile(r"\w[\w:/.+=@*-]{0,199}", re.ASCII)
-_MOST_SCOPES = 32
+_MAX_SCOPES = 32
 
 
 class _SharedAttempts:
@@ -39,11 +39,11 @@ class _SharedAttempts:
     def __init__(self, work: Callable[[Challenge], Awaitable[None]]) -> None:
         self.tasks: dict[Challenge, asyncio.Task[None]] = {}
         self._work = work
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def run(self, challenge: Challenge) -> None:
         if challenge not in self.tasks:
-            self.tasks[challenge] = asyncio.create_task(self._in_turn(challenge))
+            self.tasks[challenge] = asyncio.create_task(self._attempt(challenge))
             self.tasks[challenge].add_done_callback(lambda t: t.cancelled() or t.exception())
         task = self.tasks[challenge]
         await asyncio.wait([task])
@@ -51,9 +51,9 @@ class _SharedAttempts:
             raise MCPError("The client was closed.")
         task.result()
 
-    async def _in_turn(self, challenge: Challenge) -> None:
+    async def _attempt(self, challenge: Challenge) -> None:
         try:
-            async with self._turn:
+            async with self._lock:
                 await self._work(challenge)
         finally:
             del self.tasks[challenge]
@@ -84,7 +84,7 @@ class TokenManager:
         self._renew_at: float | None = None
         self._masker = masker
         self._renewals = _SharedAttempts(self._renew)
-        self._logins = _SharedAttempts(self._log_in)
+        self._logins = _SharedAttempts(self._log_in_if_needed)
 
     async def token(self) -> str | None:
         if not self._is_loaded:
@@ -129,11 +129,9 @@ class TokenManager:
                 " If it takes an API key instead, send that in a header such as Authorization."
             )
         message = f"{reason} {advice.strip()}".rstrip()
-        return (
-            LoginRequired(message, challenge)
-            if is_person
-            else HttpRefusal(message, challenge.status)
-        )
+        if is_person:
+            return LoginRequired(message, challenge)
+        return HttpRefusal(message, challenge.status)
 
     async def settle(self) -> None:
         await self._renewals.join(FETCH_SECONDS)
@@ -162,11 +160,11 @@ class TokenManager:
 
     async def log_in(self, challenge: Challenge, more: tuple[str, ...] = ()) -> None:
         """Whatever is held now. It asks for the scopes of the present login, and `more`."""
-        with suppress(MCPError):  # A login that cannot be read is what a new one mends.
+        with suppress(MCPError):  # A login that cannot be read is replaced by the new one.
             await self._load()
         login = await self._obtain(challenge, more)
         async with self._storage.lock(self._key):
-            await self._keep(login)
+            await self._save(login)
 
     async def revoke(self) -> bool:
         """Whether the issuer has voided the stored tokens."""
@@ -181,7 +179,7 @@ class TokenManager:
     def _has_better(self, challenge: Challenge) -> bool:
         return self._token not in (None, challenge.refused)
 
-    async def _log_in(self, challenge: Challenge) -> None:
+    async def _log_in_if_needed(self, challenge: Challenge) -> None:
         if not self._has_better(challenge):
             await self.log_in(challenge)
 
@@ -196,9 +194,9 @@ class TokenManager:
             if self._options.grant == "client_credentials":
                 # No person is asked here, so scopes that the user listed are a limit.
                 if challenge.status == 401 or not self._options.scopes:
-                    await self._keep(await self._obtain(challenge))
+                    await self._save(await self._obtain(challenge))
             elif login and login.refresh_token and challenge.status == 401:
-                await self._keep(await self._refreshed(login, login.refresh_token))
+                await self._save(await self._refreshed(login, login.refresh_token))
             else:
                 self._renew_at = None
 
@@ -209,8 +207,8 @@ class TokenManager:
             )
         except issuer.IssuerRefused as declined:
             # A secret that the user can correct is no reason to lose the login.
-            is_mendable = declined.error == "invalid_client" and self._options.client_id
-            if is_mendable or declined.error in _PASSING_ERRORS:
+            is_fixable = declined.error == "invalid_client" and self._options.client_id
+            if is_fixable or declined.error in _TRANSIENT_ERRORS:
                 raise
             if not declined.error:  # It may be a proxy's doing, so the refresh token is kept.
                 return replace(login, renew_at=None)
@@ -223,7 +221,12 @@ class TokenManager:
         else:
             authority = await issuer.discover(self._url, challenge, options.issuer)
         if before and before.authority.metadata.issuer != authority.metadata.issuer:
-            self._allow_move(before.authority, authority)
+            if options.client_id:
+                old, new = before.authority.metadata.issuer, authority.metadata.issuer
+                raise MCPError(
+                    f"The client id belongs to {old!r}, but the server now names {new!r}. If it is "
+                    "valid there, set that as the issuer."
+                )
             before = None
         wanted = challenge.scopes if challenge.status == 403 else options.scopes or challenge.scopes
         if not (wanted or before):
@@ -240,13 +243,6 @@ class TokenManager:
         login = Login(authority, client, scopes, is_unattended=True)
         return await issuer.with_tokens(login, options, "client_credentials", **fields)
 
-    def _allow_move(self, old: Authority, new: Authority) -> None:
-        if self._options.client_id:
-            raise MCPError(
-                f"The client id belongs to {old.metadata.issuer!r}, but the server now names "
-                f"{new.metadata.issuer!r}. If it is valid there, set that as the issuer."
-            )
-
     async def _load(self) -> None:
         before = self._login
         text = await self._storage.load(self._key)
@@ -257,15 +253,15 @@ class TokenManager:
             login = msgspec.json.decode(text or "", type=Login)
         except ValueError:
             login = None
-        self._hold(login if login and login.settings == self._settings else None)
+        self._set_login(login if login and login.settings == self._settings else None)
 
-    async def _keep(self, login: Login) -> None:
-        self._hold(replace(login, settings=self._settings))
+    async def _save(self, login: Login) -> None:
+        self._set_login(replace(login, settings=self._settings))
         text = msgspec.json.encode(self._login).decode()
         await self._storage.save(self._key, text)
         self._stored = text
 
-    def _hold(self, login: Login | None) -> None:
+    def _set_login(self, login: Login | None) -> None:
         self._login, self._is_loaded = login, True
         self._renew_at = login.renew_at if login else None
         if login:
@@ -306,7 +302,7 @@ def login_advice(server: str, principal: str, file: Path | None, scopes: tuple[s
     words = ["mcpyard", "login"]
     options = ["--for", principal] * (principal != OWNER.principal)
     options += ["--config", str(file)] if file else []
-    for scope in filter(_PLAIN_SCOPE.fullmatch, scopes[:_MOST_SCOPES]):
+    for scope in filter(_PLAIN_SCOPE.fullmatch, scopes[:_MAX_SCOPES]):
         options += "--scope", scope
     words += [*options, "--", server] if server.startswith("-") else [server, *options]
     who = "Run" if principal == OWNER.principal else "Whoever runs the hub can run"

@@ -71,7 +71,7 @@ class Login(Struct, omit_defaults=True):
 
 
 class UnreadableLogin(MCPError):
-    """A login is stored, but cannot be read. A new one would mend that."""
+    """A login is stored, but cannot be read. A new one would replace it."""
 
 
 class Storage(Protocol):
@@ -108,24 +108,24 @@ class FolderStorage:
 
     async def load(self, key: str) -> str | None:
         file = self._folder / f"{key}.json"
-        with self._explaining():
+        with self._reporting_errors():
             return file.read_text("utf-8", "replace") if file.exists() else None
 
     async def save(self, key: str, text: str) -> None:
-        with self._explaining():
+        with self._reporting_errors():
             await asyncio.to_thread(write_private, self._folder / f"{key}.json", text.encode())
 
     @asynccontextmanager
     async def lock(self, key: str) -> AsyncIterator[None]:
         from filelock import AsyncFileLock
 
-        with self._explaining():
+        with self._reporting_errors():
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             async with AsyncFileLock(self._folder / f"{key}.lock", timeout=LOCK_SECONDS):
                 yield
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _reporting_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
