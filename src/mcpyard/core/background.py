@@ -1,4 +1,4 @@
-"""Work beside the calls: tasks that nobody awaits, and scopes that many users share."""
+"""Work beside the calls: background tasks, shared lifespans, retries and rate-limited warnings."""
 
 import asyncio
 import logging
@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 log = logging.getLogger("mcpyard")
+
 _BURST = 20
 _PERIOD_SECONDS = 10.0
-_LONGEST = 2000
+_LONGEST_EXCERPT = 2000
 LONGEST_QUOTE = 64 * 1024  # Masking any more of a peer's words would hold up the event loop.
 
 
@@ -66,7 +67,7 @@ def excerpt(words: str | bytes, redact: Callable[[str], str]) -> str:
     text = redact(head if isinstance(head, str) else head.decode(errors="replace"))
     if len(words) > LONGEST_QUOTE:
         text = text[: -LONGEST_QUOTE // 8]  # A secret may have been cut in two there.
-    return text[:_LONGEST].rstrip()
+    return text[:_LONGEST_EXCERPT].rstrip()
 
 
 class WarningLimiter:

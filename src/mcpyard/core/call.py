@@ -19,6 +19,13 @@ from mcpyard.wire.jsonrpc import encode_error, encode_request, encode_result
 from mcpyard.wire.methods import LISTS
 from mcpyard.wire.types import LogLevel
 
+log = logging.getLogger("mcpyard")
+
+Result = Fields
+Emit = Callable[[str, Fields], None]
+Answers = dict[str, Fields | MCPError]
+"""By question key. A client with a session can answer with an error."""
+
 Verdict = Literal["running", "ok", "error", "failed", "refused", "asked", "cancelled"]
 """`error` is a tool's own, `failed` a protocol error, and `refused` what was not forwarded."""
 
@@ -29,20 +36,13 @@ Frame = tuple[float, Direction, bytes, int]
 FAULTS = ("error", "failed", "refused")
 LONGEST_NAME = 2048
 MAX_FRAMES = 500
+MAX_PAGES = 1000
+MAX_LIST_BYTES = 256 * 1024 * 1024
 _FRAME_OVERHEAD = 190  # What Python needs to hold one, beyond its bytes.
 _OWN_OVERHEAD = 500
 _HEAD_BYTES = 2048
 _LONGEST_LABEL = 100
 LOG_RANKS: dict[str, int] = {level: rank for rank, level in enumerate(get_args(LogLevel))}
-
-Result = Fields
-Emit = Callable[[str, Fields], None]
-Answers = dict[str, Fields | MCPError]
-"""By question key. A client with a session can answer with an error."""
-MAX_PAGES = 1000
-MAX_LIST_BYTES = 256 * 1024 * 1024
-
-log = logging.getLogger("mcpyard")
 
 
 class Identity(Struct, frozen=True):

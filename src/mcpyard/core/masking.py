@@ -1,4 +1,7 @@
-"""The one service that knows the secrets, and masks them in whatever is shown or stored."""
+"""The one service that knows the secrets, and masks them in whatever is shown or stored.
+
+The wire log is here too, with the escaping of text that a person must judge.
+"""
 
 import json
 import logging
@@ -28,6 +31,7 @@ from mcpyard.wire.fields import as_raw, encode
 from mcpyard.wire.text import printable, well_formed
 
 MASK = "***"
+TRACE_VARIABLE = "MCPYARD_TRACE"
 
 _MAX_KNOWN = 4096  # Of each kind. Those that were learned longest ago give way.
 _DEEPEST = 64
@@ -35,11 +39,10 @@ _LEAST_SHARE = 200  # Characters that a string keeps, however many others it sha
 _OVERHANG = 4096  # Read past a cut, so that a secret which straddles it is still recognised.
 _UNLIMITED = 1 << 62
 _DECODED_WHOLE = 256 * 1024
+_LONGEST_LINE = 16 * 1024
 _JSON_TOKEN = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[][{},]')
 
 _decode = msgspec.json.Decoder().decode
-TRACE_VARIABLE = "MCPYARD_TRACE"
-_LONGEST_LINE = 16 * 1024
 
 Echo = Callable[[str, bytes], None]
 """Takes the peer with an arrow, and a message."""
@@ -62,14 +65,14 @@ class Masker(logging.Filter):
 
     def learn(self, *secrets: str | None, expires: bool = False) -> None:
         """Tokens that expire come and go, so they are counted apart from what is configured."""
-        kept, is_news = self._issued if expires else self._configured, False
+        kept, has_new = self._issued if expires else self._configured, False
         for secret in secrets:
             if secret and _is_distinctive(secret):
-                is_news |= secret not in kept
+                has_new |= secret not in kept
                 kept[secret] = kept.pop(secret, ()) or _spellings(secret)
         while len(kept) > _MAX_KNOWN:
             del kept[next(iter(kept))]
-        if is_news:
+        if has_new:
             spellings = [*self._configured.values(), *self._issued.values()]
             self.literals = tuple(text for texts in spellings for text in texts)
             self._label = lru_cache(maxsize=2048)(self.text)
@@ -276,20 +279,19 @@ def _decode_start(raw: Raw, size: int) -> Any:
     return {"…": f"The start of {len(raw)} bytes", "start": start}
 
 
-def masked_message(masker: "Masker", data: bytes) -> tuple[str, bool]:
+def masked_message(masker: Masker, data: bytes) -> tuple[str, bool]:
     """Its text, and whether that differs from what was sent. Only a secret makes it differ."""
     text = data.decode(errors="replace")
     try:
-        compact = encode(msgspec.json.decode(data))
+        compact = encode(_decode(data))
     except (ValueError, RecursionError):
         masked = masker.text(text)
         return masked, masked != text
-    masked = masker.json(msgspec.Raw(compact))
+    masked = masker.json(Raw(compact))
     return (text, False) if masked == compact.decode() else (masked, True)
 
 
-def environment_masker() -> "Masker":
-
+def environment_masker() -> Masker:
     masker = Masker()
     masker.learn_environment()
     return masker

@@ -20,38 +20,30 @@ from mcpyard.core.call import (
     result_of,
 )
 from mcpyard.core.sealing import invalid_state
+from mcpyard.wire import methods
 from mcpyard.wire.errors import MISSING_CAPABILITY, MCPError, missing_capability, unknown_method
 from mcpyard.wire.fields import Fields, RawFields, encode, field, required
 from mcpyard.wire.jsonrpc import ErrorObject
-from mcpyard.wire.methods import (
-    CANCEL_TASK,
-    ELICIT,
-    GET_TASK,
-    LIST_ROOTS,
-    SAMPLE,
-    TASKS_EXTENSION,
-    UPDATE_TASK,
-)
 
 MAX_ROUNDS = 100
 _MAX_AT_ONCE = 1024
 _PAUSE_WITHOUT_QUESTIONS = 0.05
-
-Answerer = Callable[[Question], Awaitable[Fields]]
-_State = tuple[list[str], str | None]  # The keys that we owe an answer, and the server's own state.
 _FIRST_POLL = 0.02
 _LONGEST_POLL = 30.0
 _CANCEL_SECONDS = 2
+
+Answerer = Callable[[Question], Awaitable[Fields]]
+_State = tuple[list[str], str | None]  # The keys that we owe an answer, and the server's own state.
 
 
 def refusal(caller: Caller, question: Question) -> MCPError | None:
     """Why the caller cannot be asked this, or None if it can."""
     feature: str | None = None
-    if question.method == ELICIT:
+    if question.method == methods.ELICIT:
         name, feature = "elicitation", field(question.params, "mode", str, "form")
-    elif question.method == SAMPLE:
+    elif question.method == methods.SAMPLE:
         name, feature = "sampling", "tools" if question.params.get("tools") else None
-    elif question.method == LIST_ROOTS:
+    elif question.method == methods.LIST_ROOTS:
         name = "roots"
     else:
         return unknown_method(question.method)
@@ -155,8 +147,9 @@ async def answering_roots(handler: Handler, call: Call, roots: list[Fields]) -> 
         outcome = await handler(replace(call, caller=caller, answers=answers or None, state=state))
         if not isinstance(outcome, InputRequired):
             return outcome
-        owed = [key for key, question in outcome.questions.items() if question.method == LIST_ROOTS]
-        others = {key: question for key, question in outcome.questions.items() if key not in owed}
+        asked = outcome.questions
+        owed = [key for key, question in asked.items() if question.method == methods.LIST_ROOTS]
+        others = {key: question for key, question in asked.items() if key not in owed}
         if others or not owed:
             return replace(outcome, questions=others, state=encode((owed, outcome.state)).decode())
         answers, state = {}, outcome.state
@@ -168,9 +161,7 @@ def is_task(result: Result) -> bool:
 
 
 def accepting_tasks(caller: Caller) -> Caller:
-    extensions: dict[str, object] = field(caller.capabilities, "extensions", dict, {}) | {
-        TASKS_EXTENSION: {}
-    }
+    extensions = {**field(caller.capabilities, "extensions", dict, {}), methods.TASKS_EXTENSION: {}}
     return replace(caller, capabilities=caller.capabilities | {"extensions": extensions})
 
 
@@ -184,7 +175,7 @@ async def follow_task(handler: Handler, call: Call, task_id: str, answer: Answer
     answered: set[str] = set()
     pause = _FIRST_POLL
     while True:
-        task = await result_of(handler, task_call(call, GET_TASK, task_id))
+        task = await result_of(handler, task_call(call, methods.GET_TASK, task_id))
         status = required(task, "status", str)
         if status == "completed":
             return required(task, "result", RawFields)
@@ -197,7 +188,7 @@ async def follow_task(handler: Handler, call: Call, task_id: str, answer: Answer
         if fresh := {key: question for key, question in asked.items() if key not in answered}:
             answers: Answers = {}
             await answer_all(fresh, answer, answers)
-            update = task_call(call, UPDATE_TASK, task_id)
+            update = task_call(call, methods.UPDATE_TASK, task_id)
             await handler(replace(update, answers=for_the_wire(answers)))
             answered.update(fresh)
             pause = _FIRST_POLL
@@ -216,7 +207,7 @@ async def carry_through(handler: Handler, call: Call, answer: Answerer) -> Resul
     try:
         return await converse(handler, call, answer)
     except MCPError as error:
-        if error.code != MISSING_CAPABILITY or TASKS_EXTENSION not in str(error.data):
+        if error.code != MISSING_CAPABILITY or methods.TASKS_EXTENSION not in str(error.data):
             raise
     result = await converse(handler, replace(call, caller=accepting_tasks(call.caller)), answer)
     return await finish_task(handler, call, result, answer) if is_task(result) else result
@@ -230,5 +221,5 @@ async def finish_task(handler: Handler, call: Call, task: Result, answer: Answer
     except BaseException:
         with suppress(MCPError, TimeoutError):
             async with asyncio.timeout(_CANCEL_SECONDS):
-                await handler(task_call(call, CANCEL_TASK, task_id))
+                await handler(task_call(call, methods.CANCEL_TASK, task_id))
         raise

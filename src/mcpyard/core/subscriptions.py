@@ -88,14 +88,10 @@ class Broadcast:
         level = field(params, "level", str, "info") if method == LOG else "emergency"
         return [call for call, _ in listeners if call.wants_log(level)]
 
-    def close(self, error: MCPError | None = None) -> None:
+    def close(self, error: MCPError) -> None:
         for ended in self._listeners:
-            if ended.done():
-                continue
-            if error:
+            if not ended.done():
                 ended.set_exception(error)
-            else:
-                ended.set_result({})
 
 
 class Subscription:

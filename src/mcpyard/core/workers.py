@@ -22,31 +22,31 @@ MAX_WAITING = 16
 _PIPE_BYTES = 1024 * 1024
 
 
-class _Turns(asyncio.Semaphore):
+class _Slots(asyncio.Semaphore):
     wanted = 0
 
 
-_turns: WeakKeyDictionary[asyncio.AbstractEventLoop, _Turns] = WeakKeyDictionary()
+_slots: WeakKeyDictionary[asyncio.AbstractEventLoop, _Slots] = WeakKeyDictionary()
 
 
 async def in_process(function: Callable[..., T], *arguments: Any) -> T:
     """All of it must be picklable. Cancelling ends the process."""
-    turns = _turns.setdefault(asyncio.get_running_loop(), _Turns(MAX_RUNNING))
-    if turns.wanted >= MAX_RUNNING + MAX_WAITING:
+    slots = _slots.setdefault(asyncio.get_running_loop(), _Slots(MAX_RUNNING))
+    if slots.wanted >= MAX_RUNNING + MAX_WAITING:
         raise MCPError(f"{MAX_WAITING} very large calls are waiting to be checked. Try again.")
-    turns.wanted += 1
+    slots.wanted += 1
     try:
-        async with turns:
-            reply = await _exchange(pickle.dumps((function, arguments)))
+        async with slots:
+            reply = await _run_child(pickle.dumps((function, arguments)))
     finally:
-        turns.wanted -= 1
+        slots.wanted -= 1
     outcome: T | MCPError = pickle.loads(reply)  # noqa: S301  It is from our own child.
     if isinstance(outcome, MCPError):
         raise outcome
     return outcome
 
 
-async def _exchange(request: bytes) -> bytes:
+async def _run_child(request: bytes) -> bytes:
     pipe = asyncio.subprocess.PIPE
     command = sys.executable, "-P", "-m", __name__
     try:
@@ -65,7 +65,7 @@ async def _exchange(request: bytes) -> bytes:
     return reply
 
 
-def _work() -> None:
+def _child_main() -> None:
     function, arguments = pickle.load(sys.stdin.buffer)  # noqa: S301  It is from our own parent.
     try:
         outcome = function(*arguments)
@@ -76,4 +76,4 @@ def _work() -> None:
 
 
 if __name__ == "__main__":
-    _work()
+    _child_main()

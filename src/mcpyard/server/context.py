@@ -148,10 +148,12 @@ class Context(Generic[State]):
         return self._conversation.call.meta or {}
 
     def progress(self, done: float, total: float | None = None, message: str | None = None) -> None:
-        amounts = present(progress=float(done), total=None if total is None else float(total))
-        self._conversation.emit(
-            methods.PROGRESS, amounts | present(message=message and str(message))
+        params = present(
+            progress=float(done),
+            total=None if total is None else float(total),
+            message=message and str(message),
         )
+        self._conversation.emit(methods.PROGRESS, params)
 
     def log(self, data: Any, level: LogLevel = "info", *, logger: str | None = None) -> None:
         """Send the client a message, if it asked for that level."""

@@ -234,7 +234,7 @@ def _is_field(value: Any) -> bool:
 
 
 def _or_none(hint: Any) -> Any:
-    """The schema is_visible the default, so a model may well send it."""
+    """The schema shows the default, so a model may well send it."""
     base = get_args(hint)[0] if get_origin(hint) is Annotated else hint
     return hint if type(None) in get_args(base) else hint | None
 

@@ -17,14 +17,12 @@ RawFields = dict[str, Raw]
 
 encode = msgspec.json.Encoder().encode
 encode_sorted = msgspec.json.Encoder(order="sorted").encode
+_decode_any = msgspec.json.Decoder().decode
 
 
 @lru_cache(maxsize=256)
 def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(kind | None)
-
-
-_decode_any = msgspec.json.Decoder().decode
 
 
 def as_raw(value: Any) -> Raw:

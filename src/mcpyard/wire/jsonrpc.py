@@ -20,6 +20,25 @@ EDGE_BYTES = 256
 
 RequestId = int | str
 
+# For repairing lone surrogates.
+_ESCAPE = re.compile(
+    rb"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f]..)|.)", re.IGNORECASE | re.DOTALL
+)
+_SURROGATE = re.compile(rb"\\ud[89a-f]", re.IGNORECASE)
+
+# For finding the id at either end of an unreadable message.
+_SCALAR_PAIR = rb'\s*"\w+"\s*:\s*"[^"\\]*"\s*'
+_ID_PAIR = rb'\s*"id"\s*:\s*(-?\d+|"[^"\\]*")\s*'
+_ID_FIRST = re.compile(rb"\s*\{(?:%s,)*%s," % (_SCALAR_PAIR, _ID_PAIR))
+_ID_LAST = re.compile(rb",%s(?:,%s)*\}\s*\Z" % (_ID_PAIR, _SCALAR_PAIR))
+_RESPONSE = re.compile(rb'\s*\{(?:(?:%s|%s),)*\s*"(?:result|error)"' % (_SCALAR_PAIR, _ID_PAIR))
+
+# For measuring depth.
+_LONG_BYTES = 32 * 1024
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_QUOTED = re.compile(rb'"[^"]*"')
+
 
 class ErrorObject(Struct, omit_defaults=True):
     code: int
@@ -95,12 +114,6 @@ def _invalid(reason: str, request_id: RequestId | None, is_response: bool = Fals
     return Malformed(error, request_id, is_response)
 
 
-_ESCAPE = re.compile(
-    rb"\\(?:ud[89ab]..\\ud[c-f]..|(?P<lone>ud[89a-f]..)|.)", re.IGNORECASE | re.DOTALL
-)
-_SURROGATE = re.compile(rb"\\ud[89a-f]", re.IGNORECASE)
-
-
 def _diagnose(data: bytes, error: Exception) -> Incoming:
     if _SURROGATE.search(data):
         # JavaScript peers send half a surrogate pair whenever they cut a string inside an emoji.
@@ -155,13 +168,6 @@ def id_in(params: Fields | None, key: str) -> RequestId:
     return "\0" if found is None else found
 
 
-_SCALAR_PAIR = rb'\s*"\w+"\s*:\s*"[^"\\]*"\s*'
-_ID_PAIR = rb'\s*"id"\s*:\s*(-?\d+|"[^"\\]*")\s*'
-_ID_FIRST = re.compile(rb"\s*\{(?:%s,)*%s," % (_SCALAR_PAIR, _ID_PAIR))
-_ID_LAST = re.compile(rb",%s(?:,%s)*\}\s*\Z" % (_ID_PAIR, _SCALAR_PAIR))
-_RESPONSE = re.compile(rb'\s*\{(?:(?:%s|%s),)*\s*"(?:result|error)"' % (_SCALAR_PAIR, _ID_PAIR))
-
-
 def salvage(error: MCPError, head: bytes, tail: bytes) -> Malformed:
     """Find the id at either end of an unreadable message, so that its call fails and not hangs."""
     head, tail = head[:EDGE_BYTES], tail[-EDGE_BYTES:]
@@ -172,12 +178,6 @@ def salvage(error: MCPError, head: bytes, tail: bytes) -> Malformed:
 
 def too_large(head: bytes, tail: bytes = b"") -> Malformed:
     return salvage(MCPError(TOO_LARGE, INVALID_REQUEST), head, tail)
-
-
-_LONG_BYTES = 32 * 1024
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
-_QUOTED = re.compile(rb'"[^"]*"')
 
 
 def _count_to_limit(data: bytes, mark: bytes) -> int:

@@ -45,9 +45,8 @@ class RangeCutter:
         self._position += breaks
         if start > breaks:
             return b""
-        return chunk[
-            _after_break(chunk, start) : None if stop is None else _after_break(chunk, stop)
-        ]
+        end = None if stop is None else _after_break(chunk, stop)
+        return chunk[_after_break(chunk, start) : end]
 
 
 def _after_break(chunk: bytes, count: int) -> int:

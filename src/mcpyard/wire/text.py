@@ -1,4 +1,4 @@
-"""Text from outside: made safe to send, store and show, or read as a length of time."""
+"""Untrusted text: made safe to send, store and show, or read as a length of time."""
 
 import re
 from datetime import timedelta
