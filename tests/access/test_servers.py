@@ -44,7 +44,7 @@ def provider():
 @pytest.fixture
 def skip_time(monkeypatch):
     skipped = []
-    clock = SimpleNamespace(monotonic=lambda: time.monotonic() + sum(skipped))
+    clock = SimpleNamespace(time=time.time, monotonic=lambda: time.monotonic() + sum(skipped))
     monkeypatch.setattr("mcpyard.auth.jwt.time", clock)
     return skipped.append
 
