@@ -23,9 +23,9 @@ _BACKLOG = 64
 
 class LiveCall:
     __slots__ = (
+        "_ambiguous",
         "_asked",
         "_backlog",
-        "_guests",
         "_stop",
         "_waiter",
         "attended",
@@ -41,7 +41,7 @@ class LiveCall:
         self.outcome: Result | MCPError | None = None
         self._stop = stop
         self._asked = 0
-        self._guests: tuple[str, ...] = ()
+        self._ambiguous: tuple[str, ...] = ()
         self._waiter: asyncio.Future[None] | None = None
         self._backlog: deque[tuple[str, Fields]] | None = None
 
@@ -58,11 +58,11 @@ class LiveCall:
         self._backlog.append((method, params))
 
     def ask(
-        self, question: Question, key: str | None = None, *, guest: bool = False
+        self, question: Question, key: str | None = None, *, ambiguous: bool = False
     ) -> asyncio.Future[Fields]:
         """The future answer. Cancelling it withdraws the question.
 
-        A `guest` may really be another call's, so once shown it stays open when this call ends.
+        An `ambiguous` one may really be another call's, so once shown it outlasts this call.
         """
         if self.outcome is not None:
             raise MCPError("The call has ended, so its caller cannot be asked any more.")
@@ -73,8 +73,8 @@ class LiveCall:
         answer: asyncio.Future[Fields] = asyncio.get_running_loop().create_future()
         answer.add_done_callback(lambda _: self._withdraw(name))
         self.open[name] = question, answer
-        if guest:
-            self._guests = (*filter(self.open.__contains__, self._guests), name)
+        if ambiguous:
+            self._ambiguous = (*filter(self.open.__contains__, self._ambiguous), name)
         if self.attended:
             self._wake()
         return answer
@@ -99,7 +99,7 @@ class LiveCall:
         if self.outcome is None:
             self.outcome = outcome
             if self.open:
-                self._cancel_questions(spare=() if self.attended else self._guests)
+                self._cancel_questions(spare=() if self.attended else self._ambiguous)
             self._wake()
 
     def abandon(self, reason: MCPError | None = None) -> None:

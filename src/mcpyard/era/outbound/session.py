@@ -95,7 +95,7 @@ class PushedQuestions:
             except MCPError as error:
                 self._link.send(encode_error(question_id, error), request)
 
-        answer = request.ask(question, guest=len(calls) > 1)
+        answer = request.ask(question, ambiguous=len(calls) > 1)
         self._open[question_id] = _Open(answer, calls)
         answer.add_done_callback(reply)
 
