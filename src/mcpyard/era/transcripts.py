@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from mcpyard.core.call import Question
 from mcpyard.core.subscriptions import ALL_CHANGES, Interests
-from mcpyard.era import revisions as words
-from mcpyard.era.revisions import NEWEST, REVISIONS
+from mcpyard.era import revisions
+from mcpyard.era.revisions import NEWEST, REVISIONS, WITH_SESSIONS
 from mcpyard.era.translate import downgrade_result, upgrade_answer
 from mcpyard.wire import jsonrpc, methods
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError
@@ -20,18 +20,17 @@ from mcpyard.wire.jsonrpc import ErrorObject, Incoming, Message, RequestId
 
 _PROTOCOL_META = frozenset(
     {
-        words.PROTOCOL_VERSION,
-        words.CLIENT_CAPABILITIES,
-        words.CLIENT_INFO,
-        words.LOG_LEVEL,
-        words.PROGRESS_TOKEN,
+        revisions.PROTOCOL_VERSION,
+        revisions.CLIENT_CAPABILITIES,
+        revisions.CLIENT_INFO,
+        revisions.LOG_LEVEL,
+        revisions.PROGRESS_TOKEN,
     }
 )
-_PROTOCOL_PARAMS = words.CONTINUATIONS | {"_meta"}
-_OF_ONE_LEG = frozenset({"_meta", "elicitationId", words.PROGRESS_TOKEN})
-_FOLLOW_UPS = methods.TASK_METHODS | {words.TASK_RESULT}
-_NOT_CALLS = (
-    _FOLLOW_UPS | words.SESSION_ONLY_METHODS | {methods.DISCOVER, methods.LISTEN, *methods.LISTS}
+_PROTOCOL_PARAMS = revisions.CONTINUATIONS | {"_meta"}
+_OF_ONE_LEG = frozenset({"_meta", "elicitationId", revisions.PROGRESS_TOKEN})
+_NOT_CALLS = frozenset({methods.DISCOVER, methods.LISTEN}).union(
+    methods.LISTS, methods.TASK_METHODS, revisions.SESSION_ONLY_METHODS
 )
 
 
@@ -92,7 +91,7 @@ class ParsedExchange:
         elif method := self._awaited.pop(message.request_id, None):
             if message.error:
                 self._fail(message.error)
-            elif method in (self.method, methods.GET_TASK, words.TASK_RESULT):
+            elif method in (self.method, methods.GET_TASK, revisions.TASK_RESULT):
                 self._read_result(method, plain(message.result))
 
     def _read_result(self, method: str, result: Fields) -> None:
@@ -108,7 +107,7 @@ class ParsedExchange:
             self.result = bare_result(result)
 
     def _fail(self, error: ErrorObject) -> None:
-        is_retired = error.code == words.OLD_RESOURCE_NOT_FOUND
+        is_retired = error.code == revisions.OLD_RESOURCE_NOT_FOUND
         self.error = replace(error, code=INVALID_PARAMS) if is_retired else error
 
     def _step(self, method: str, params: Fields | None) -> TracedStep:
@@ -136,17 +135,17 @@ def is_replayable(method: str) -> bool:
 
 def bare_result(result: Fields) -> Fields:
     """A decoded result, without what its revision or its way of travel added."""
-    bare = {k: v for k, v in result.items() if k not in (*words.STATELESS_ONLY_FIELDS, "_meta")}
+    bare = {k: v for k, v in result.items() if k not in (*revisions.STATELESS_ONLY_FIELDS, "_meta")}
     meta = field(result, "_meta", dict, {})
-    own = {k: v for k, v in meta.items() if k not in (methods.SERVER_INFO, words.RELATED_TASK)}
+    own = {k: v for k, v in meta.items() if k not in (methods.SERVER_INFO, revisions.RELATED_TASK)}
     return bare | {"_meta": own} if own else bare
 
 
-def as_both_have_it(revisions: Iterable[str | None], method: str, result: Fields) -> Fields:
+def as_both_have_it(names: Iterable[str | None], method: str, result: Fields) -> Fields:
     """Two results that came in different revisions are comparable only in what the older has."""
-    named = {REVISIONS[name] for name in revisions if name and name in REVISIONS}
-    for revision in sorted(named, key=lambda r: r.name, reverse=True) if len(named) > 1 else ():
-        if not revision.stateless:
+    named = {REVISIONS[name] for name in names if name and name in REVISIONS}
+    for revision in WITH_SESSIONS.values():  # Newest first.
+        if revision in named and len(named) > 1:
             result = plain(downgrade_result(revision, method, result))
     return result
 
@@ -171,15 +170,12 @@ class SessionReplay:
         """Whether this is worth starting one for. A ping must not undo `mcpyard stop`."""
         if not isinstance(incoming, Message):
             return True
-        return incoming.request_id is not None and incoming.method not in (None, words.PING)
+        return incoming.request_id is not None and incoming.method not in (None, revisions.PING)
 
     def answer_alone(self, incoming: Incoming) -> list[bytes]:
-        if isinstance(incoming, Message) and incoming.method == words.PING:
-            return (
-                []
-                if incoming.request_id is None
-                else [jsonrpc.encode_result(incoming.request_id, {})]
-            )
+        if isinstance(incoming, Message) and incoming.method == revisions.PING:
+            request_id = incoming.request_id
+            return [] if request_id is None else [jsonrpc.encode_result(request_id, {})]
         self.from_client(incoming, b"")
         return []
 
@@ -199,7 +195,7 @@ class SessionReplay:
             elif message.method == methods.LISTEN and request_id is not None:
                 self._listens[request_id] = data
             elif request_id is not None:
-                keep = message.method in words.SESSION_ONLY_METHODS
+                keep = message.method in revisions.SESSION_ONLY_METHODS
                 self._pending[request_id] = message if keep else Message("2.0")
             elif message.method == methods.CANCELLED:
                 cancelled = jsonrpc.id_in(message.params, "requestId")
@@ -231,17 +227,17 @@ class SessionReplay:
 
     def _took_effect(self, request: Message) -> None:
         params: Fields = request.params or {}
-        if request.method == words.INITIALIZE:
-            self._setup = {(words.INITIALIZE, None): params}
-        elif request.method in (words.SET_LEVEL, words.SUBSCRIBE):
+        if request.method == revisions.INITIALIZE:
+            self._setup = {(revisions.INITIALIZE, None): params}
+        elif request.method in (revisions.SET_LEVEL, revisions.SUBSCRIBE):
             self._setup[request.method, field(params, "uri", str)] = params
-        elif request.method == words.UNSUBSCRIBE:
-            self._setup.pop((words.SUBSCRIBE, field(params, "uri", str)), None)
+        elif request.method == revisions.UNSUBSCRIBE:
+            self._setup.pop((revisions.SUBSCRIBE, field(params, "uri", str)), None)
 
     def _acknowledgement(self, params: Fields) -> list[bytes] | None:
         """The client saw the first. A later one means a gap, in which anything may have changed."""
         meta = field(params, "_meta", RawFields, {})
-        listen_id = jsonrpc.id_in(meta, words.SUBSCRIPTION_ID)
+        listen_id = jsonrpc.id_in(meta, revisions.SUBSCRIPTION_ID)
         if listen_id not in self._acknowledged:
             self._acknowledged.add(listen_id)
             return None
@@ -263,8 +259,8 @@ class SessionReplay:
         to_hub = []
         for number, ((method, _), params) in enumerate(self._setup.items()):
             to_hub.append(jsonrpc.encode_request(f"{self._own_ids}{number}", method, params))
-            if method == words.INITIALIZE:
-                to_hub.append(jsonrpc.encode_notification(words.INITIALIZED, {}))
+            if method == revisions.INITIALIZE:
+                to_hub.append(jsonrpc.encode_notification(revisions.INITIALIZED, {}))
         uris = tuple(uri for _, uri in self._setup if uri is not None)
         to_client = _changes(Interests(ALL_CHANGES.changes, uris), {}) if self._setup else []
         return [*to_hub, *self._listens.values()], to_client

@@ -16,47 +16,23 @@ from mcpyard.core.masking import Masker
 from mcpyard.era.inbound.duplex import Duplex
 from mcpyard.era.inbound.service import Service
 from mcpyard.era.outbound.connection import ClientOptions, Connection
-from mcpyard.era.outbound.link import Authorizer, Channel, HttpRefusal, Receiver, StartTimeout
+from mcpyard.era.outbound.link import (
+    Authorizer,
+    Channel,
+    HeaderMap,
+    HttpRefusal,
+    Link,
+    StartTimeout,
+)
 from mcpyard.era.outbound.negotiation import EraCache, Negotiation
 from mcpyard.transport.process import ProcessChannel
 from mcpyard.wire.errors import ConnectionFailed, MCPError
 from mcpyard.wire.jsonrpc import RequestId, decode
 
-Serving = Callable[[], AbstractAsyncContextManager[Service]]
 START_TIMEOUT = 60.0
 _NOT_STREAMABLE = (400, 404, 405)
 
-
-class _Sink:
-    congested = False
-
-    def __init__(self, receiver: Receiver) -> None:
-        self._receiver = receiver
-
-    def send(self, data: bytes) -> None:
-        asyncio.get_running_loop().call_soon(self._receiver.received, decode(data))
-
-
-class MemoryChannel(Channel):
-    def __init__(self, serving: Serving) -> None:
-        self._serving = serving
-        self._resources = AsyncExitStack()
-
-    async def open(self, receiver: Receiver) -> None:
-        service = await self._resources.enter_async_context(self._serving())
-        self._duplex = Duplex(service, OWNER, _Sink(receiver))
-        self._resources.push_async_callback(self._duplex.close)
-
-    def send(
-        self,
-        data: bytes,
-        request_id: RequestId | None = None,
-        headers: dict[str, str] | None = None,
-    ) -> None:
-        self._duplex.receive(decode(data))
-
-    async def close(self) -> None:
-        await self._resources.aclose()
+Serving = Callable[[], AbstractAsyncContextManager[Service]]
 
 
 class Command(Struct, frozen=True):
@@ -83,14 +59,14 @@ class Destination(Struct, frozen=True):
 
 async def dial(target: Destination, options: ClientOptions, cache: Path | None) -> Connection:
     """`cache` is the folder in which what was detected is remembered."""
-    memory = _memory(target, cache)
+    era_cache = _era_cache(target, cache)
     opened: list[Channel] = []
     try:
         async with asyncio.timeout(target.start_timeout):
-            transport, connection = await _try_transports(target, options, memory, opened)
+            transport, connection = await _try_transports(target, options, era_cache, opened)
     except (MCPError, TimeoutError) as error:
-        if memory:
-            memory.forget()
+        if era_cache:
+            era_cache.forget()
         if isinstance(error, ConnectionFailed):
             error.sent = False
             raise target.masker.clean(error) from None
@@ -100,36 +76,33 @@ async def dial(target: Destination, options: ClientOptions, cache: Path | None) 
         reason = f"{target.name} did not answer within {target.start_timeout:g} s of starting."
         last_output = next(filter(None, (channel.last_output() for channel in opened[::-1])), "")
         raise StartTimeout(reason + last_output, sent=False) from None
-    if memory:
-        memory.remember(transport, connection.revision.name)
+    if era_cache:
+        era_cache.remember(transport, connection.revision.name)
     return connection
 
 
-def _memory(target: Destination, cache: Path | None) -> EraCache | None:
-    if cache is None or target.protocol or callable(target.place):
+def _era_cache(target: Destination, folder: Path | None) -> EraCache | None:
+    place = target.place
+    if folder is None or target.protocol or callable(place):
         return None
-    return EraCache(cache, ascii(_identity(target.place)).encode())
-
-
-def _identity(place: Command | Address) -> object:
     if isinstance(place, Address):
-        return place.url, place.transport
-    return place.argv, os.path.abspath(place.cwd or "")
+        return EraCache(folder, (place.url, place.transport))
+    return EraCache(folder, (place.argv, os.path.abspath(place.cwd or "")))
 
 
 async def _try_transports(
-    target: Destination, options: ClientOptions, memory: EraCache | None, opened: list[Channel]
+    target: Destination, options: ClientOptions, era_cache: EraCache | None, opened: list[Channel]
 ) -> tuple[str, Connection]:
     def open_channel(transport: str) -> Channel:
         opened.append(channels[transport]())
         return opened[-1]
 
-    known_transport, known_revision = memory.recall() if memory else (None, None)
+    last_transport, last_revision = era_cache.recall() if era_cache else (None, None)
     channels = _channels(target)
     refusals: list[HttpRefusal] = []
-    for transport in sorted(channels, key=lambda name: name != known_transport):
+    for transport in sorted(channels, key=lambda name: name != last_transport):
         negotiation = Negotiation(partial(open_channel, transport), target.name, options)
-        remembered = known_revision if transport == known_transport else None
+        remembered = last_revision if transport == last_transport else None
         try:
             return transport, await negotiation.connect(target.protocol, remembered)
         except HttpRefusal as refusal:
@@ -157,6 +130,31 @@ def _channels(target: Destination) -> dict[str, Callable[[], Channel]]:
         "sse": partial(SseChannel, *settings),
     }
     return {place.transport: kinds[place.transport]} if place.transport else kinds
+
+
+class _MemorySink(Struct):
+    link: Link
+    congested: bool = False
+
+    def send(self, data: bytes) -> None:
+        asyncio.get_running_loop().call_soon(self.link.received, decode(data))
+
+
+class MemoryChannel(Channel):
+    def __init__(self, serving: Serving) -> None:
+        self._serving = serving
+        self._resources = AsyncExitStack()
+
+    async def open(self, link: Link) -> None:
+        service = await self._resources.enter_async_context(self._serving())
+        self._duplex = Duplex(service, OWNER, _MemorySink(link))
+        self._resources.push_async_callback(self._duplex.close)
+
+    def send(self, data: bytes, request_id: RequestId | None, headers: HeaderMap | None) -> None:
+        self._duplex.receive(decode(data))
+
+    async def close(self) -> None:
+        await self._resources.aclose()
 
 
 def is_url(text: str) -> bool:

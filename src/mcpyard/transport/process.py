@@ -13,28 +13,28 @@ from contextlib import suppress
 from typing import cast
 
 from mcpyard.core.background import LONGEST_QUOTE, WarningLimiter, excerpt, within
-from mcpyard.era.outbound.link import Channel, ProcessEnded, Receiver
-from mcpyard.transport.stdio import LineWriter
+from mcpyard.era.outbound.link import Channel, HeaderMap, Link, ProcessEnded
+from mcpyard.transport.stdio import LineWriter, set_paused
 from mcpyard.transport.system import ProcessTree, child_environment, child_setup, locate, remedy_for
 from mcpyard.wire.errors import ConnectionFailed
 from mcpyard.wire.framing import LineSplitter
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, Malformed, RequestId, decode
 
-TURN_SECONDS = 0.001
-_PIECE_BYTES = 2048
 log = logging.getLogger("mcpyard.stderr")
 
-OnLine = Callable[[str], None]
-
+TURN_SECONDS = 0.001  # How long reading may keep the event loop to itself.
+_PIECE_BYTES = 2048
 _LAST_LINES = 10
 _BACKLOG_BYTES = 1024 * 1024
 _FINAL_LINES = 1000  # Of a backlog, when the process has ended.
 _REST_PER_WORK = 9  # So that a flood gets a tenth of our time.
-_GULP_BYTES = 256 * 1024
-_GULP_SECONDS = 0.01
+_THROTTLE_BYTES = 256 * 1024
+_THROTTLE_SECONDS = 0.01
 _GRACE_SECONDS = 1.0
-_LAST_WORDS_SECONDS = 0.25
+_QUIET_SECONDS = 0.25
 _CATCH_UP_SECONDS = 5.0  # A descendant that escaped may write for ever.
+
+OnLine = Callable[[str], None]
 
 
 def pieces(data: bytes) -> Iterator[bytes]:
@@ -74,11 +74,10 @@ class PacedReader:
                 else:
                     self._backlog.popleft()
         finally:
-            was_behind, self.is_behind = self.is_behind, bool(self._backlog)
+            self.is_behind = bool(self._backlog)
             if self.is_behind:
                 asyncio.get_running_loop().call_soon(self._take_turn)
-            if self.is_behind != was_behind and not self._pipe.is_closing():
-                (self._pipe.pause_reading if self.is_behind else self._pipe.resume_reading)()
+            set_paused(self._pipe, self.is_behind)
 
 
 class StderrReader:
@@ -93,7 +92,7 @@ class StderrReader:
         self._partial = b""
         self._backlog = bytearray()  # Whole lines.
         self._left_out = 0
-        self._gulped = 0
+        self._read_since_pause = 0
         self._last: deque[bytes] = deque(maxlen=_LAST_LINES)
         self._next_turn: asyncio.TimerHandle | None = None
 
@@ -101,7 +100,7 @@ class StderrReader:
         return [excerpt(line, self._redact) for line in self._last]
 
     def feed(self, data: bytes) -> None:
-        self._slow_down(len(data))
+        self._throttle(len(data))
         lines, newline, partial = (self._partial + data).rpartition(b"\n")
         self._partial = partial[: LONGEST_QUOTE + 1]
         self._backlog += lines + newline
@@ -110,18 +109,17 @@ class StderrReader:
         if self._next_turn is None:
             self._work_and_rest()
 
-    def _slow_down(self, size: int) -> None:
+    def _throttle(self, size: int) -> None:
         """Merely reading would take a whole core, if the process did nothing but write."""
-        self._gulped += size
-        if self._gulped >= _GULP_BYTES and self.pipe and not self._paused:
-            self._gulped, self._paused = 0, True
-            self.pipe.pause_reading()
-            asyncio.get_running_loop().call_later(_GULP_SECONDS, self._read_on)
+        self._read_since_pause += size
+        if self._read_since_pause >= _THROTTLE_BYTES and not self._paused:
+            self._read_since_pause = 0
+            self._set_paused(True)
+            asyncio.get_running_loop().call_later(_THROTTLE_SECONDS, self._set_paused, False)
 
-    def _read_on(self) -> None:
-        self._paused = False
-        if self.pipe and not self.pipe.is_closing():
-            self.pipe.resume_reading()
+    def _set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        set_paused(self.pipe, paused)
 
     def _leave_out(self, size: int) -> None:
         self._left_out += self._backlog.count(b"\n", 0, size)
@@ -139,7 +137,7 @@ class StderrReader:
         """Returns how long it took."""
         began, is_wanted = time.monotonic(), self._on_line or log.isEnabledFor(logging.INFO)
         if self._left_out:
-            self._tell(f"[{self._left_out} lines of a flood are left out]")
+            self._report(f"[{self._left_out} lines of a flood are left out]")
             self._left_out = 0
         while self._backlog and time.monotonic() - began < TURN_SECONDS:
             end = self._backlog.index(b"\n")
@@ -148,10 +146,10 @@ class StderrReader:
             if line.strip():
                 self._last.append(line)
                 if is_wanted:
-                    self._tell(excerpt(line, self._redact))
+                    self._report(excerpt(line, self._redact))
         return time.monotonic() - began
 
-    def _tell(self, text: str) -> None:
+    def _report(self, text: str) -> None:
         log.info("%s: %s", self._name, text)
         if self._on_line:
             self._on_line(text)
@@ -178,7 +176,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         env: Mapping[str, str],
         cwd: str | None,
         redact: Callable[[str], str],
-        on_stderr: OnLine | None = None,
+        on_stderr: OnLine | None,
     ) -> None:
         self._name = name
         self._argv = argv
@@ -188,19 +186,16 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         self._lines = LineSplitter()
         self._warnings = WarningLimiter(name, redact)
         self._stderr = StderrReader(name, redact, on_stderr)
-        self._process: asyncio.SubprocessTransport | None = None
+        self._has_started = False
         self._exited = asyncio.Event()
         self._drained = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
 
-    async def open(self, receiver: Receiver) -> None:
-        self._receiver = receiver
+    async def open(self, link: Link) -> None:
+        self._link = link
         self._writer = LineWriter(self._write)
         try:
             program, env = locate(self._argv[0], self._env, self._cwd)
-        except ConnectionFailed as error:
-            raise ConnectionFailed(self.redact(error.message), sent=False) from None
-        try:
             self._process_tree = ProcessTree()
             # A session of its own lets us end the child's children with it.
             await asyncio.get_running_loop().subprocess_exec(
@@ -212,12 +207,15 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
                 start_new_session=os.name == "posix",
                 preexec_fn=child_setup(),
             )
+        except ConnectionFailed as error:
+            raise ConnectionFailed(self.redact(error.message), sent=False) from None
         except (OSError, ValueError) as error:
             reason = f"The command {self._argv[0]!r} cannot be run: {error}.{remedy_for(error)}"
             raise ConnectionFailed(self.redact(reason), sent=False) from None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._process = cast(asyncio.SubprocessTransport, transport)
+        self._has_started = True
         self._stdin = cast(asyncio.WriteTransport, self._process.get_pipe_transport(0))
         stdout, self._stderr.pipe = (
             cast(asyncio.ReadTransport, self._process.get_pipe_transport(fd)) for fd in (1, 2)
@@ -225,17 +223,12 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         self._stdout = PacedReader(stdout, self._read_stdout)
         self._process_tree.begin(self._process.get_pid())
 
-    def send(
-        self,
-        data: bytes,
-        request_id: RequestId | None = None,
-        headers: dict[str, str] | None = None,
-    ) -> None:
+    def send(self, data: bytes, request_id: RequestId | None, headers: HeaderMap | None) -> None:
         if self._stdin.get_write_buffer_size() <= 2 * MAX_MESSAGE_BYTES:
             self._writer.send(data)
         elif request_id is not None:
             error = ConnectionFailed(f"{self._name} has stopped reading its input.", sent=False)
-            self._receiver.request_failed(request_id, error)
+            self._link.request_failed(request_id, error)
 
     def has_unread_input(self) -> bool:
         if sys.platform == "win32" or self._stdin.is_closing():
@@ -261,13 +254,13 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
     def _read_stdout(self, data: bytes) -> None:
         for line in self._lines.feed(data):
             if not isinstance(line, bytes):
-                self._receiver.received(line)
+                self._link.received(line)
             elif b'"jsonrpc"' not in line and b'"id"' not in line:
                 self._warn_of_noise(line)
             elif _is_noise(incoming := decode(line)):
                 self._skip_noise(line)
             else:
-                self._receiver.received(incoming)
+                self._link.received(incoming)
 
     def _skip_noise(self, line: bytes) -> None:
         """A banner printed without a line break runs into the message that follows it."""
@@ -275,7 +268,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         incoming = decode(line[start:]) if start > 0 else None
         if incoming is not None and not _is_noise(incoming):
             line = line[:start]
-            self._receiver.received(incoming)
+            self._link.received(incoming)
         self._warn_of_noise(line)
 
     def _warn_of_noise(self, line: bytes) -> None:
@@ -298,25 +291,22 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
         return self._closing
 
     async def close(self) -> None:
-        if self._process:
+        if self._has_started:
             await asyncio.shield(self._begin_closing())
 
     async def _shut_down(self) -> None:
         """Close its input, then ask, then force, as the specification says."""
-        assert self._process is not None
         try:
             self._writer.flush()
             self._stdin.close()
             if not await self._exits_within(_GRACE_SECONDS):
-                self._receiver.closed(
-                    ConnectionFailed(f"{self._name} closed its input or its output.")
-                )
+                self._link.closed(ConnectionFailed(f"{self._name} closed its input or its output."))
                 self._signal(force=False)
                 await self._exits_within(_GRACE_SECONDS)
             self._signal(force=True)
             await self._exits_within(_GRACE_SECONDS)
-            await self._last_words()
-            self._receiver.closed(ProcessEnded(self._how_it_ended(), self.last_output()))
+            await self._read_remaining_output()
+            self._link.closed(ProcessEnded(self._exit_summary(), self.last_output()))
         finally:
             self._signal(force=True)
             self._process_tree.end()
@@ -327,29 +317,27 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
             await within(seconds, self._exited.wait())
         return self._exited.is_set()
 
-    async def _last_words(self) -> None:
+    async def _read_remaining_output(self) -> None:
         """What it wrote before it died may still be in the pipes."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_CATCH_UP_SECONDS):
                 while True:
                     turns = self._stdout.turns
                     with suppress(TimeoutError):
-                        await within(_LAST_WORDS_SECONDS, self._drained.wait())
+                        await within(_QUIET_SECONDS, self._drained.wait())
                     if not self._stdout.is_behind and turns == self._stdout.turns:
                         break
                     await asyncio.sleep(0)
         await self._stderr.finish()
 
     def _signal(self, *, force: bool) -> None:
-        assert self._process is not None
         with suppress(ProcessLookupError, PermissionError):
             if sys.platform == "win32":
                 self._process.kill()
             else:
                 os.killpg(self._process.get_pid(), signal.SIGKILL if force else signal.SIGTERM)
 
-    def _how_it_ended(self) -> str:
-        assert self._process is not None
+    def _exit_summary(self) -> str:
         code = self._process.get_returncode() or 0
         how = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
         return f"{self._name} {how}."

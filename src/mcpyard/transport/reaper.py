@@ -1,4 +1,4 @@
-"""The program that `process_tree` starts. It runs alone, so it imports nothing of ours.
+"""The program that `ProcessTree` starts. It runs alone, so it imports nothing of ours.
 
 A descendant is known by its session, by its parent, or by the mark in its environment. The last
 two need /proc; without it, only the child's process group is ended.

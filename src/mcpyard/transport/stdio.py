@@ -1,4 +1,4 @@
-"""Serving on this process's standard input and output."""
+"""Serving on this process's standard input and output, and helpers for any pipe of lines."""
 
 import asyncio
 import os
@@ -47,6 +47,12 @@ class LineWriter:
             self._write(b"\n".join(lines))
 
 
+def set_paused(pipe: asyncio.ReadTransport | None, paused: bool) -> None:
+    """Stop or resume reading. Either may be repeated."""
+    if pipe and not pipe.is_closing():
+        (pipe.pause_reading if paused else pipe.resume_reading)()
+
+
 @cache
 def claim_stdio() -> tuple[int, int]:
     """Move the protocol to private descriptors, and return them.
@@ -72,7 +78,7 @@ class Stdio(asyncio.Protocol):
         self.finished = asyncio.Event()
         self.on_input_end: Callable[[], object] = lambda: None
         self.on_hurry: Callable[[], object] = lambda: None  # A signal came after `finished`.
-        self._held = self._paused = False
+        self._held = False
         self._on_data = on_data
         self._reader: asyncio.ReadTransport | None = None
         self._pipe: asyncio.WriteTransport | None = None
@@ -137,23 +143,16 @@ class Stdio(asyncio.Protocol):
 
     def hold_input(self, held: bool) -> None:
         self._held = held
-        if self._reader and not self._reader.is_closing():
-            paused = held or self.congested
-            if paused != self._paused:
-                self._paused = paused
-                (self._reader.pause_reading if paused else self._reader.resume_reading)()
+        set_paused(self._reader, held or self.congested)
 
     def output_closed(self) -> None:
         self._flushed.set()
         self.finished.set()
 
-    def stop_reading(self) -> None:
-        if self._reader:
-            self._reader.close()
-
     async def close(self) -> None:
         self._writer.flush()
-        self.stop_reading()
+        if self._reader:
+            self._reader.close()
         if self._pipe:
             self._pipe.close()
             with suppress(TimeoutError):

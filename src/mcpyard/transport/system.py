@@ -45,14 +45,13 @@ _USUAL_FOLDERS = (
     "/home/linuxbrew/.linuxbrew/bin",
     "/usr/local/bin",
 )
-_WANTED = (32_768, 10_240)  # Older macOS refuses more than the second.
-VARIABLE = "MCPYARD_LINEAGE"
-DISOWNED = {VARIABLE: ""}  # For a process that is meant to outlive whoever starts it.
-
-_numbers = itertools.count()
-T = TypeVar("T")
-
+_FILE_LIMITS = (32_768, 10_240)  # Older macOS refuses more than the second.
 _TRIM_SECONDS = 2.0
+_LINEAGE = "MCPYARD_LINEAGE"  # The variable by which the reaper knows a descendant.
+DISOWNED = {_LINEAGE: ""}  # For a process that is meant to outlive whoever starts it.
+
+T = TypeVar("T")
+_numbers = itertools.count()
 
 
 def child_environment(own: Mapping[str, str]) -> dict[str, str]:
@@ -111,7 +110,7 @@ def raise_limit() -> None:
     import resource
 
     soft, hard = _limits_at_start()
-    for wanted in _WANTED:
+    for wanted in _FILE_LIMITS:
         allowed = wanted if hard == resource.RLIM_INFINITY else min(hard, wanted)
         with suppress(ValueError, OSError):
             if soft != resource.RLIM_INFINITY and soft < allowed:
@@ -154,7 +153,7 @@ def _reaper(owner: int) -> tuple[int | None, str]:
     try:
         os.posix_spawn(
             sys.executable,
-            [sys.executable, "-I", "-S", script, VARIABLE, mark],
+            [sys.executable, "-I", "-S", script, _LINEAGE, mark],
             {k: v for k, v in os.environ.items() if k.endswith("LIBRARY_PATH")},
             file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0), *silenced],
             setpgroup=0,  # A signal to our whole group must not take it too.
@@ -177,16 +176,16 @@ class ProcessTree:
         self._pipe, mark = _reaper(os.getpid())
         self._mark = f"{mark}{next(_numbers)};"
         self._pid = 0
-        self.environment = {VARIABLE: os.environ.get(VARIABLE, "") + self._mark}
+        self.environment = {_LINEAGE: os.environ.get(_LINEAGE, "") + self._mark}
 
     def begin(self, pid: int) -> None:
         self._pid = pid
-        self._tell("watch")
+        self._tell_reaper("watch")
 
     def end(self) -> None:
-        self._tell("reap")
+        self._tell_reaper("reap")
 
-    def _tell(self, verb: str) -> None:
+    def _tell_reaper(self, verb: str) -> None:
         if self._pipe is not None:
             with suppress(OSError):
                 os.write(self._pipe, f"{verb} {self._pid} {self._mark}\n".encode())

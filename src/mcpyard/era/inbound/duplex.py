@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 
+from mcpyard.core.background import within
 from mcpyard.core.call import Identity
 from mcpyard.era.inbound import stateless
 from mcpyard.era.inbound.service import CUT_SHORT, DRAIN_POLL_SECONDS, MessageSink, Service
@@ -13,8 +14,8 @@ from mcpyard.wire.errors import INVALID_REQUEST, MCPError
 from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId, encode_error
 from mcpyard.wire.methods import LISTEN
 
-_MAX_YOUNG = 64
-_YOUNG_SECONDS = 0.25
+_MAX_RECENT = 64
+_RECENT_SECONDS = 0.25
 
 
 class Duplex:
@@ -22,7 +23,7 @@ class Duplex:
         self.session = Session(service, identity, sink)
         self._sink = sink
         self._listens: set[RequestId] = set()
-        self._young: set[RequestId] = set()  # Those that started a moment ago.
+        self._recent: set[RequestId] = set()  # Those that started a moment ago.
         self._queue = asyncio.Lock()
         self._room = asyncio.Event()
         self._handshake: asyncio.Task[None] | None = None
@@ -36,7 +37,7 @@ class Duplex:
             if incoming.method is None or request_id is None:
                 self.session.accept(incoming)
             elif error := self.session.admit(request_id, incoming):
-                self._sink.send(self.session.turn_away(incoming, request_id, error))
+                self._sink.send(self.session.refuse(incoming, request_id, error))
             else:
                 task = asyncio.create_task(self._serve(request_id, incoming, self._handshake))
                 self.session.running[request_id] = task
@@ -52,7 +53,7 @@ class Duplex:
         elif incoming.is_response:
             self.session.accept(incoming)
         else:
-            self._sink.send(self.session.turn_away(incoming, incoming.request_id, incoming.error))
+            self._sink.send(self.session.refuse(incoming, incoming.request_id, incoming.error))
 
     async def _serve(
         self, request_id: RequestId, request: Message, handshake: asyncio.Task[None] | None
@@ -61,9 +62,9 @@ class Duplex:
         try:
             if handshake is not None and not handshake.done():
                 await asyncio.wait([handshake])  # A script may pipe in all its lines at once.
-            if self._sink.congested or len(self._young) >= _MAX_YOUNG or self._queue.locked():
+            if self._sink.congested or len(self._recent) >= _MAX_RECENT or self._queue.locked():
                 await self._wait_for_room()
-            self._young.add(request_id)
+            self._recent.add(request_id)
             if stateless.is_stateless(request):
                 response, _ = await stateless.respond(
                     session.service, request_id, request, session.caller.identity, self._sink
@@ -71,11 +72,9 @@ class Duplex:
             else:
                 response = await session.respond(request_id, request, self._sink)
         finally:
-            self._young.discard(request_id)
+            self._recent.discard(request_id)
             self._room.set()
-            wanted = session.running.get(request_id) is asyncio.current_task()
-            if wanted:
-                del session.running[request_id]
+            wanted = session.release(request_id, asyncio.current_task())
         if wanted:
             self._sink.send(response)
 
@@ -85,13 +84,12 @@ class Duplex:
         Calls that take a while stop counting, or they would keep others out.
         """
         async with self._queue:
-            while self._sink.congested or len(self._young) >= _MAX_YOUNG:
+            while self._sink.congested or len(self._recent) >= _MAX_RECENT:
                 self._room.clear()
                 try:
-                    async with asyncio.timeout(_YOUNG_SECONDS):
-                        await self._room.wait()
+                    await within(_RECENT_SECONDS, self._room.wait())
                 except TimeoutError:
-                    self._young.clear()
+                    self._recent.clear()
 
     async def _serve_batch(
         self, batch: list[Message | Malformed], handshake: asyncio.Task[None] | None
@@ -99,7 +97,7 @@ class Duplex:
         if handshake is not None:
             await asyncio.wait([handshake])
         if refused := batch_refusal(self.session):
-            self._sink.send(self.session.turn_away(batch[0], None, refused))
+            self._sink.send(self.session.refuse(batch[0], None, refused))
         elif response := await respond_to_batch(self.session, batch, self._sink):
             self._sink.send(response)
 
@@ -153,14 +151,14 @@ async def respond_to_batch(
     for member in batch:
         request_id = member.request_id
         if isinstance(member, Malformed) and not member.is_response:
-            responses.append(session.turn_away(member, request_id, member.error))
+            responses.append(session.refuse(member, request_id, member.error))
         elif isinstance(member, Malformed) or member.method is None or request_id is None:
             session.accept(member)
         elif member.method == INITIALIZE:
             error = MCPError("`initialize` cannot be part of a batch.", INVALID_REQUEST)
-            responses.append(session.turn_away(member, request_id, error))
+            responses.append(session.refuse(member, request_id, error))
         elif refused := session.admit(request_id, member):
-            responses.append(session.turn_away(member, request_id, refused))
+            responses.append(session.refuse(member, request_id, refused))
         else:
             task = asyncio.create_task(session.respond(request_id, member, sink))
             started[request_id] = session.running[request_id] = task
@@ -168,7 +166,6 @@ async def respond_to_batch(
         finished = await asyncio.gather(*started.values(), return_exceptions=True)
     finally:
         for request_id, task in started.items():
-            if session.running.get(request_id) is task:
-                del session.running[request_id]
+            session.release(request_id, task)
     responses += [response for response in finished if isinstance(response, bytes)]
     return b"[%s]" % b",".join(responses) if responses else None

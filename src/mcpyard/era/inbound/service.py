@@ -12,24 +12,19 @@ from msgspec import Raw, Struct
 from mcpyard.core.call import LOG_RANKS, Exchange, Handler, Identity, InputRequired, Tap, Waiting
 from mcpyard.core.masking import wire_log
 from mcpyard.era.revisions import PROGRESS_TOKEN
+from mcpyard.wire import methods
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError
 from mcpyard.wire.fields import Fields, encode
 from mcpyard.wire.jsonrpc import Incoming, Message, encode_notification
-from mcpyard.wire.methods import (
-    ACKNOWLEDGED,
-    CHANGE_FILTERS,
-    LOG,
-    PROGRESS,
-    RESOURCE_UPDATED,
-    SERVER_INFO,
-)
 
-_MAX_CALLS = 4096
-_RECENT_SECONDS = 60.0
 log = logging.getLogger("mcpyard")
 
-
+CUT_SHORT = "The server shut down during this call, which may or may not have had its effect."
+DRAIN_POLL_SECONDS = 0.05
+_MAX_CALLS = 4096
+_RECENT_SECONDS = 60.0
 _MAX_UNREAD_CHANGES = 1024
+_ESSENTIAL = {*methods.CHANGE_FILTERS, methods.RESOURCE_UPDATED, methods.ACKNOWLEDGED}
 
 
 class UnansweredCalls:
@@ -76,11 +71,11 @@ class Service:
         self.info = info
         self.wants_roots = wants_roots
         self.on_leave = on_leave  # A session or a stream has ended.
-        self.result_meta = Raw(encode({SERVER_INFO: info}))
+        self.result_meta = Raw(encode({methods.SERVER_INFO: info}))
         echo = wire_log()
         self.tap = Tap(echo) if echo else None
 
-    def turned_away(self, identity: Identity, incoming: Incoming, response: bytes) -> None:
+    def record_refusal(self, identity: Identity, incoming: Incoming, response: bytes) -> None:
         """A transport answered this itself, with an error."""
         if self.tap:
             first = incoming[0] if isinstance(incoming, list) else incoming
@@ -91,10 +86,6 @@ class Service:
         if self.draining and "requestState" not in (request.params or ()):
             return MCPError("The server is shutting down, so this was not started. Try again.")
         return None
-
-
-DRAIN_POLL_SECONDS = 0.05
-CUT_SHORT = "The server shut down during this call, which may or may not have had its effect."
 
 
 class MessageSink(Protocol):
@@ -120,7 +111,7 @@ class TappedSink(Struct):
         self.sink.send(data)
 
 
-def exchange_of(sink: MessageSink) -> Exchange | None:
+def tapped_exchange(sink: MessageSink) -> Exchange | None:
     return sink.exchange if type(sink) is TappedSink else None
 
 
@@ -133,16 +124,16 @@ class Notifier(Struct):
     unread: set[bytes] | None = None  # Changes announced since the client fell behind.
 
     def emit(self, method: str, params: Fields) -> None:
-        if method == PROGRESS:
+        if method == methods.PROGRESS:
             if self.progress_token is None:
                 return
             params = {**params, PROGRESS_TOKEN: self.progress_token}
-        elif method == LOG and self.log_level is None:
+        elif method == methods.LOG and self.log_level is None:
             return
         if not self.sink.congested:
             self.unread = None
             self.sink.send(encode_notification(method, params))
-        elif method in CHANGE_FILTERS or method in (RESOURCE_UPDATED, ACKNOWLEDGED):
+        elif method in _ESSENTIAL:
             # Progress and logs can be done without. A change must be told, but only once.
             data, self.unread = encode_notification(method, params), self.unread or set()
             if data not in self.unread and len(self.unread) < _MAX_UNREAD_CHANGES:
@@ -156,7 +147,7 @@ def checked_level(level: Any) -> str:
     return level
 
 
-def is_given_up(failure: BaseException) -> bool:
+def is_cancelled(failure: BaseException) -> bool:
     """False for a handler that merely awaited something cancelled: its caller still waits."""
     task = asyncio.current_task()
     return isinstance(failure, asyncio.CancelledError) and (task is None or task.cancelling() > 0)

@@ -1,9 +1,8 @@
-"""Serving a client that has a session: the handshake, pushed questions and standing listens."""
+"""Serving a client that has a session: the handshake, pushed questions and subscriptions."""
 
 import asyncio
 import os
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -23,7 +22,7 @@ from mcpyard.core.call import (
 )
 from mcpyard.core.questions import carry_through, refusal, supports
 from mcpyard.core.subscriptions import ALL_CHANGES, MAX_WATCHED, Interests, Subscription
-from mcpyard.era import revisions as words
+from mcpyard.era import revisions
 from mcpyard.era.inbound.service import (
     MessageSink,
     Notifier,
@@ -31,8 +30,8 @@ from mcpyard.era.inbound.service import (
     TappedSink,
     as_error,
     checked_level,
-    exchange_of,
-    is_given_up,
+    is_cancelled,
+    tapped_exchange,
 )
 from mcpyard.era.revisions import NEWEST, NEWEST_WITH_SESSIONS, WITH_SESSIONS, Revision
 from mcpyard.era.translate import (
@@ -52,37 +51,24 @@ _ROOTS_SECONDS = 2
 _STATELESS_ONLY = methods.TASK_METHODS | {methods.DISCOVER, methods.LISTEN}
 
 
-class _Announcing:
-    def __init__(self, standing: MessageSink, send: Callable[[bytes], None]) -> None:
-        self._standing = standing
-        self._send = send
-
-    @property
-    def congested(self) -> bool:
-        return self._standing.congested
-
-    def send(self, data: bytes) -> None:
-        self._send(data)
-
-
 class Session:
-    """`standing` takes the messages that belong to no request."""
+    """It is itself the `MessageSink` for what belongs to no request, which goes to `standalone`."""
 
-    def __init__(self, service: Service, identity: Identity, standing: MessageSink) -> None:
+    def __init__(self, service: Service, identity: Identity, standalone: MessageSink) -> None:
         self.service = service
         self.caller = Caller(identity)
         self.revision: Revision | None = None
         self.running: dict[RequestId, asyncio.Task[Any]] = {}
         self._client: str | None = None
-        self._standing = standing
+        self._standalone = standalone
         self._log_level = "debug"  # Until the client chooses, it hears all that a server says.
         self._asked: dict[RequestId, tuple[asyncio.Future[Fields | MCPError], MessageSink]] = {}
         # A late answer that was meant for an earlier session must not fit a question of this one.
         self._last_question = int.from_bytes(os.urandom(3)) * 64
         self._listens: dict[str | None, Subscription] = {}  # By URI; None is for list changes.
         self._roots_known = True
-        self._learning: asyncio.Task[None] | None = None
-        self._learning_until = 0.0
+        self._roots_task: asyncio.Task[None] | None = None
+        self._roots_deadline = 0.0
         self._has_forwarded = False
 
     def admit(self, request_id: RequestId, request: Message) -> MCPError | None:
@@ -93,44 +79,56 @@ class Session:
             return MCPError(f"{MAX_RUNNING} requests are already running, which is the limit.")
         return self.service.refusal(request)
 
+    def release(self, request_id: RequestId, task: asyncio.Task[Any] | None) -> bool:
+        """Take it out of `running`. False if it was cancelled, so that the id may be another's."""
+        is_running = self.running.get(request_id) is task
+        if is_running:
+            del self.running[request_id]
+        return is_running
+
     async def respond(self, request_id: RequestId, request: Message, sink: MessageSink) -> bytes:
         method = request.method or ""
         params: Fields = request.params or {}
-        if exchange := self._transcribe(request.data):
+        if exchange := self._begin_exchange(request.data):
             sink = TappedSink(sink, exchange)
         try:
-            if method in words.SESSION_ONLY_METHODS or self.revision is None:
+            if method in revisions.SESSION_ONLY_METHODS or self.revision is None:
                 result = await self._manage(method, params, sink)
             else:
                 result = await self._forward(method, params, sink)
                 result = downgrade_result(self.revision, method, result)
             response, failed = jsonrpc.encode_result(request_id, result), False
         except (Exception, asyncio.CancelledError) as failure:
-            if is_given_up(failure):
+            if is_cancelled(failure):
                 if exchange:
                     exchange.cancel()
                 raise
             error = as_error(failure, method)
             if isinstance(error, ResourceNotFound):
-                error = MCPError(error.message, words.OLD_RESOURCE_NOT_FOUND, error.data)
+                error = MCPError(error.message, revisions.OLD_RESOURCE_NOT_FOUND, error.data)
             response, failed = jsonrpc.encode_error(request_id, error), True
         if exchange:
             exchange.end(response, failed=failed)
         return response
 
-    def _transcribe(self, data: bytes, way: Direction = "fromClient") -> Exchange | None:
+    def _begin_exchange(self, data: bytes, direction: Direction = "fromClient") -> Exchange | None:
         tap = self.service.tap
         if tap is None or tap.is_paused:
             return None
         revision = self.revision.name if self.revision else None
-        return tap.begin(self.caller.identity, self._client, revision, data, way)
+        return tap.begin(self.caller.identity, self._client, revision, data, direction)
 
-    def turn_away(
+    def _record_alone(self, data: bytes, direction: Direction) -> None:
+        """For a message that gets no response."""
+        if exchange := self._begin_exchange(data, direction):
+            exchange.end()
+
+    def refuse(
         self, message: Message | Malformed, request_id: RequestId | None, error: MCPError
     ) -> bytes:
         """The response to a message that is not served."""
         response = jsonrpc.encode_error(request_id, error)
-        if exchange := self._transcribe(message.data):
+        if exchange := self._begin_exchange(message.data):
             exchange.end(response, failed=True)
         return response
 
@@ -142,13 +140,12 @@ class Session:
         if message.method is None:
             self._answered(message, jsonrpc.outcome_of(message))
             return
-        if exchange := self._transcribe(message.data):
-            exchange.end()
+        self._record_alone(message.data, "fromClient")
         if message.method == methods.CANCELLED:
             if task := self.running.pop(jsonrpc.id_in(message.params, "requestId"), None):
                 task.cancel()
-        elif message.method == words.ROOTS_CHANGED:
-            self._roots_known = not self._should_learn_roots()
+        elif message.method == revisions.ROOTS_CHANGED:
+            self._roots_known = not self._wants_roots()
 
     def stop_listening(self) -> None:
         for listen in self._listens.values():
@@ -156,31 +153,31 @@ class Session:
         self._listens.clear()
 
     def close(self) -> None:
-        if self._learning:
-            self._learning.cancel()
+        if self._roots_task:
+            self._roots_task.cancel()
         self.stop_listening()
         while self.running:
             self.running.popitem()[1].cancel()
         self.service.on_leave(self.caller.identity)
 
     async def _manage(self, method: str, params: Fields, sink: MessageSink) -> Result:
-        if method == words.PING:
+        if method == revisions.PING:
             return {}
-        if method == words.INITIALIZE:
-            return await self._initialize(params, exchange_of(sink))
+        if method == revisions.INITIALIZE:
+            return await self._initialize(params, tapped_exchange(sink))
         if self.revision is None:
             raise MCPError(
-                f"Send `initialize` first, or put `{words.PROTOCOL_VERSION}` ({NEWEST.name}) and "
-                f"`{words.CLIENT_CAPABILITIES}` in `params._meta`.",
+                f"Send `initialize` first, or put `{revisions.PROTOCOL_VERSION}` ({NEWEST.name}) "
+                f"and `{revisions.CLIENT_CAPABILITIES}` in `params._meta`.",
                 errors.INVALID_PARAMS,
             )
-        if method == words.SET_LEVEL:
+        if method == revisions.SET_LEVEL:
             self._log_level = checked_level(field(params, "level", str))
             await self._listen_for_changes()
-        elif method == words.SUBSCRIBE:
-            await self._learn_roots(sink)
+        elif method == revisions.SUBSCRIBE:
+            await self._await_roots(sink)
             await self._subscribe(required(params, "uri", str))
-        elif method == words.UNSUBSCRIBE:
+        elif method == revisions.UNSUBSCRIBE:
             if listen := self._listens.pop(required(params, "uri", str), None):
                 await listen.close()
         else:
@@ -193,8 +190,7 @@ class Session:
         # Tasks are followed on this client's behalf, whatever it declares.
         capabilities.pop("tasks", None)
         if "extensions" in capabilities:
-            extensions = capabilities["extensions"] = field(capabilities, "extensions", dict, {})
-            extensions.pop(methods.TASKS_EXTENSION, None)
+            capabilities["extensions"] = _extensions_but_tasks(capabilities)
         self.caller = Caller(self.caller.identity, capabilities, field(params, "clientInfo", dict))
         self._client = client_label(self.caller.info)
         if exchange:
@@ -202,15 +198,12 @@ class Session:
         discover = Call(methods.DISCOVER, {}, self.caller, exchange=exchange)
         found = await result_of(self.service.handler, discover)
         offered = field(found, "capabilities", dict, {}).copy()
-        extensions = field(offered, "extensions", dict, {})
-        offered["extensions"] = {
-            k: v for k, v in extensions.items() if k != methods.TASKS_EXTENSION
-        }
+        offered["extensions"] = _extensions_but_tasks(offered)
         if not offered["extensions"]:
             del offered["extensions"]
         self.stop_listening()
         self.revision = revision
-        self._roots_known = not self._should_learn_roots()
+        self._roots_known = not self._wants_roots()
         await self._listen_for_changes()
         return present(
             protocolVersion=revision.name,
@@ -222,20 +215,20 @@ class Session:
     async def _forward(self, method: str, params: Fields, sink: MessageSink) -> Result:
         if method in _STATELESS_ONLY:
             raise errors.unknown_method(method)
-        if not self._roots_known or self._learning:
-            await self._learn_roots(sink)
+        if not self._roots_known or self._roots_task:
+            await self._await_roots(sink)
         self._has_forwarded = True
         meta = token = None
         if "_meta" in params:
             meta = field(params, "_meta", dict, {})
-            token = meta.pop(words.PROGRESS_TOKEN, None)
+            token = meta.pop(revisions.PROGRESS_TOKEN, None)
             del params["_meta"]
-        if not words.CONTINUATIONS.isdisjoint(params):
+        if not revisions.CONTINUATIONS.isdisjoint(params):
             # We declare no tasks, and a new server would take the rest for answers that we checked.
-            params = {key: value for key, value in params.items() if key not in words.CONTINUATIONS}
+            params = {k: v for k, v in params.items() if k not in revisions.CONTINUATIONS}
         emit = Notifier(sink, token, self._log_level).emit
         call = Call(method, params, self.caller, meta or None, emit, self._log_level)
-        call.exchange = exchange_of(sink)
+        call.exchange = tapped_exchange(sink)
         return await carry_through(self.service.handler, call, partial(self._ask, sink))
 
     async def _ask(self, sink: MessageSink, question: Question) -> Fields:
@@ -261,20 +254,21 @@ class Session:
 
     def _answered(self, message: Message | Malformed, answer: Fields | MCPError) -> None:
         if message.request_id not in self._asked:
-            if exchange := self._transcribe(message.data):
-                exchange.end()
+            self._record_alone(message.data, "fromClient")
             return
         reply, sink = self._asked[message.request_id]
-        if exchange := exchange_of(sink):
+        if exchange := tapped_exchange(sink):
             exchange.add("fromClient", message.data)
         if not reply.done():
             reply.set_result(answer)
 
-    def _announce(self, data: bytes) -> None:
-        """Send what belongs to no request."""
-        if exchange := self._transcribe(data, "toClient"):
-            exchange.end()
-        self._standing.send(data)
+    @property
+    def congested(self) -> bool:
+        return self._standalone.congested
+
+    def send(self, data: bytes) -> None:
+        self._record_alone(data, "toClient")
+        self._standalone.send(data)
 
     async def _subscribe(self, uri: str) -> None:
         if len(self._listens) > MAX_WATCHED:
@@ -294,7 +288,7 @@ class Session:
     def _start_listening(self, uri: str | None) -> Subscription:
         wanted = ALL_CHANGES if uri is None else Interests(uris=(uri,))
         level = self._log_level if uri is None else None
-        emit = Notifier(_Announcing(self._standing, self._announce), None, level).emit
+        emit = Notifier(self, None, level).emit
         call = Call(methods.LISTEN, wanted.as_params(), self.caller, None, emit, level)
         if earlier := self._listens.get(uri):
             earlier.cancel()
@@ -305,37 +299,42 @@ class Session:
         with suppress(MCPError):  # A handler need not have any to tell.
             await self._start_listening(None).accepted()
 
-    def _should_learn_roots(self) -> bool:
+    def _wants_roots(self) -> bool:
         wanted = self.service.wants_roots and self.caller.identity.local
         return wanted and supports(self.caller, "roots")
 
-    async def _learn_roots(self, sink: MessageSink) -> None:
+    async def _await_roots(self, sink: MessageSink) -> None:
         """Requests wait a moment for the answer. One that comes later still counts."""
         if not self._roots_known:
             self._roots_known = True
-            if self._learning:
-                self._learning.cancel()
-            self._learning = asyncio.create_task(self._adopt_roots(sink))
-            self._learning_until = time.monotonic() + _ROOTS_SECONDS
-        if self._learning and not self._learning.done():
-            await asyncio.wait([self._learning], timeout=self._learning_until - time.monotonic())
+            if self._roots_task:
+                self._roots_task.cancel()
+            self._roots_task = asyncio.create_task(self._fetch_roots(sink))
+            self._roots_deadline = time.monotonic() + _ROOTS_SECONDS
+        if self._roots_task and not self._roots_task.done():
+            await asyncio.wait([self._roots_task], timeout=self._roots_deadline - time.monotonic())
 
-    async def _adopt_roots(self, sink: MessageSink) -> None:
+    async def _fetch_roots(self, sink: MessageSink) -> None:
         roots = self.caller.roots
         with suppress(MCPError):
             answer = await self._ask(sink, Question(methods.LIST_ROOTS))
             roots = tuple((r.uri, r.name) for r in field(answer, "roots", list[Root], []))
         if roots != self.caller.roots:
-            self._become(replace(self.caller, roots=roots))
+            self._set_caller(replace(self.caller, roots=roots))
 
     def widen(self, identity: Identity) -> None:
         """The same caller goes on with a token that allows more."""
-        self._become(replace(self.caller, identity=identity))
+        self._set_caller(replace(self.caller, identity=identity))
 
-    def _become(self, caller: Caller) -> None:
+    def _set_caller(self, caller: Caller) -> None:
         self.caller = caller
         for uri in list(self._listens):
             self._start_listening(uri)
         if self._has_forwarded:  # What it has listed so far was listed for the caller that it was.
             for method, params in ALL_CHANGES.everything():
-                self._announce(jsonrpc.encode_notification(method, params))
+                self.send(jsonrpc.encode_notification(method, params))
+
+
+def _extensions_but_tasks(capabilities: Fields) -> Fields:
+    extensions = field(capabilities, "extensions", dict, {})
+    return {name: value for name, value in extensions.items() if name != methods.TASKS_EXTENSION}

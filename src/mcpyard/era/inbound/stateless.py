@@ -15,7 +15,7 @@ from mcpyard.core.call import (
     client_label,
 )
 from mcpyard.core.questions import refusal
-from mcpyard.era import revisions as words
+from mcpyard.era import revisions
 from mcpyard.era.inbound.service import (
     MessageSink,
     Notifier,
@@ -23,8 +23,8 @@ from mcpyard.era.inbound.service import (
     TappedSink,
     as_error,
     checked_level,
-    exchange_of,
-    is_given_up,
+    is_cancelled,
+    tapped_exchange,
 )
 from mcpyard.era.revisions import REVISIONS, STATELESS, WITH_SESSIONS
 from mcpyard.era.translate import asking_for_urls
@@ -42,7 +42,7 @@ _STATUSES = {
     errors.UNSUPPORTED_VERSION: 400,
 }
 _LONGEST_VERSION = 32
-_FORBIDDEN_CODES = frozenset({words.OLD_RESOURCE_NOT_FOUND, *range(-32099, -32022)})
+_FORBIDDEN_CODES = frozenset({revisions.OLD_RESOURCE_NOT_FOUND, *range(-32099, -32022)})
 
 
 def is_stateless(request: Message, version_header: str | None = None) -> bool:
@@ -51,7 +51,7 @@ def is_stateless(request: Message, version_header: str | None = None) -> bool:
         return True
     if request.params and "_meta" in request.params:
         try:
-            if words.PROTOCOL_VERSION in field(request.params, "_meta", RawFields, {}):
+            if revisions.PROTOCOL_VERSION in field(request.params, "_meta", RawFields, {}):
                 return True
         except MCPError:
             return False
@@ -92,7 +92,7 @@ async def respond(
             if isinstance(outcome, InputRequired):
                 service.unanswered.add(outcome)
     except (Exception, asyncio.CancelledError) as failure:
-        if is_given_up(failure):
+        if is_cancelled(failure):
             if exchange:
                 exchange.cancel()
             raise
@@ -109,7 +109,7 @@ async def respond(
 
 
 def listen_ended(service: Service, request_id: RequestId) -> bytes:
-    meta = {words.SUBSCRIPTION_ID: request_id, SERVER_INFO: service.info}
+    meta = {revisions.SUBSCRIPTION_ID: request_id, SERVER_INFO: service.info}
     return encode_result(request_id, {"resultType": "complete", "_meta": meta})
 
 
@@ -123,29 +123,29 @@ def _read_call(
     method = request.method or ""
     params: Fields = request.params or {}
     meta = field(params, "_meta", dict, {})
-    version = meta.pop(words.PROTOCOL_VERSION, None)
-    capabilities = meta.pop(words.CLIENT_CAPABILITIES, None)
-    info = meta.pop(words.CLIENT_INFO, None)
+    version = meta.pop(revisions.PROTOCOL_VERSION, None)
+    capabilities = meta.pop(revisions.CLIENT_CAPABILITIES, None)
+    info = meta.pop(revisions.CLIENT_INFO, None)
     if not isinstance(version, str):
-        raise _lacks(words.PROTOCOL_VERSION, "a string")
-    if exchange := exchange_of(sink):
+        raise _lacks(revisions.PROTOCOL_VERSION, "a string")
+    if exchange := tapped_exchange(sink):
         exchange.client, exchange.revision = client_label(info), version[:_LONGEST_VERSION]
-    if headers is not None and headers.get(words.VERSION_HEADER) != version:
+    if headers is not None and headers.get(revisions.VERSION_HEADER) != version:
         raise mismatch(f"MCP-Protocol-Version must be {version!r}, as in `_meta`")
     if version not in STATELESS:
         raise unsupported_version(version)
     if not isinstance(capabilities, dict):
-        raise _lacks(words.CLIENT_CAPABILITIES, "an object")
+        raise _lacks(revisions.CLIENT_CAPABILITIES, "an object")
     del params["_meta"]
     params.pop("task", None)  # An old server would start one that nobody could follow.
     param_headers = None if headers is None else _check_headers(method, params, headers)
-    if method in words.SESSION_ONLY_METHODS:
+    if method in revisions.SESSION_ONLY_METHODS:
         raise MCPError(f"MCP {version} has no method {method}.", errors.METHOD_NOT_FOUND)
 
-    level = meta.pop(words.LOG_LEVEL, None)
+    level = meta.pop(revisions.LOG_LEVEL, None)
     if level is not None:
         level = checked_level(level)
-    token = meta.pop(words.PROGRESS_TOKEN, None)
+    token = meta.pop(revisions.PROGRESS_TOKEN, None)
     if method == LISTEN:
         level, emit = None, _tagging(Notifier(sink, None, None).emit, request_id)
     else:
@@ -166,11 +166,11 @@ def _lacks(key: str, kind: str) -> MCPError:
 
 
 def _check_headers(method: str, params: Fields, headers: Mapping[str, str]) -> dict[str, str]:
-    if headers.get(words.METHOD_HEADER) != method:
+    if headers.get(revisions.METHOD_HEADER) != method:
         raise mismatch(f"Mcp-Method must be {method!r}, as in the body")
     key = NAME_FIELDS.get(method)
     if key and (name := field(params, key, str)) is not None:
-        sent = headers.get(words.NAME_HEADER)
+        sent = headers.get(revisions.NAME_HEADER)
         if sent is None or unwrap("Mcp-Name", sent) != name:
             raise mismatch(f"Mcp-Name must mirror `params.{key}`")
     if PARAM_PREFIX not in "".join(headers):  # As with nearly every call.
@@ -180,7 +180,7 @@ def _check_headers(method: str, params: Fields, headers: Mapping[str, str]) -> d
 
 def _tagging(emit: Emit, request_id: RequestId) -> Emit:
     def tagged(method: str, params: Fields) -> None:
-        meta = field(params, "_meta", dict, {}) | {words.SUBSCRIPTION_ID: request_id}
+        meta = field(params, "_meta", dict, {}) | {revisions.SUBSCRIPTION_ID: request_id}
         emit(method, {**params, "_meta": meta})
 
     return tagged
@@ -188,7 +188,7 @@ def _tagging(emit: Emit, request_id: RequestId) -> Emit:
 
 def _without_session_notices(notifier: Notifier) -> Emit:
     def emit(method: str, params: Fields) -> None:
-        if method != words.ELICITATION_COMPLETE:
+        if method != revisions.ELICITATION_COMPLETE:
             notifier.emit(method, params)
 
     return emit

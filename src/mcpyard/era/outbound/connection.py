@@ -11,15 +11,22 @@ from msgspec.structs import replace
 from mcpyard.core.call import Call, InputRequired, Outcome, Question, Result, read_list
 from mcpyard.core.parking import Parking
 from mcpyard.core.questions import answering_roots, for_the_wire
-from mcpyard.era import revisions as words
+from mcpyard.era import revisions
 from mcpyard.era.outbound.link import QUIET_METHODS, HttpRefusal, Link, OpenRequest
-from mcpyard.era.revisions import PROGRESS_TOKEN, Revision
+from mcpyard.era.revisions import (
+    METHOD_HEADER,
+    NAME_HEADER,
+    PROGRESS_TOKEN,
+    VERSION_HEADER,
+    Revision,
+)
 from mcpyard.wire import errors, headers, methods
 from mcpyard.wire.errors import CallTimeout, ConnectionFailed, MCPError
 from mcpyard.wire.fields import Fields, RawFields, as_raw, field, plain, required
 from mcpyard.wire.jsonrpc import Message, RequestId, encode_notification, id_in
 
 log = logging.getLogger("mcpyard")
+
 _RECHECK_SECONDS = 10
 _MAX_MIRRORING_TOOLS = 100_000
 
@@ -43,7 +50,8 @@ class Connection(ABC):
     def __init__(self, link: Link, options: ClientOptions) -> None:
         self.link = link
         self._options = options
-        self._heirs: dict[RequestId, RequestId] = {}  # By the token that outlives its own request.
+        # By a progress token that outlives its own request, as when that starts a task.
+        self._token_owners: dict[RequestId, RequestId] = {}
 
     @abstractmethod
     async def __call__(self, call: Call) -> Outcome: ...
@@ -72,6 +80,11 @@ class Connection(ABC):
     async def close(self) -> None:
         await self.link.close()
 
+    async def _refresh_tools(self, call: Call) -> None:
+        """What a connection must know of tools, it learns as their list passes through."""
+        listing = Call(methods.TOOLS.method, {}, call.caller, timeout=call.timeout)
+        await read_list(self, listing, self.link.name)
+
     @staticmethod
     def _meta(call: Call, request_id: int) -> dict[str, Any]:
         """Progress is asked for even if the caller ignores it, since it renews our deadline."""
@@ -87,11 +100,11 @@ class Connection(ABC):
 
     def _relay_progress(self, params: Fields, data: bytes) -> None:
         token = id_in(params, PROGRESS_TOKEN)
-        request_id = self._heirs.get(token, token)
+        request_id = self._token_owners.get(token, token)
         if request := self.link.pending.get(request_id):
             self.link.signs_of_life += 1
             del params[PROGRESS_TOKEN]
-            request.transcribe("fromServer", data)
+            request.record("fromServer", data)
             request.renew()
             request.emit(methods.PROGRESS, params)
         else:
@@ -127,13 +140,13 @@ class Connection(ABC):
                 "%s: %s is dropped, as several clients have calls open.", self.link.name, method
             )
             return True
-        first = calls[0]
+        listeners = calls
         if method == methods.LOG:
             level = field(params, "level", str, "info")
-            calls = [request for request in calls if request.call.wants_log(level)]
-        (calls[0] if calls else first).transcribe("fromServer", data)
-        if calls:
-            calls[0].emit(method, params)
+            listeners = [request for request in calls if request.call.wants_log(level)]
+        (listeners or calls)[0].record("fromServer", data)
+        if listeners:
+            listeners[0].emit(method, params)
         return True
 
 
@@ -186,11 +199,11 @@ class StatelessConnection(Connection):
     async def send(self, call: Call) -> Result:
         request_id = self.link.next_id()
         meta = self._meta(call, request_id)
-        meta[words.PROTOCOL_VERSION] = self.revision.name
-        meta[words.CLIENT_CAPABILITIES] = call.caller.capabilities
-        meta[words.CLIENT_INFO] = self._options.info
+        meta[revisions.PROTOCOL_VERSION] = self.revision.name
+        meta[revisions.CLIENT_CAPABILITIES] = call.caller.capabilities
+        meta[revisions.CLIENT_INFO] = self._options.info
         if call.log_level and call.method != methods.LISTEN:
-            meta[words.LOG_LEVEL] = call.log_level
+            meta[revisions.LOG_LEVEL] = call.log_level
         params = {**call.params, "_meta": meta}
         if call.answers:
             params["inputResponses"] = for_the_wire(call.answers)
@@ -203,12 +216,12 @@ class StatelessConnection(Connection):
         return await self._round(Call(methods.DISCOVER, {}, timeout=timeout))
 
     def _headers(self, call: Call) -> dict[str, str]:
-        mirrored = {words.VERSION_HEADER: self.revision.name, words.METHOD_HEADER: call.method}
+        mirrored = {VERSION_HEADER: self.revision.name, METHOD_HEADER: call.method}
         if call.param_headers:
             mirrored |= call.param_headers
         key = headers.NAME_FIELDS.get(call.method)
         if key and (name := field(call.params, key, str)) is not None:
-            mirrored[words.NAME_HEADER] = headers.wrap(name)
+            mirrored[NAME_HEADER] = headers.wrap(name)
             if call.method == methods.CALL_TOOL and (paths := self._mirrored.get(name)):
                 mirrored |= headers.param_headers(paths, call.param("arguments"))
         return mirrored
@@ -216,8 +229,7 @@ class StatelessConnection(Connection):
     async def _recover(self, call: Call, error: MCPError) -> Result:
         if error.code == errors.HEADER_MISMATCH and call.method == methods.CALL_TOOL:
             # Nothing ran. The tool's schema is unknown to us, or has changed.
-            listing = Call(methods.TOOLS.method, {}, call.caller, timeout=call.timeout)
-            await read_list(self, listing, self.link.name)
+            await self._refresh_tools(call)
             return await self.send(replace(call, param_headers=None))
         if _doubts_the_era(error) and (
             call.method == methods.DISCOVER or await self._era_is_gone()
@@ -264,7 +276,7 @@ class StatelessConnection(Connection):
             listen = self.link.pending.get(id_in(params, "requestId"))
             if listen and listen.call.method == methods.LISTEN:
                 self.link.pending.pop(listen.request_id).settle({})
-        elif "_meta" in params and (tag := strip_meta(params, words.SUBSCRIPTION_ID)):
+        elif "_meta" in params and (tag := strip_meta(params, revisions.SUBSCRIPTION_ID)):
             if listen := self.link.pending.get(id_in({"id": tag}, "id")):
                 listen.emit(method, params)
         else:

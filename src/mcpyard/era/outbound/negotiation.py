@@ -23,13 +23,13 @@ from mcpyard.wire.fields import field
 from mcpyard.wire.methods import DISCOVER
 
 _PROBE_SECONDS = 2.0
-_GLANCE_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _WEDGED_SECONDS = 10.0
 _NO_VERDICT_STATUSES = (401, 403, 407, 429, 502, 503, 504)
-_LIFETIME_SECONDS = 7 * 24 * 3600  # After that, a server that was upgraded is noticed.
+_CACHE_SECONDS = 7 * 24 * 3600  # After that, a server that was upgraded is noticed.
 
 
-class _Spoiled(MCPError):
+class _SpoiledByProbe(MCPError):
     def __init__(self) -> None:
         super().__init__("The probe left the server unusable, so the handshake needs a fresh one.")
 
@@ -61,15 +61,12 @@ class Negotiation:
 
     async def _connect_as(self, revision: Revision, link: Link) -> Connection:
         if revision.stateless:
-            return await self._discover(link, revision)
-        connection = SessionConnection(link, self._options, revision)
-        await connection.handshake()
-        return connection
-
-    async def _discover(self, link: Link, revision: Revision) -> Connection:
-        connection = StatelessConnection(link, self._options, revision)
-        connection.adopt(await self._probe(connection))
-        return connection
+            new = StatelessConnection(link, self._options, revision)
+            new.adopt(await self._probe(new))
+            return new
+        old = SessionConnection(link, self._options, revision)
+        await old.handshake()
+        return old
 
     async def _probe(self, connection: StatelessConnection) -> Result:
         call = Call(DISCOVER, {}, Caller(capabilities=self._options.capabilities))
@@ -97,27 +94,25 @@ class Negotiation:
                 if _says_nothing_of_era(error, link) or link.ended.done():
                     raise
             link, remembered = await self._open(), None
-        try:
+        with suppress(_SpoiledByProbe):
             return await self._probe_first(link, _WEDGED_SECONDS if remembered else _PROBE_SECONDS)
-        except _Spoiled:
-            pass
         link = await self._open()
         try:
             return await self._connect_as(NEWEST_WITH_SESSIONS, link)
         except MCPError as error:
             if isinstance(error, ConnectionFailed):
                 raise
-        return await self._discover(link, NEWEST)  # It was new after all, only very slow.
+        return await self._connect_as(NEWEST, link)  # It was new after all, only very slow.
 
-    async def _probe_first(self, link: Link, patience: float) -> Connection:
+    async def _probe_first(self, link: Link, seconds: float) -> Connection:
         new = StatelessConnection(link, self._options, NEWEST)
         probe = asyncio.create_task(self._probe(new))
         try:
-            await asyncio.wait([probe], timeout=_GLANCE_SECONDS)
+            await asyncio.wait([probe], timeout=_POLL_SECONDS)
             while not probe.done() and link.channel.has_unread_input():
-                await asyncio.wait([probe], timeout=_GLANCE_SECONDS)
+                await asyncio.wait([probe], timeout=_POLL_SECONDS)
             await asyncio.wait(
-                [probe], timeout=None if link.channel.stream_per_request else patience
+                [probe], timeout=None if link.channel.stream_per_request else seconds
             )
             if not probe.done():
                 return await self._handshake_beside(probe, new)
@@ -146,7 +141,7 @@ class Negotiation:
             return await self._connect_as(proposal, link)
         except ConnectionFailed:
             if link.ended.done():
-                raise _Spoiled from None
+                raise _SpoiledByProbe from None
             raise
 
     async def _handshake_beside(
@@ -158,11 +153,11 @@ class Negotiation:
             await old.handshake(_WEDGED_SECONDS)
         except MCPError as error:
             if link.ended.done():
-                raise _Spoiled from None
+                raise _SpoiledByProbe from None
             if not isinstance(error, errors.CallTimeout):
                 await asyncio.wait([probe], timeout=_WEDGED_SECONDS)
             if not probe.done():
-                raise _Spoiled from None
+                raise _SpoiledByProbe from None
             if probe.exception():
                 raise error from None
             new.adopt(probe.result())
@@ -195,13 +190,13 @@ def _says_nothing_of_era(error: MCPError, link: Link) -> bool:
 class EraCache:
     """One small file for each server, named by a digest of its settings. Any may be deleted."""
 
-    def __init__(self, folder: Path, settings: bytes) -> None:
-        self._path = folder / hashlib.sha256(settings).hexdigest()[:32]
+    def __init__(self, folder: Path, settings: object) -> None:
+        self._path = folder / hashlib.sha256(ascii(settings).encode()).hexdigest()[:32]
 
     def recall(self) -> tuple[str | None, str | None]:
         """The transport and the revision, or None for each."""
         with suppress(OSError, ValueError):
-            if time.time() - self._path.stat().st_mtime < _LIFETIME_SECONDS:
+            if time.time() - self._path.stat().st_mtime < _CACHE_SECONDS:
                 transport, revision = self._path.read_text().split()
                 return transport, revision
         return None, None
@@ -212,7 +207,7 @@ class EraCache:
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             for entry in self._path.parent.iterdir():
-                if time.time() - entry.stat().st_mtime > _LIFETIME_SECONDS:
+                if time.time() - entry.stat().st_mtime > _CACHE_SECONDS:
                     entry.unlink()
             self._path.write_text(f"{transport} {revision}\n")
 

@@ -9,125 +9,30 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mcpyard.core.background import Background
-from mcpyard.core.call import LOG_RANKS, Call, Caller, Outcome, Question, Result, read_list
+from mcpyard.core.call import LOG_RANKS, Call, Caller, Outcome, Question, Result
 from mcpyard.core.questions import refusal
 from mcpyard.core.subscriptions import ALL_CHANGES, Broadcast, Interests
-from mcpyard.era import revisions as words
+from mcpyard.era import revisions
 from mcpyard.era.outbound.connection import ClientOptions, Connection, strip_meta
 from mcpyard.era.outbound.link import Link, OpenRequest, SessionExpired
 from mcpyard.era.revisions import WITH_SESSIONS, Revision
 from mcpyard.era.translate import downgrade_answer, usable_capabilities
-from mcpyard.wire import methods
+from mcpyard.wire import jsonrpc, methods
 from mcpyard.wire.errors import ConnectionFailed, MCPError, unknown_method
 from mcpyard.wire.fields import Fields, RawFields, as_raw, field, plain, present, required
-from mcpyard.wire.jsonrpc import (
-    Message,
-    RequestId,
-    encode_error,
-    encode_notification,
-    encode_result,
-    id_in,
-)
+from mcpyard.wire.jsonrpc import Message, RequestId, id_in
 from mcpyard.wire.methods import ELICIT, LIST_ROOTS, SAMPLE
+
+log = logging.getLogger("mcpyard")
 
 _REJECTED = -1  # The code that the specification's examples give to a refused sampling request.
 _CONTESTED = (
     "several users have calls open or lately cancelled, "
     "and the server does not say whose question it is"
 )
-log = logging.getLogger("mcpyard")
-
-_HOUSEKEEPING_SECONDS = 30.0
+_OWN_REQUEST_SECONDS = 30.0
 _TASK_NOTICE = "notifications/tasks/status"
-
-
-class _Open(Struct):
-    answer: asyncio.Future[Fields]
-    candidates: list[OpenRequest]  # The calls that were open when it came. One of them asks it.
-
-
-class PushedQuestions:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._open: dict[RequestId, _Open] = {}
-        link.on_settled = self._review
-
-    def put(
-        self,
-        question_id: RequestId,
-        question: Question,
-        calls: list[OpenRequest],
-        to: Revision,
-        data: bytes,
-        *,
-        contested: bool = False,
-    ) -> None:
-        """Put the question to one of these calls, and send the server whatever comes of it.
-
-        One that is `contested` may be any of several users', so it is put to none.
-        """
-        if question.method not in (ELICIT, SAMPLE, LIST_ROOTS):
-            raise unknown_method(question.method)
-        request = _CONTESTED if contested else _choose(question, calls)
-        if isinstance(request, str):
-            self._link.warn(f"{self._link.name}: {question.method} was declined, as {request}.")
-            asker = calls[0] if len(calls) == 1 and not contested else None
-            if asker:
-                asker.transcribe("fromServer", data)
-            self._link.send(_declined(question_id, question, request), asker)
-            return
-        request.transcribe("fromServer", data)
-
-        def reply(answer: asyncio.Future[Fields]) -> None:
-            if self._open.pop(question_id, None) is None or self._link.ended.done():
-                return
-            remaining = [call for call in calls if call.outcome is None]
-            for call in remaining:
-                call.renew()
-            try:
-                if not answer.cancelled():
-                    fitted = downgrade_answer(to, question, answer.result())
-                    self._link.send(encode_result(question_id, fitted), request)
-                elif remaining:  # Our guess has ended, so it was another's.
-                    self.put(question_id, question, remaining, to, data)
-                else:
-                    raise MCPError("The call that this request belongs to has ended.", _REJECTED)
-            except MCPError as error:
-                self._link.send(encode_error(question_id, error), request)
-
-        answer = request.ask(question, ambiguous=len(calls) > 1)
-        self._open[question_id] = _Open(answer, calls)
-        answer.add_done_callback(reply)
-
-    def withdraw(self, question_id: RequestId) -> None:
-        if question := self._open.pop(question_id, None):
-            question.answer.cancel()
-
-    def _review(self) -> None:
-        for question in self._open.values():
-            if all(call.outcome is not None for call in question.candidates):
-                question.answer.cancel()
-
-
-def _choose(question: Question, calls: list[OpenRequest]) -> OpenRequest | str:
-    """The oldest call that can answer, or the reason why there is none."""
-    if not calls:
-        return "it came while no call was open"
-    # A call that already waits for an answer is unlikely to ask again, and its caller may be gone.
-    free = [request for request in calls if not request.open]
-    waiting = [request for request in calls if request.open and (request.attended or not free)]
-    for request in free + waiting:
-        if refusal(request.call.caller, question) is None:
-            return request
-    return "the client that made the call does not support it"
-
-
-def _declined(question_id: RequestId, question: Question, reason: str) -> bytes:
-    if question.method == ELICIT:
-        return encode_result(question_id, {"action": "decline"})
-    if question.method == LIST_ROOTS:
-        return encode_result(question_id, {"roots": []})
-    return encode_error(question_id, MCPError(f"Sampling was declined, as {reason}.", _REJECTED))
+_OURSELVES = Caller()
 
 
 class SessionConnection(Connection):
@@ -139,7 +44,7 @@ class SessionConnection(Connection):
         self._broadcast = Broadcast()
         self._watchers: Counter[str] = Counter()
         self._subscribed: dict[str, asyncio.Task[bool]] = {}
-        self._telling: dict[str, asyncio.Task[bool]] = {}  # The latest request about each URI.
+        self._latest_change: dict[str, asyncio.Task[bool]] = {}  # By URI.
         self._level: str | None = None  # The lowest that the server was told to send.
         self._level_change: asyncio.Task[None] | None = None
         self._task_tools: set[str] = set()  # Tools that run only as tasks.
@@ -163,7 +68,7 @@ class SessionConnection(Connection):
             "clientInfo": options.info,
         }
         self.link.on_cancel = self.link.drop  # `initialize` must not be cancelled.
-        reply = await self.link.request(Call(words.INITIALIZE, {}, timeout=timeout), params, {})
+        reply = await self.link.request(Call(revisions.INITIALIZE, {}, timeout=timeout), params, {})
         version = required(reply, "protocolVersion", str)
         if version not in WITH_SESSIONS:
             raise MCPError(
@@ -183,8 +88,8 @@ class SessionConnection(Connection):
         )
         self.link.on_cancel = self._announce_cancellation
         self.link.revision = version
-        initialized = encode_notification(words.INITIALIZED, {})
-        self.link.sending(initialized)
+        initialized = jsonrpc.encode_notification(revisions.INITIALIZED, {})
+        self.link.log_outgoing(initialized)
         await self.link.channel.establish(version, initialized)
 
     async def __call__(self, call: Call) -> Outcome:
@@ -209,8 +114,7 @@ class SessionConnection(Connection):
             return await self._without_questions(call)
         if method == methods.CALL_TOOL:
             if self._may_have_task_tools:
-                listing = Call(methods.TOOLS.method, {}, call.caller, timeout=call.timeout)
-                await read_list(self, listing, self.link.name)
+                await self._refresh_tools(call)
             if self._task_tools and field(call.params, "name", str) in self._task_tools:
                 return await self._run_as_task(call)
         return await self._parking.attend(self._start(call, call.params))
@@ -220,10 +124,9 @@ class SessionConnection(Connection):
             return self.discovery
         if call.method == methods.LISTEN:
             return await self._listen(call)
-        if call.method in methods.TASK_METHODS or call.method in words.SESSION_ONLY_METHODS:
+        if call.method in methods.TASK_METHODS or call.method in revisions.SESSION_ONLY_METHODS:
             raise unknown_method(call.method)
-        mute = replace(call, caller=replace(call.caller, capabilities={}))
-        result = await self._start(mute, call.params).wait() or {}
+        result = await self._start(_without_capabilities(call), call.params).wait() or {}
         if call.method == methods.TOOLS.method:
             self._learn_task_tools(result)
             if not field(result, "nextCursor", str):
@@ -235,12 +138,18 @@ class SessionConnection(Connection):
         meta = self._meta(call, request_id)
         return self.link.start(request_id, call, {**params, "_meta": meta} if meta else params)
 
-    async def _housekeep(self, method: str, params: Fields) -> Result:
-        return await self.link.request(Call(method, {}, timeout=_HOUSEKEEPING_SECONDS), params)
+    async def _try_request(self, method: str, params: Fields, caller: Caller = _OURSELVES) -> bool:
+        """A request of our own, whose failure fails no call. Returns whether it succeeded."""
+        try:
+            await self.link.request(Call(method, {}, caller, timeout=_OWN_REQUEST_SECONDS), params)
+        except MCPError as error:
+            log.debug("%s refused %s with code %d.", self.link.name, method, error.code)
+            return False
+        return True
 
     async def _cheapest_request(self, timeout: float) -> object:
         with suppress(SessionExpired):
-            return await self.link.request(Call(words.PING, {}, timeout=timeout), {})
+            return await self.link.request(Call(revisions.PING, {}, timeout=timeout), {})
         await self._renewed()
         return None
 
@@ -250,8 +159,8 @@ class SessionConnection(Connection):
         return "logging" in self.capabilities
 
     async def _send_level(self) -> None:
-        with suppress(MCPError):  # Logs are filtered for each caller in any case.
-            await self._housekeep(words.SET_LEVEL, {"level": self._level})
+        """It may fail, since logs are filtered for each caller in any case."""
+        await self._try_request(revisions.SET_LEVEL, {"level": self._level})
 
     def _learn_task_tools(self, page: Result) -> None:
         """Such tools are offered as ordinary ones, since the task is followed here."""
@@ -270,44 +179,31 @@ class SessionConnection(Connection):
         page[methods.TOOLS.key] = tools
 
     async def _run_as_task(self, call: Call) -> Outcome:
-        mute = replace(call, caller=replace(call.caller, capabilities={}))
-        creation = self._start(mute, call.params | {"task": {}})
+        creation = self._start(_without_capabilities(call), call.params | {"task": {}})
         created = await creation.wait() or {}
         if "task" not in created:
             return created
         task = {"taskId": required(required(created, "task", dict), "taskId", str)}
         # The result blocks until the task ends, and its questions arrive in the meantime.
-        request = self._start(replace(call, method=words.TASK_RESULT, timeout=None), task)
+        request = self._start(replace(call, method=revisions.TASK_RESULT, timeout=None), task)
         request.call, pending = call, self.link.pending
         self._task_requests = {key: n for key, n in self._task_requests.items() if n in pending}
-        self._heirs = {token: n for token, n in self._heirs.items() if n in pending}
-        self._task_requests[task["taskId"]] = self._heirs[creation.request_id] = request.request_id
+        self._token_owners = {key: n for key, n in self._token_owners.items() if n in pending}
+        self._task_requests[task["taskId"]] = request.request_id
+        self._token_owners[creation.request_id] = request.request_id
         return await self._parking.attend(request)
 
     def _announce_cancellation(self, request: OpenRequest) -> None:
         super()._announce_cancellation(request)
         for task_id, awaiting in self._task_requests.items():
             if awaiting == request.request_id:
-                self._background.spawn(self._cancel_task(task_id, request.call.caller))
-
-    async def _cancel_task(self, task_id: str, owner: Caller) -> None:
-        mute = replace(owner, capabilities={})
-        call = Call(methods.CANCEL_TASK, {}, mute, timeout=_HOUSEKEEPING_SECONDS)
-        with suppress(MCPError):
-            await self.link.request(call, {"taskId": task_id})
+                task, owner = {"taskId": task_id}, _without_capabilities(request.call).caller
+                self._background.spawn(self._try_request(methods.CANCEL_TASK, task, owner))
 
     def _request_of_task(self, params: Fields) -> RequestId | None:
         """A message from inside a task names it. The caller knows no such task, so that goes."""
-        tag = plain(strip_meta(params, words.RELATED_TASK))
+        tag = plain(strip_meta(params, revisions.RELATED_TASK))
         return self._task_requests.get(str(tag.get("taskId"))) if isinstance(tag, dict) else None
-
-    async def _quietly(self, method: str, params: Fields) -> bool:
-        try:
-            await self._housekeep(method, params)
-        except MCPError as error:
-            log.debug("%s refused %s with code %d.", self.link.name, method, error.code)
-            return False
-        return True
 
     async def _listen(self, call: Call) -> Result:
         wanted = Interests.of(call.params)
@@ -317,7 +213,7 @@ class SessionConnection(Connection):
         try:
             for uri in uris:
                 if uri not in self._subscribed:
-                    self._subscribed[uri] = self._tell_in_turn(words.SUBSCRIBE, uri)
+                    self._subscribed[uri] = self._change_subscription(revisions.SUBSCRIBE, uri)
             if attempts := [self._subscribed[uri] for uri in uris]:
                 await asyncio.wait(attempts)
             if self.link.ended.done():
@@ -330,24 +226,24 @@ class SessionConnection(Connection):
                 if self._watchers[uri] <= 0:
                     del self._watchers[uri], self._subscribed[uri]
                     if not self.link.ended.done():
-                        self._tell_in_turn(words.UNSUBSCRIBE, uri)
+                        self._change_subscription(revisions.UNSUBSCRIBE, uri)
 
-    def _tell_in_turn(self, method: str, uri: str) -> asyncio.Task[bool]:
+    def _change_subscription(self, method: str, uri: str) -> asyncio.Task[bool]:
         """A server may take requests in any order, so those about one URI go one at a time."""
-        earlier = self._telling.get(uri)
+        earlier = self._latest_change.get(uri)
 
-        async def tell() -> bool:
+        async def send_in_turn() -> bool:
             try:
                 if earlier:
                     await asyncio.wait([earlier])
-                    if self._telling.get(uri) is not task:
+                    if self._latest_change.get(uri) is not task:
                         return False  # A later one overrules it.
-                return await self._quietly(method, {"uri": uri})
+                return await self._try_request(method, {"uri": uri})
             finally:
-                if self._telling.get(uri) is task:
-                    del self._telling[uri]
+                if self._latest_change.get(uri) is task:
+                    del self._latest_change[uri]
 
-        task = self._telling[uri] = self._background.spawn(tell())
+        task = self._latest_change[uri] = self._background.spawn(send_in_turn())
         return task
 
     def _expire(self) -> None:
@@ -367,11 +263,11 @@ class SessionConnection(Connection):
     async def _renew(self) -> MCPError | None:
         """Open a new session, and bring it to the state that the lost one had."""
         try:
-            await self.handshake(_HOUSEKEEPING_SECONDS)
+            await self.handshake(_OWN_REQUEST_SECONDS)
             if self._level:
                 await self._send_level()
             for uri in list(self._subscribed):
-                await self._quietly(words.SUBSCRIBE, {"uri": uri})
+                await self._try_request(revisions.SUBSCRIBE, {"uri": uri})
         except MCPError as error:
             # The server may have come back in another era, which a fresh connection will detect.
             self.link.closed(ConnectionFailed(error.message))
@@ -394,24 +290,21 @@ class SessionConnection(Connection):
             self._relay_progress(params, message.data)
         elif method == methods.CANCELLED:
             self._pushed.withdraw(id_in(params, "requestId"))
-        elif (
-            method in methods.CHANGE_FILTERS
-            or method == methods.RESOURCE_UPDATED
-            or (
-                method != _TASK_NOTICE
-                and not self._relay_to_caller(method, params, related, message.data)
-            )
-        ):
+        elif method in methods.CHANGE_FILTERS or method == methods.RESOURCE_UPDATED:
+            self._broadcast.publish(method, params)
+        elif method == _TASK_NOTICE:
+            pass  # The caller knows of no task.
+        elif not self._relay_to_caller(method, params, related, message.data):
             self._broadcast.publish(method, params)
 
     def _receive_request(
         self, request_id: RequestId, question: Question, related: RequestId | None, data: bytes
     ) -> None:
         roots = self._options.roots
-        if question.method == words.PING:
-            self.link.send(encode_result(request_id, {}))
+        if question.method == revisions.PING:
+            self.link.send(jsonrpc.encode_result(request_id, {}))
         elif question.method == methods.LIST_ROOTS and roots is not None:
-            self.link.send(encode_result(request_id, {"roots": roots}))
+            self.link.send(jsonrpc.encode_result(request_id, {"roots": roots}))
         else:
             calls = self.open_calls(related)
             contested = self._is_contested(calls, related)
@@ -424,3 +317,98 @@ class SessionConnection(Connection):
     async def close(self) -> None:
         await super().close()
         await self._background.close()
+
+
+def _without_capabilities(call: Call) -> Call:
+    """So that no question is put to its caller."""
+    return replace(call, caller=replace(call.caller, capabilities={}))
+
+
+class _OpenQuestion(Struct):
+    answer: asyncio.Future[Fields]
+    candidates: list[OpenRequest]  # The calls that were open when it came. One of them asks it.
+
+
+class PushedQuestions:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._open: dict[RequestId, _OpenQuestion] = {}
+        link.on_settled = self._cancel_orphans
+
+    def put(
+        self,
+        question_id: RequestId,
+        question: Question,
+        calls: list[OpenRequest],
+        to: Revision,
+        data: bytes,
+        *,
+        contested: bool = False,
+    ) -> None:
+        """Put the question to one of these calls, and send the server whatever comes of it.
+
+        One that is `contested` may be any of several users', so it is put to none.
+        """
+        if question.method not in (ELICIT, SAMPLE, LIST_ROOTS):
+            raise unknown_method(question.method)
+        request = _CONTESTED if contested else _choose(question, calls)
+        if isinstance(request, str):
+            self._link.warn(f"{self._link.name}: {question.method} was declined, as {request}.")
+            asker = calls[0] if len(calls) == 1 and not contested else None
+            if asker:
+                asker.record("fromServer", data)
+            self._link.send(_declined(question_id, question, request), asker)
+            return
+        request.record("fromServer", data)
+
+        def reply(answer: asyncio.Future[Fields]) -> None:
+            if self._open.pop(question_id, None) is None or self._link.ended.done():
+                return
+            remaining = [call for call in calls if call.outcome is None]
+            for call in remaining:
+                call.renew()
+            try:
+                if not answer.cancelled():
+                    downgraded = downgrade_answer(to, question, answer.result())
+                    self._link.send(jsonrpc.encode_result(question_id, downgraded), request)
+                elif remaining:  # Our guess has ended, so it was another's.
+                    self.put(question_id, question, remaining, to, data)
+                else:
+                    raise MCPError("The call that this request belongs to has ended.", _REJECTED)
+            except MCPError as error:
+                self._link.send(jsonrpc.encode_error(question_id, error), request)
+
+        answer = request.ask(question, ambiguous=len(calls) > 1)
+        self._open[question_id] = _OpenQuestion(answer, calls)
+        answer.add_done_callback(reply)
+
+    def withdraw(self, question_id: RequestId) -> None:
+        if question := self._open.pop(question_id, None):
+            question.answer.cancel()
+
+    def _cancel_orphans(self) -> None:
+        for question in self._open.values():
+            if all(call.outcome is not None for call in question.candidates):
+                question.answer.cancel()
+
+
+def _choose(question: Question, calls: list[OpenRequest]) -> OpenRequest | str:
+    """The oldest call that can answer, or the reason why there is none."""
+    if not calls:
+        return "it came while no call was open"
+    # A call that already waits for an answer is unlikely to ask again, and its caller may be gone.
+    free = [request for request in calls if not request.open]
+    waiting = [request for request in calls if request.open and (request.attended or not free)]
+    for request in free + waiting:
+        if refusal(request.call.caller, question) is None:
+            return request
+    return "the client that made the call does not support it"
+
+
+def _declined(question_id: RequestId, question: Question, reason: str) -> bytes:
+    if question.method == ELICIT:
+        return jsonrpc.encode_result(question_id, {"action": "decline"})
+    if question.method == LIST_ROOTS:
+        return jsonrpc.encode_result(question_id, {"roots": []})
+    error = MCPError(f"Sampling was declined, as {reason}.", _REJECTED)
+    return jsonrpc.encode_error(question_id, error)

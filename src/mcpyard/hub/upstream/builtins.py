@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from mcpyard.core.call import Call, Handler, Outcome, as_request, as_response, result_of
 from mcpyard.era.outbound.connection import ClientOptions, Connection
-from mcpyard.era.outbound.link import Channel, Link, Receiver
+from mcpyard.era.outbound.link import Channel, Link
 from mcpyard.era.revisions import NEWEST
 from mcpyard.server.server import Server
 from mcpyard.transport.dial import Serving
@@ -25,7 +25,7 @@ MAX_ENTRIES = 10_000
 
 
 class _NoChannel(Channel):
-    async def open(self, receiver: Receiver) -> None:
+    async def open(self, link: Link) -> None:
         pass
 
     def send(self, data: bytes, *details: Any, **more: Any) -> None:

@@ -15,9 +15,10 @@ from mcpyard.era.outbound.link import (
     Authorizer,
     Challenge,
     Channel,
+    HeaderMap,
     HttpRefusal,
+    Link,
     LoginRequired,
-    Receiver,
 )
 from mcpyard.transport.http.ssrf import USER_AGENT, SsrfGuard, proxy_for, same_origin, shown
 from mcpyard.transport.process import TURN_SECONDS, pieces
@@ -29,6 +30,7 @@ JSON = "application/json"
 EVENT_STREAM = "text/event-stream"
 NETWORK_ERRORS = (aiohttp.ClientError, OSError, asyncio.TimeoutError)
 
+_REDIRECTS = (301, 302, 307, 308)
 _MAX_REDIRECTS = 5
 _LARGE_BODY_BYTES = 1024 * 1024
 _CONNECT_SECONDS = 30
@@ -46,9 +48,9 @@ class HttpChannel(Channel):
         self,
         name: str,
         url: str,
-        headers: dict[str, str],
+        headers: HeaderMap,
         redact: Callable[[str], str],
-        authorizer: Authorizer | None = None,
+        authorizer: Authorizer | None,
     ) -> None:
         self._name = name
         self._url = URL(url)
@@ -58,10 +60,11 @@ class HttpChannel(Channel):
         self._ssrf_guard = SsrfGuard(self._url)
         self._delivery_seconds = _DELIVERY_SECONDS
         self._background = Background()
+        self._posts: dict[RequestId, asyncio.Task[None]] = {}  # Of the requests under way.
         self._http: aiohttp.ClientSession | None = None
 
-    async def open(self, receiver: Receiver) -> None:
-        self._receiver = receiver
+    async def open(self, link: Link) -> None:
+        self._link = link
         self._http = aiohttp.ClientSession(
             connector=self._ssrf_guard.connector(
                 self._url, limit=0, keepalive_timeout=_IDLE_SECONDS
@@ -81,27 +84,25 @@ class HttpChannel(Channel):
     async def _request(
         self,
         method: str,
-        headers: dict[str, str],
+        headers: HeaderMap,
         data: bytes | None = None,
         url: URL | None = None,
     ) -> aiohttp.ClientResponse:
         """A request that is challenged has had no effect, so it is sent again with a new token."""
         authorizer, renewals = self._authorizer, 0
         if authorizer is None:
-            return await self._follow(method, headers, data, url)
+            return await self._follow_redirects(method, headers, data, url)
         while True:
             token = await authorizer.token()
             bearer = {"authorization": f"Bearer {token}"} if token else {}
-            response = await self._follow(method, headers | bearer, data, url)
+            response = await self._follow_redirects(method, headers | bearer, data, url)
             if response.status not in (401, 403):
                 return response
             fields = _challenge_fields(response.headers.getall("www-authenticate", []))
             if response.status == 403 and fields.get("error") != "insufficient_scope":
                 return response
-            scopes, metadata = (
-                tuple(fields.get("scope", "").split()),
-                fields.get("resource_metadata"),
-            )
+            scopes = tuple(fields.get("scope", "").split())
+            metadata = fields.get("resource_metadata")
             challenge = Challenge(response.status, scopes, metadata, self._ssrf_guard.zone, token)
             async with response:
                 try:
@@ -115,12 +116,12 @@ class HttpChannel(Channel):
                     # It may not be OAuth that the server wants, and then only it can say what is.
                     said = ""
                     with suppress(MCPError, *NETWORK_ERRORS):
-                        said = self._words(response, await read_body(response))
+                        said = self._error_text(response, await read_body(response))
                     reason = demand.message + f" It said: {said}" * bool(said)
                     raise LoginRequired(reason, challenge) from None
 
-    async def _follow(
-        self, method: str, headers: dict[str, str], data: bytes | None, url: URL | None
+    async def _follow_redirects(
+        self, method: str, headers: HeaderMap, data: bytes | None, url: URL | None
     ) -> aiohttp.ClientResponse:
         """Redirects are followed within the origin only, as our headers may hold credentials."""
         assert self._http is not None
@@ -132,10 +133,7 @@ class HttpChannel(Channel):
                 response = await self._http.request(
                     method, address, headers=headers, data=body, allow_redirects=False
                 )
-                if (
-                    response.status not in (301, 302, 307, 308)
-                    or "location" not in response.headers
-                ):
+                if response.status not in _REDIRECTS or "location" not in response.headers:
                     if url is None:
                         self._url = address
                     return response
@@ -157,7 +155,7 @@ class HttpChannel(Channel):
             return ConnectionFailed(self.redact(reason), sent=False)
         return ConnectionFailed(f"The connection to {self._name} broke ({type(error).__name__}).")
 
-    def _words(self, response: aiohttp.ClientResponse, body: bytes) -> str:
+    def _error_text(self, response: aiohttp.ClientResponse, body: bytes) -> str:
         message = decode(body)
         if isinstance(message, Message) and message.error:
             said = message.error.message
@@ -166,7 +164,7 @@ class HttpChannel(Channel):
         return " ".join(self.redact(said).split())[:_REASON_CHARACTERS]
 
     def _refusal(self, response: aiohttp.ClientResponse, body: bytes) -> HttpRefusal:
-        said = self._words(response, body)
+        said = self._error_text(response, body)
         reason = f"{self._name} answered HTTP {response.status} at {shown(self._url)}"
         if response.status < 300:
             reason += f" with {response.content_type}, which is not MCP"
@@ -215,9 +213,8 @@ def _challenge_fields(headers: list[str]) -> dict[str, str]:
 class SseChannel(HttpChannel):
     predates_stateless = True
 
-    async def open(self, receiver: Receiver) -> None:
-        await super().open(receiver)
-        self._posting: dict[RequestId, asyncio.Task[None]] = {}
+    async def open(self, link: Link) -> None:
+        await super().open(link)
         response = await self._request("GET", {"accept": EVENT_STREAM})
         try:
             if response.status != 200 or response.content_type != EVENT_STREAM:
@@ -250,28 +247,23 @@ class SseChannel(HttpChannel):
             async with response:
                 async for event in events:
                     if event.name == "message":
-                        self._receiver.received(decode(event.data))
+                        self._link.received(decode(event.data))
         except MCPError as error:
             ending = ConnectionFailed(f"{self._name} sent what cannot be read. {error.message}")
         except NETWORK_ERRORS as error:
             ending = self._failure(error)
-        self._receiver.closed(ending)
+        self._link.closed(ending)
 
-    def send(
-        self,
-        data: bytes,
-        request_id: RequestId | None = None,
-        headers: dict[str, str] | None = None,
-    ) -> None:
+    def send(self, data: bytes, request_id: RequestId | None, headers: HeaderMap | None) -> None:
         # A cancellation must not overtake the request that it is about.
-        earlier = list(self._posting.values()) if request_id is None else []
+        earlier = list(self._posts.values()) if request_id is None else []
         post = self._background.spawn(self._post(data, request_id, earlier))
         if request_id is not None:
-            self._posting[request_id] = post
-            post.add_done_callback(lambda _: self._posting.pop(request_id, None))
+            self._posts[request_id] = post
+            post.add_done_callback(lambda _: self._posts.pop(request_id, None))
 
     def drop(self, request_id: RequestId) -> None:
-        if post := self._posting.get(request_id):  # Some servers hold it until the call is done.
+        if post := self._posts.get(request_id):  # Some servers hold it until the call is done.
             asyncio.get_running_loop().call_later(self._delivery_seconds, post.cancel)
 
     async def establish(self, version: str, initialized: bytes) -> None:
@@ -293,7 +285,7 @@ class SseChannel(HttpChannel):
         except Exception as error:  # Whatever went wrong, the call must not hang.
             if request_id is not None:
                 failure = error if isinstance(error, MCPError) else self._failure(error)
-                self._receiver.request_failed(request_id, failure)
+                self._link.request_failed(request_id, failure)
             if isinstance(error, HttpRefusal) and error.status == 404:
                 # A proxy can keep the stream open after the server behind it has restarted.
-                self._receiver.closed(ConnectionFailed(f"{self._name} has forgotten our session."))
+                self._link.closed(ConnectionFailed(f"{self._name} has forgotten our session."))

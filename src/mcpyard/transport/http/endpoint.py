@@ -34,7 +34,7 @@ from mcpyard.transport.http.streams import (
     Reply,
     Retention,
     Sessions,
-    continues,
+    may_continue,
 )
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.jsonrpc import Incoming, Malformed, Message, RequestId, decode, encode_error
@@ -77,7 +77,7 @@ class Endpoint:
                 else:
                     await self._post_in_session(request, incoming, identity)
             except HttpError as refusal:
-                self.service.turned_away(identity, incoming, refusal.body)
+                self.service.record_refusal(identity, incoming, refusal.body)
                 raise
         elif verb not in ("GET", "DELETE") or SESSION_HEADER not in request.headers:
             reason = (
@@ -116,7 +116,7 @@ class Endpoint:
             except asyncio.CancelledError:
                 if task in self._stateless or task.uncancel():
                     raise
-                response, status = self._parting_words(request_id, message), 200
+                response, status = self._shutdown_response(request_id, message), 200
             self._stateless.pop(task, None)
             await reply.finish(response, status)
         finally:
@@ -127,8 +127,8 @@ class Endpoint:
         if self._stateless.pop(task, None) is not None:
             task.cancel()
 
-    def _parting_words(self, request_id: RequestId, message: Message) -> bytes:
-        """Only a client that is still there reads them, and then the cause is our shutdown."""
+    def _shutdown_response(self, request_id: RequestId, message: Message) -> bytes:
+        """Only a client that is still there reads it, and then the cause is our shutdown."""
         if message.method == LISTEN:
             return stateless.listen_ended(self.service, request_id)
         return encode_error(request_id, MCPError(CUT_SHORT))
@@ -180,12 +180,11 @@ class Endpoint:
             except asyncio.CancelledError:
                 if session.running.get(request_id) is task or task.uncancel():
                     raise
-                if session.standing.ended:
+                if session.standalone.ended:
                     reason = CUT_SHORT if self.service.draining else "The session has ended."
                     response = encode_error(request_id, MCPError(reason))
             finally:
-                if session.running.get(request_id) is task:
-                    del session.running[request_id]
+                session.release(request_id, task)
             await reply.finish(response)
         finally:
             reply.close()
@@ -196,7 +195,7 @@ class Endpoint:
         self._admit_session()
         session = HttpSession(self.service, identity, self._retention)
         try:
-            response = await session.respond(request_id, message, session.standing)
+            response = await session.respond(request_id, message, session.standalone)
         except asyncio.CancelledError:
             session.close()
             raise
@@ -225,7 +224,7 @@ class Endpoint:
 
     async def _get(self, request: Request, session: HttpSession) -> None:
         position = request.headers.get("last-event-id")
-        stream = session.standing if position is None else session.resume_stream(position)
+        stream = session.standalone if position is None else session.resume_stream(position)
         if stream is None:
             raise HttpError(400, "The stream that Last-Event-ID names is no longer kept.")
         if stream.exhausted:
@@ -245,7 +244,7 @@ class Endpoint:
             raise HttpError(405, reason, headers=[(b"allow", b"GET")])
         incoming = decode(await request.json_body())
         duplex, stream, hold = self._duplexes.get(session_id[0], (None, None, None))
-        if duplex is None or stream is None or not continues(duplex.session, identity):
+        if duplex is None or stream is None or not may_continue(duplex.session, identity):
             raise HttpError(404, "This session has ended. Open a new stream.")
         if hold and request.hold and request.hold.lease.expires > hold.lease.expires:
             request.hold.lease.add(hold)  # The stream is the session, so it lives on the new token.
@@ -254,7 +253,7 @@ class Endpoint:
                 duplex.receive(incoming)
             request_id = None if incoming.is_response else incoming.request_id
             refusal = HttpError(400, incoming.error, request_id)
-            self.service.turned_away(identity, incoming, refusal.body)
+            self.service.record_refusal(identity, incoming, refusal.body)
             raise refusal
         if stream.congested and not _is_reply(incoming):
             raise HttpError(429, "The session's stream is not being read. Read it, then try again.")

@@ -29,6 +29,12 @@ _KEEP_ALIVE_SECONDS = 120  # Longer than any common client's, so that it is neve
 
 
 class _GatheringTransport:
+    """Gathers the writes of one turn of the event loop into one.
+
+    uvicorn sends a response's head and body apart, which takes two packets and wakes the client
+    twice.
+    """
+
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport = transport
         self._call_soon = asyncio.get_running_loop().call_soon
@@ -57,12 +63,13 @@ class _GatheringTransport:
         self._transport.close()
 
 
-class GatheringProtocol(HttpToolsProtocol):
-    """uvicorn's protocol, with the writes of one turn of the event loop gathered into one.
+class _HttpProtocol(HttpToolsProtocol):
+    """uvicorn's protocol, with gathered writes and a limit on a request's head.
 
-    uvicorn sends a response's head and body apart, which takes two packets and wakes the client
-    twice.
+    uvicorn's parser has no such limit, and collects the head before a token can be checked.
     """
+
+    _head_bytes = 0  # Since the last piece of a body, or the end of the last request.
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._gathering = _GatheringTransport(transport)
@@ -72,12 +79,6 @@ class GatheringProtocol(HttpToolsProtocol):
         """The connection closes next, though a client that has only stopped sending still reads."""
         self._gathering.flush()
         super().eof_received()
-
-
-class HeadLimitingProtocol(GatheringProtocol):
-    """uvicorn's parser has no limit on the head, and gathers it before a token can be checked."""
-
-    _head_bytes = 0  # Since the last piece of a body, or the end of the last request.
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
@@ -140,7 +141,7 @@ class HttpServer(uvicorn.Server):
         config = uvicorn.Config(
             app,
             interface="asgi3",
-            http=HeadLimitingProtocol,
+            http=_HttpProtocol,
             ws="none",
             lifespan="off",
             access_log=False,

@@ -41,7 +41,7 @@ class AddressRefused(ConnectionFailed):
     """The URL leads where it may not. Nothing was sent there."""
 
 
-class _Barred(OSError):
+class _Blocked(OSError):
     pass
 
 
@@ -79,18 +79,18 @@ class SsrfGuard:
         is_own = same_origin(url, self._url)
         if proxy_for(url):  # The only address connected to is the proxy's, which the user chose.
             return aiohttp.TCPConnector(**options)
-        connector = _Watched(socket_factory=partial(self._socket, is_own), **options)
+        connector = _PeerReportingConnector(socket_factory=partial(self._socket, is_own), **options)
         connector.ssrf_guard = self if is_own else None
         return connector
 
-    def met(self, host: str) -> None:
-        """A server that was once outside never counts as inside again."""
+    def note_peer(self, host: str) -> None:
+        """A server that was once at a public address never counts as private again."""
         self._zone = min(zone_of(host), self._zone or _ZONES[-1], key=_ZONES.index)
 
     def _check(self, is_own: bool, host: str) -> None:
-        is_first_meeting = is_own and self._zone is None
-        if not is_first_meeting and _ZONES.index(zone_of(host)) > _ZONES.index(self.zone):
-            raise _Barred(errno.EACCES, "its name now leads to a private address")
+        is_first_connection = is_own and self._zone is None
+        if not is_first_connection and _ZONES.index(zone_of(host)) > _ZONES.index(self.zone):
+            raise _Blocked(errno.EACCES, "its name now leads to a private address")
 
     def _socket(self, is_own: bool, address: aiohttp.AddrInfoType) -> socket.socket:
         family, kind, protocol, _, (host, *_) = address
@@ -98,7 +98,7 @@ class SsrfGuard:
         return socket.socket(family, kind, protocol)
 
     async def get(self, url: str) -> Fetched:
-        """It carries no credentials, so it follows redirects, each within the fence."""
+        """It carries no credentials, so it follows redirects, each of which is checked."""
         return await self._fetch("GET", url, {}, None)
 
     async def post(self, url: str, headers: Mapping[str, str], body: bytes) -> Fetched:
@@ -140,7 +140,7 @@ class SsrfGuard:
                     url = self.checked(str(url.join(URL(location))))
         except (aiohttp.ClientError, OSError, ValueError) as error:
             cause = getattr(error, "os_error", error)
-            if isinstance(cause, _Barred):
+            if isinstance(cause, _Blocked):
                 inside = f"it is on a private network, and {self._url.host} is not on that one"
                 raise self._refusal(shown(url), inside) from None
             said = (cause.strerror if isinstance(cause, OSError) else None) or type(cause).__name__
@@ -161,7 +161,7 @@ class SsrfGuard:
         )
 
 
-class _Watched(aiohttp.TCPConnector):
+class _PeerReportingConnector(aiohttp.TCPConnector):
     ssrf_guard: SsrfGuard | None
 
     async def connect(self, *args: Any, **kwargs: Any) -> Connection:
@@ -171,7 +171,7 @@ class _Watched(aiohttp.TCPConnector):
             if not peer:
                 connection.close()
                 raise aiohttp.ServerDisconnectedError
-            self.ssrf_guard.met(peer[0])
+            self.ssrf_guard.note_peer(peer[0])
         return connection
 
 

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 
 import aiohttp
 
 from mcpyard.core.background import backoff, within
-from mcpyard.era.outbound.link import LoginRequired, Receiver, SessionExpired
+from mcpyard.era.outbound.link import HeaderMap, Link, LoginRequired, SessionExpired
 from mcpyard.era.revisions import SESSION_HEADER, VERSION_HEADER
 from mcpyard.transport.http.client import (
     EVENT_STREAM,
@@ -27,9 +28,9 @@ log = logging.getLogger("mcpyard")
 _POST_HEADERS = {"content-type": JSON, "accept": f"{JSON}, {EVENT_STREAM}"}
 _MAX_RESUMPTIONS = 5
 _BRIEF_SECONDS = 1.0
-_PASSING = (408, 409, 429)  # Refusals that do not say that the server has no such stream.
+_TRANSIENT = (408, 409, 429)  # Refusals that do not say that the server has no such stream.
 # Codes that show that the server read the request, and not merely its headers.
-_CONSIDERED = (
+_REQUEST_ERRORS = (
     errors.METHOD_NOT_FOUND,
     errors.INVALID_PARAMS,
     errors.INTERNAL_ERROR,
@@ -42,19 +43,13 @@ _CONSIDERED = (
 class StreamableChannel(HttpChannel):
     stream_per_request = True
 
-    async def open(self, receiver: Receiver) -> None:
-        self._session: dict[str, str] = {}  # The headers that continue it.
+    async def open(self, link: Link) -> None:
+        self._session: HeaderMap = {}  # The headers that continue it.
         self._offered_session: str | None = None
-        self._posts: dict[RequestId, asyncio.Task[None]] = {}  # Those that lack their response.
-        self._standing: asyncio.Task[None] | None = None
-        await super().open(receiver)
+        self._standalone: asyncio.Task[None] | None = None
+        await super().open(link)
 
-    def send(
-        self,
-        data: bytes,
-        request_id: RequestId | None = None,
-        headers: dict[str, str] | None = None,
-    ) -> None:
+    def send(self, data: bytes, request_id: RequestId | None, headers: HeaderMap | None) -> None:
         if request_id is None:
             self._background.spawn(self._notify(data))
         else:
@@ -69,15 +64,15 @@ class StreamableChannel(HttpChannel):
         if self._offered_session:
             self._session[SESSION_HEADER] = self._offered_session
         await self._notify(initialized)
-        if self._standing:
-            self._standing.cancel()
+        if self._standalone:
+            self._standalone.cancel()
         opened = asyncio.Event()
-        self._standing = self._background.spawn(self._listen(self._session, opened))
+        self._standalone = self._background.spawn(self._listen(self._session, opened))
         with suppress(TimeoutError):  # Some servers hold their headers back until the first event.
             await within(_BRIEF_SECONDS / 4, opened.wait())
 
     async def close(self) -> None:
-        for post in [*self._posts.values(), self._standing]:
+        for post in [*self._posts.values(), self._standalone]:
             if post:
                 post.cancel()
         await self._background.join(_BRIEF_SECONDS)  # Cancellations may still be on their way.
@@ -99,7 +94,7 @@ class StreamableChannel(HttpChannel):
         except (MCPError, *NETWORK_ERRORS) as error:
             log.debug("%s did not take a message: %s", self._name, error)
 
-    async def _call(self, data: bytes, request_id: RequestId, own: dict[str, str] | None) -> None:
+    async def _call(self, data: bytes, request_id: RequestId, own: HeaderMap | None) -> None:
         headers = self._session if own is None else own
         try:
             async with await self._request("POST", _POST_HEADERS | headers, data) as response:
@@ -113,9 +108,9 @@ class StreamableChannel(HttpChannel):
             if request_id in self._posts:
                 await self._resume(request_id, parser, None if own else headers)
         except MCPError as error:
-            self._receiver.request_failed(request_id, error)
+            self._link.request_failed(request_id, error)
         except Exception as error:  # Whatever went wrong, the call must not hang.
-            self._receiver.request_failed(request_id, self._failure(error))
+            self._link.request_failed(request_id, self._failure(error))
         finally:
             self._posts.pop(request_id, None)
 
@@ -124,32 +119,32 @@ class StreamableChannel(HttpChannel):
         request_id: RequestId,
         response: aiohttp.ClientResponse,
         body: bytes,
-        headers: dict[str, str],
+        headers: HeaderMap,
     ) -> None:
         if self._shows_expiry(response.status, body, headers):
             raise SessionExpired
         if response.status == 202 and SESSION_HEADER in headers:
-            return  # Not allowed, but some servers then answer on the standing stream.
+            return  # Not allowed, but some servers then answer on the standalone stream.
         reply = decode(body)
         if isinstance(reply, Malformed) and reply.is_response:
             raise MCPError(f"{self._name} sent a response that cannot be read. {reply.error}")
         if not isinstance(reply, Message) or reply.method is not None:
             raise self._refusal(response, body)
         if response.status >= 300:
-            considered = reply.error and reply.error.code in _CONSIDERED
-            if response.status in (401, 403) or not (considered or reply.request_id == request_id):
+            was_read = reply.error and reply.error.code in _REQUEST_ERRORS
+            if response.status in (401, 403) or not (was_read or reply.request_id == request_id):
                 raise self._refusal(response, body)
         reply.id = request_id
-        self._receiver.received(reply, request_id)
+        self._link.received(reply, request_id)
 
-    def _shows_expiry(self, status: int, body: bytes, headers: dict[str, str]) -> bool:
+    def _shows_expiry(self, status: int, body: bytes, headers: HeaderMap) -> bool:
         """The specification says 404, but a widely copied example says 400."""
         if SESSION_HEADER not in headers:
             return False
         if status != 404 and not (status == 400 and b"session" in body[:1024].lower()):
             return False
         if headers is self._session:
-            self._receiver.session_expired()
+            self._link.on_expiry()
         return True
 
     async def _take_events(
@@ -164,7 +159,7 @@ class StreamableChannel(HttpChannel):
                     answered, incoming.id = True, request_id or incoming.id
                 else:
                     answered = _answers(incoming, request_id)
-                self._receiver.received(incoming, request_id)
+                self._link.received(incoming, request_id)
                 if answered and request_id in self._posts:
                     del self._posts[request_id]
                     # Reading to the end keeps the connection for reuse, if the server does end it.
@@ -175,7 +170,7 @@ class StreamableChannel(HttpChannel):
                     return
 
     async def _resume(
-        self, request_id: RequestId, parser: EventParser, session: dict[str, str] | None
+        self, request_id: RequestId, parser: EventParser, session: HeaderMap | None
     ) -> None:
         """Fetch the rest of a stream. The request itself is never sent again."""
         failures = 0
@@ -197,11 +192,11 @@ class StreamableChannel(HttpChannel):
                 failures = 0
         raise ConnectionFailed(f"The stream from {self._name} ended before the response came.")
 
-    async def _get(self, session: dict[str, str], parser: EventParser) -> aiohttp.ClientResponse:
+    async def _get(self, session: HeaderMap, parser: EventParser) -> aiohttp.ClientResponse:
         position = {"last-event-id": parser.last_id} if parser.last_id else {}
         return await self._request("GET", {"accept": EVENT_STREAM, **session, **position})
 
-    async def _listen(self, session: dict[str, str], opened: asyncio.Event) -> None:
+    async def _listen(self, session: HeaderMap, opened: asyncio.Event) -> None:
         """Hold the stream for messages that belong to no request, if the server has one."""
         parser, failures, ever_open = EventParser(), 0, False
         while True:
@@ -211,12 +206,12 @@ class StreamableChannel(HttpChannel):
                     opened.set()
                     if response.status == 200 and response.content_type == EVENT_STREAM:
                         ever_open, position = True, parser.last_id
-                        began = asyncio.get_running_loop().time()
+                        began = time.monotonic()
                         await self._take_events(response, parser, None)
-                        lasted = asyncio.get_running_loop().time() - began
+                        lasted = time.monotonic() - began
                         if lasted > _BRIEF_SECONDS or parser.last_id != position:
                             failures = 1
-                    elif response.status < 500 and response.status not in _PASSING:
+                    elif response.status < 500 and response.status not in _TRANSIENT:
                         body = await read_body(response)
                         if not ever_open or self._shows_expiry(response.status, body, session):
                             return

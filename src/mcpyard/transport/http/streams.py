@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import Protocol
 
 from msgspec.structs import replace
 
@@ -17,31 +16,29 @@ from mcpyard.era.inbound.session import Session
 from mcpyard.transport.http.asgi import HttpError, Lease, Request
 from mcpyard.wire import framing
 
+MAX_SESSIONS = 10_000
+SESSION_TIMEOUT = 3600.0
+_SWEEP_SECONDS = 60.0
+
 _MIB = 1024 * 1024
 _LARGE_BYTES = _MIB // 2
 _OVERHEAD_BYTES = 2048  # Of an empty stream, so that their number is bounded too.
-KEEP_ALIVE_SECONDS = 15.0
-MAX_UNREAD_BYTES = 4 * 1024 * 1024
+_MAX_UNREAD_BYTES = 4 * _MIB
 _HISTORY_BYTES = 256 * 1024
 _WRITE_BYTES = 256 * 1024
+_STANDALONE = b"0"  # The name of the stream for messages that belong to no request.
+_STANDALONE_BYTES = 256 * 1024  # Many clients never open that stream.
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache, no-transform"),
     (b"x-accel-buffering", b"no"),
 )
+
+_KEEP_ALIVE_SECONDS = 15.0
 _TICK_SECONDS = 0.05
 _TICKS_TO_WATCH = 2
 _TICKS_TO_RESUMABLE = 10
-_TICKS_TO_KEEP_ALIVE = int(KEEP_ALIVE_SECONDS / _TICK_SECONDS)
-MAX_SESSIONS = 10_000
-SESSION_TIMEOUT = 3600.0
-_SWEEP_SECONDS = 60.0
-_STANDING = b"0"
-_STANDING_BYTES = 256 * 1024  # Many clients never open that stream.
-
-
-class Kept(Protocol):
-    def forget(self) -> None: ...
+_TICKS_TO_KEEP_ALIVE = int(_KEEP_ALIVE_SECONDS / _TICK_SECONDS)
 
 
 class _Pool:
@@ -50,16 +47,16 @@ class _Pool:
     def __init__(self, room: int, seconds: float) -> None:
         self._room = room
         self._seconds = seconds
-        self._entries: dict[Kept, tuple[int, float]] = {}  # With the size and the time to go.
+        self._entries: dict[EventStream, tuple[int, float]] = {}  # With the size and the expiry.
         self._size = 0
         self._timer: asyncio.TimerHandle | None = None
 
-    def add(self, stream: Kept, size: int) -> None:
+    def add(self, stream: "EventStream", size: int) -> None:
         self._entries[stream] = size, time.monotonic() + self._seconds
         self._size += size
         self._trim()
 
-    def discard(self, stream: Kept) -> None:
+    def discard(self, stream: "EventStream") -> None:
         if entry := self._entries.pop(stream, None):
             self._size -= entry[0]
 
@@ -87,12 +84,12 @@ class Retention:
         self._sent = _Pool(8 * _MIB, 180)
         self._sent_large = _Pool(16 * _MIB, 10)
 
-    def keep(self, stream: Kept, size: int, *, sent: bool) -> None:
+    def keep(self, stream: "EventStream", size: int, *, sent: bool) -> None:
         self.discard(stream)
         sent_pool = self._sent_large if size > _LARGE_BYTES else self._sent
         (sent_pool if sent else self._unsent).add(stream, size + _OVERHEAD_BYTES)
 
-    def discard(self, stream: Kept) -> None:
+    def discard(self, stream: "EventStream") -> None:
         for pool in (self._unsent, self._sent, self._sent_large):
             pool.discard(stream)
 
@@ -103,7 +100,7 @@ class EventStream:
     def __init__(
         self,
         name: bytes | None = None,
-        room: int = MAX_UNREAD_BYTES,
+        room: int = _MAX_UNREAD_BYTES,
         retention: Retention | None = None,
         on_forgotten: Callable[[], object] = lambda: None,
     ) -> None:
@@ -213,7 +210,7 @@ class EventStream:
                         break
                     if not self._unread and is_wanted():
                         self._wake = loop.create_future()
-                        await asyncio.wait([self._wake], timeout=KEEP_ALIVE_SECONDS)
+                        await asyncio.wait([self._wake], timeout=_KEEP_ALIVE_SECONDS)
                         if self.exhausted:
                             break
                 await request.send({"type": "http.response.body", "body": b""})
@@ -312,10 +309,10 @@ class Reply:
 
     def _watch(self) -> asyncio.Task[None]:
         if self._gone is None:
-            self._gone = asyncio.create_task(self._notice_departure())
+            self._gone = asyncio.create_task(self._await_disconnect())
         return self._gone
 
-    async def _notice_departure(self) -> None:
+    async def _await_disconnect(self) -> None:
         await self._request.disconnected()
         if self._on_gone and not self._over:
             self._on_gone()
@@ -352,7 +349,7 @@ class Reply:
             self._writer.cancel()
 
 
-def continues(session: Session, identity: Identity) -> bool:
+def may_continue(session: Session, identity: Identity) -> bool:
     """Whether the caller may use the session, which then has any rights that they have gained.
 
     One who has lost any must start afresh, since the session may hold what they can no longer see.
@@ -374,11 +371,11 @@ def continues(session: Session, identity: Identity) -> bool:
 class HttpSession(Session):
     def __init__(self, service: Service, identity: Identity, retention: Retention) -> None:
         self._retention = retention
-        self.standing = EventStream(_STANDING, _STANDING_BYTES, retention)
-        super().__init__(service, identity, self.standing)
+        self.standalone = EventStream(_STANDALONE, _STANDALONE_BYTES, retention)
+        super().__init__(service, identity, self.standalone)
         self.id = service.replica_id + os.urandom(16).hex()
         self.last_used = self.last_seen = time.monotonic()
-        self._streams = {_STANDING: self.standing}
+        self._streams = {_STANDALONE: self.standalone}
         self._last_stream = 0
         self.on_close: Callable[[], None] = lambda: None
 
@@ -388,12 +385,12 @@ class HttpSession(Session):
         return any(stream.attached for stream in self._streams.values())
 
     def open_stream(self) -> EventStream:
-        if self.standing.ended:  # The session has, so this one only carries its last words.
+        if self.standalone.ended:  # The session has, so this one only carries the final error.
             return EventStream()
         self._last_stream += 1
         name = b"%d" % self._last_stream
         forget = partial(self._streams.pop, name, None)
-        stream = self._streams[name] = EventStream(name, MAX_UNREAD_BYTES, self._retention, forget)
+        stream = self._streams[name] = EventStream(name, _MAX_UNREAD_BYTES, self._retention, forget)
         if self.revision and self.revision.primed_streams:
             stream.send(b"")
         return stream
@@ -410,7 +407,7 @@ class HttpSession(Session):
         super().close()
         while self._streams:
             self._streams.popitem()[1].release()
-        self.standing.end()
+        self.standalone.end()
         self.on_close()
 
 
@@ -442,7 +439,7 @@ class Sessions:
 
     def find(self, session_id: str, identity: Identity) -> HttpSession | None:
         session = self._sessions.get(session_id)
-        if session is None or not continues(session, identity):
+        if session is None or not may_continue(session, identity):
             return None
         session.last_used = time.monotonic()
         return session
