@@ -15,7 +15,7 @@ from mcpyard.cli.admin import AdminContext, one_line, report, with_admin_context
 from mcpyard.cli.terminal import json_option, local_time, say
 from mcpyard.config.load import read_config
 from mcpyard.core.call import OWNER
-from mcpyard.hub.login import Account, LoginStatus, standings
+from mcpyard.hub.login import Account, LoginStatus, login_statuses
 from mcpyard.store.encryption import KEY_VARIABLE
 from mcpyard.store.registry import read_additions
 
@@ -79,7 +79,7 @@ def login(
 
 
 def _list(principal: str | None, as_json: bool) -> None:
-    everyone = with_admin_context(lambda admin: standings(admin.database), only_reads=True)
+    everyone = with_admin_context(lambda admin: login_statuses(admin.database), only_reads=True)
     found = [standing for standing in everyone if principal in (None, standing.principal)]
     report(found, as_json, [_line(standing) for standing in found])
     if not found:

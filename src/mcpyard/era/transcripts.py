@@ -141,7 +141,7 @@ def bare_result(result: Fields) -> Fields:
     return bare | {"_meta": own} if own else bare
 
 
-def as_both_have_it(names: Iterable[str | None], method: str, result: Fields) -> Fields:
+def comparable_result(names: Iterable[str | None], method: str, result: Fields) -> Fields:
     """Two results that came in different revisions are comparable only in what the older has."""
     named = {REVISIONS[name] for name in names if name and name in REVISIONS}
     for revision in WITH_SESSIONS.values():  # Newest first.
@@ -150,7 +150,7 @@ def as_both_have_it(names: Iterable[str | None], method: str, result: Fields) ->
     return result
 
 
-def answer_today(revision: str | None, question: Question, answer: Fields) -> Fields:
+def upgrade_recorded_answer(revision: str | None, question: Question, answer: Fields) -> Fields:
     """An answer that was given in that revision."""
     return upgrade_answer(REVISIONS.get(revision or "", NEWEST), question, answer)
 

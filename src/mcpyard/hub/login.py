@@ -42,7 +42,7 @@ class LoginStatus(Struct, rename="camel"):
     expires_at: datetime | None = None  # None if it is renewed, or has no known end.
 
 
-async def standings(database: Database) -> list[LoginStatus]:
+async def login_statuses(database: Database) -> list[LoginStatus]:
     return [_standing(row, database.cipher) for row in await database.read(read_rows)]
 
 

@@ -23,7 +23,12 @@ from mcpyard.core.sealing import Sealer
 from mcpyard.core.secrets import is_secret_name
 from mcpyard.core.subscriptions import Broadcast, Interests
 from mcpyard.era.inbound.service import Service
-from mcpyard.era.transcripts import TracedStep, answer_today, as_both_have_it, bare_result
+from mcpyard.era.transcripts import (
+    TracedStep,
+    bare_result,
+    comparable_result,
+    upgrade_recorded_answer,
+)
 from mcpyard.version import VERSION
 from mcpyard.wire import errors, methods
 from mcpyard.wire.errors import METHOD_NOT_FOUND, MCPError, ResourceNotFound
@@ -255,7 +260,7 @@ class ReplayChecker:
             if isinstance(outcome, MCPError):
                 side: Fields = {"error": {"code": outcome.code, "message": outcome.message}}
             else:
-                side = as_both_have_it((call.revision, client.protocol), call.method, outcome)
+                side = comparable_result((call.revision, client.protocol), call.method, outcome)
             if questions := [_gist(step) for step in steps if step.is_question]:
                 side = side | {"questions": questions}
             sides.append(side)
@@ -299,7 +304,7 @@ class ReplayChecker:
         changed = any(comparer.differences(path, _gist(step), _gist(asked)))
         if step.answer is None or step.method != method or (changed and method == methods.ELICIT):
             return None
-        return answer_today(call.revision, Question(method, params), step.answer)
+        return upgrade_recorded_answer(call.revision, Question(method, params), step.answer)
 
 
 def _gist(question: TracedStep) -> Fields:
@@ -330,7 +335,7 @@ async def _listed(client: Client, kind: ListKind) -> list[Fields]:
 
 def _by_name(kind: ListKind, items: list[Fields], revisions: tuple[str, str]) -> Fields:
     """The order of a list means nothing."""
-    items = as_both_have_it(revisions, kind.method, {kind.key: items})[kind.key]
+    items = comparable_result(revisions, kind.method, {kind.key: items})[kind.key]
     return {str(item.get(kind.identifier)): item for item in items}
 
 

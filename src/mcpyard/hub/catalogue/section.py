@@ -15,7 +15,7 @@ from mcpyard.config.model import ServerEntry, ToolOverride
 from mcpyard.hub.catalogue.names import public_name, qualified, scheme_of
 from mcpyard.hub.catalogue.pins import PINNED_LISTS
 from mcpyard.hub.compat.arguments import ArgumentCheck
-from mcpyard.hub.compat.definitions import mend, rewrite
+from mcpyard.hub.compat.definitions import repair, rewrite
 from mcpyard.hub.upstream.listing import Items
 from mcpyard.server.tools import DEPRECATION_NOTICE
 from mcpyard.store.approvals import Definition
@@ -144,7 +144,7 @@ class Section:
             if not (name := field(item, kind.identifier, str)):
                 raise MCPError(f"it has no `{kind.identifier}`")
             if self._is_wanted(name) and not self._withholds(name, raw):
-                faults = mend(kind, item)
+                faults = repair(kind, item)
                 (self._add_named if kind in (TOOLS, PROMPTS) else self._add_resource)(name, item)
                 for fault in faults:
                     self._note(repr(name), "mended", fault)

@@ -63,7 +63,7 @@ _ANY_ITEM: Schema = {
 }
 
 
-def mend(kind: ListKind, item: Fields) -> list[str]:
+def repair(kind: ListKind, item: Fields) -> list[str]:
     """Mend the item in place, and say what was wrong. Raises MCPError if it is beyond mending."""
     faults = []
     decoders = _DECODERS.get(kind) or _DECODERS[None]
