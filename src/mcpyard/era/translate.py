@@ -1,4 +1,4 @@
-"""Results, questions and answers, fitted to the revision of whoever reads them.
+"""Results, questions and answers, adapted to the revision of whoever reads them.
 
 Old schemas allow unknown fields, so only what a client would reject or miss is touched, and a
 payload is decoded only when a search of its bytes finds such a thing.

@@ -43,10 +43,10 @@ class LoginStatus(Struct, rename="camel"):
 
 
 async def login_statuses(database: Database) -> list[LoginStatus]:
-    return [_standing(row, database.cipher) for row in await database.read(read_rows)]
+    return [_status(row, database.cipher) for row in await database.read(read_rows)]
 
 
-def _standing(row: CredentialRow, cipher: Cipher) -> LoginStatus:
+def _status(row: CredentialRow, cipher: Cipher) -> LoginStatus:
     try:
         login = msgspec.json.decode(row.decrypted(cipher) or "", type=Login)
     except ValueError:
@@ -59,12 +59,12 @@ def _standing(row: CredentialRow, cipher: Cipher) -> LoginStatus:
         "active" if login.access_token and not (end and end < time.time()) else "ended",
         login.authority.metadata.issuer,
         login.scopes,
-        _moment(row.logged_in_at and row.logged_in_at / 1e6),
-        _moment(end),
+        _as_datetime(row.logged_in_at and row.logged_in_at / 1e6),
+        _as_datetime(end),
     )
 
 
-def _moment(seconds: float | None) -> datetime | None:
+def _as_datetime(seconds: float | None) -> datetime | None:
     return datetime.fromtimestamp(int(seconds), UTC) if seconds else None
 
 
@@ -76,7 +76,6 @@ class Account:
     ) -> None:
         self._database = database
         self._home = home
-        self._cipher = database.cipher
         self._config = config
         self._server = server
         self._principal = principal
@@ -88,7 +87,7 @@ class Account:
         target, manager = self._open(on_login)
         await self._check_principal()
         # A key that cannot be had must not cost a trip to the browser.
-        self._cipher.encrypt("", b"")
+        self._database.cipher.encrypt("", b"")
         challenge = Challenge()  # For a server that asks only when a tool is called.
         try:
             await _count_tools(replace(target, authorizer=token_manager_of(target, OAuth())))
@@ -123,9 +122,8 @@ class Account:
             raise MCPError(
                 f'{self.name} has credentials in its "headers" or "url". Remove them to log in.'
             )
-        storage = Credentials(
-            self._database, self._cipher, self._principal, self.name, by_hand=True
-        )
+        database = self._database
+        storage = Credentials(database, database.cipher, self._principal, self.name, by_hand=True)
         options = configured(OAuth(storage=storage, on_login=on_login), entry.oauth, launch)
         return target, token_manager_of(target, options)
 

@@ -30,8 +30,10 @@ from mcpyard.wire.errors import INVALID_REQUEST, ToolError
 from mcpyard.wire.fields import encode
 from mcpyard.wire.methods import SEPARATOR
 
-_MAX_DEPTH = 32
+Decision = tuple[int, Rule]  # A rule that denies or asks, with its number.
 _Part = tuple[Any, bool]  # A schema, and whether it applies in every case, not just in some.
+
+_MAX_DEPTH = 32
 _NUMBERS = (int, float, Decimal)
 _SCALARS = (str, bool, *_NUMBERS)
 # A server may expand or decode these, and so reach a place that the text does not show.
@@ -41,24 +43,148 @@ _WINDOWS = re.compile(r"\A[A-Za-z]:|\\")
 _UNCLEAR = object()
 _ABSENT = object()
 _UNKNOWN = object()  # The default of an argument whose schema declares none.
-Decision = tuple[int, Rule]  # A rule that denies or asks, with its number.
 
 
-class Declared(Struct):
+class Refusal(ToolError):
+    """How a guard says no. For a tool it becomes a result with `isError`, which the model reads."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, INVALID_REQUEST)
+
+
+def denial(subject: str, number: int, rule: Rule) -> Refusal:
+    reason = f" {rule.reason}" if rule.reason else ""
+    with_these = " with these arguments" * bool(rule.when)
+    return Refusal(
+        f"{subject[:200]} is denied{with_these} by rule {number} of the hub's policy.{reason}"
+    )
+
+
+class MatchedRules:
+    """The rules that may decide about one tool, prompt or resource, with their numbers.
+
+    It holds only plain data, so that it can be pickled.
+    """
+
+    def __init__(self, rules: Sequence[tuple[int, Rule]], schema: dict[str, Any]) -> None:
+        self._rules = rules
+        names = {name for _, rule in rules for name in rule.when}
+        targets = targets_in(schema) if names else {}
+        self._declared = {name: _declared([(schema, True)], name, targets, 0) for name in names}
+        self.always_denies = (
+            all(rule.action == "deny" for _, rule in rules) and not rules[-1][1].when
+        )
+
+    def decide(self, arguments: Any) -> Decision | None:
+        """If it is an omitted argument that stops the call, the rule's reason says so."""
+        omitted: list[str] = []
+        for number, rule in self._rules:
+            restricts = rule.action != "allow"
+            lacking, fails, fails_anyway = [], False, False
+            for name, test in rule.when.items():
+                declared = self._declared[name]
+                holds, is_omitted = _evaluate(arguments, name, test, declared, restricts=restricts)
+                if is_omitted:
+                    lacking.append(name)
+                fails |= not holds
+                fails_anyway |= not (holds or is_omitted)
+            if not fails:
+                return (number, _explained(rule, omitted + lacking)) if restricts else None
+            if not (restricts or fails_anyway):
+                omitted += lacking
+        return None
+
+
+def _explained(rule: Rule, omitted: list[str]) -> Rule:
+    if not omitted:
+        return rule
+    names = " or ".join(f"`{name}`" for name in dict.fromkeys(omitted))
+    note = f"The call gives no value for {names}, so the server would choose one."
+    if rule.action == "deny":
+        note += " Call again with an explicit value."
+    return replace(rule, reason=f"{rule.reason} {note}" if rule.reason else note)
+
+
+class Policy:
+    def __init__(self, config: Config, principal: str) -> None:
+        self.patterns = [Pattern(rule.match, config.servers) for rule in config.settings.policy]
+        self.rules = [
+            (number, rule, self.patterns[number - 1])
+            for number, rule in enumerate(config.settings.policy, 1)
+            if any(glob(pattern).match(principal) for pattern in rule.principals)
+        ]
+        # Equal for two policies that decide alike.
+        self.basis = encode([(number, rule, p.server) for number, rule, p in self.rules])
+
+    def restricts(self, key: str) -> bool:
+        """Whether anything of this server may be denied or need approval."""
+        return any(rule.action != "allow" and p.may_match(key) for _, rule, p in self.rules)
+
+    def matched_rules(
+        self,
+        key: str,
+        spellings: Spellings,
+        takes: Callable[[str, bool], bool] = lambda argument, is_named: True,
+        schema: Callable[[], dict[str, Any]] = dict,
+    ) -> MatchedRules | None:
+        """None if every request for it is allowed.
+
+        A caller can add any argument that the server ignores, so only one that it `takes` allows.
+        """
+        found = []
+        for number, rule, pattern in self.rules:
+            is_named = rule.match.endswith(tuple(SEPARATOR + name for name in spellings.sure))
+            if (
+                pattern.admits(key, spellings) and all(takes(a, is_named) for a in rule.when)
+                if rule.action == "allow"
+                else pattern.bars(key, spellings)
+            ):
+                found.append((number, rule))
+                if not rule.when:
+                    break
+        if all(rule.action == "allow" for _, rule in found):
+            return None
+        return MatchedRules(found, schema() if any(rule.when for _, rule in found) else {})
+
+
+class Examined(Struct):
+    """All that the stages need of a call's arguments, so that they are decoded only once."""
+
+    arguments: Any  # Exactly those that were judged, so with no key twice.
+    is_repaired: bool = False
+    decision: Decision | None = None
+    faults: str = ""  # Why they do not fit the schema.
+
+
+def examine(given: Any, check: ArgumentCheck | None, rules: MatchedRules | None) -> Examined:
+    """For large arguments this runs in another process."""
+    if check is None and rules is None:
+        return Examined(given)
+    try:
+        arguments = decode_arguments(given)
+        arguments, is_repaired = check.checked(arguments) if check else (arguments, False)
+    except UnfitArguments as faults:
+        return Examined(None, faults=faults.message)
+    judged = encode_arguments(arguments) if check or given is not None else None
+    return Examined(judged, is_repaired, rules.decide(arguments) if rules else None)
+
+
+def decision_of(call: Call) -> Decision | None:
+    """For the stages after `validate`."""
+    return call.examined.decision if isinstance(call.examined, Examined) else None
+
+
+class _Declared(Struct):
     """One step of a condition's path, as the schema declares it."""
 
     defaults: list[Any]  # Without null, which leaves it to the server's code to pick a value.
     always_has_default: bool
     is_list: bool
-    members: dict[str, "Declared"]  # Only those on the path.
+    members: dict[str, "_Declared"]  # Only those on the path.
 
 
-def declared_along(schema: dict[str, Any], path: str) -> Declared:
-    """The arguments as a whole, with the members that lead to `path`."""
-    return _declared([(schema, True)], path, targets_in(schema), 0)
-
-
-def _declared(schemas: list[_Part], path: str, targets: Targets, depth: int) -> Declared:
+def _declared(schemas: list[_Part], path: str, targets: Targets, depth: int) -> _Declared:
+    """The value that these schemas describe, with the members that lead to `path`."""
     defaults, settled = [], []
     for schema, is_sure in schemas:
         parts = _parts([(schema, True)], targets)
@@ -79,8 +205,8 @@ def _declared(schemas: list[_Part], path: str, targets: Targets, depth: int) -> 
             values = [(v, False) for part, _ in holders for v in _map_values(part)]
             if values:
                 entry = _declared(values, below, targets, depth + 1)
-                members[name] = Declared([None], True, entry.is_list, entry.members)
-    return Declared(defaults, always, is_list, members)
+                members[name] = _Declared([None], True, entry.is_list, entry.members)
+    return _Declared(defaults, always, is_list, members)
 
 
 def _member(schema: dict[str, Any], name: str) -> Any:
@@ -125,8 +251,8 @@ class _Default(Struct):
     value: Any
 
 
-def evaluate(
-    arguments: Any, name: str, condition: Condition, declared: Declared | None, *, restricts: bool
+def _evaluate(
+    arguments: Any, name: str, condition: Condition, declared: _Declared, *, restricts: bool
 ) -> tuple[bool, bool]:
     """Whether it holds, and whether it goes against the caller only for want of a value.
 
@@ -155,7 +281,7 @@ def _is_plainly_given(arguments: Any, name: str) -> bool:
     return is_scalar and list(map(str.casefold, arguments)).count(name.casefold()) == 1
 
 
-def _values(holder: Any, path: str | None, declared: Declared | None) -> list[Any]:
+def _values(holder: Any, path: str | None, declared: _Declared | None) -> list[Any]:
     """None stands for no value at all."""
     if holder is _ABSENT or holder is None:
         defaults = _defaults(path, declared)
@@ -186,7 +312,7 @@ def _values(holder: Any, path: str | None, declared: Declared | None) -> list[An
     return found
 
 
-def _defaults(path: str | None, declared: Declared | None) -> list[_Default]:
+def _defaults(path: str | None, declared: _Declared | None) -> list[_Default]:
     """What the declared defaults of a holder have at the path."""
     if declared is None or not declared.defaults:
         return []
@@ -195,7 +321,7 @@ def _defaults(path: str | None, declared: Declared | None) -> list[_Default]:
     return [value if isinstance(value, _Default) else _Default(value) for value in values]
 
 
-def _assumed(path: str | None, declared: Declared | None) -> list[Any]:
+def _assumed(path: str | None, declared: _Declared | None) -> list[Any]:
     """What an omitted holder has at the path, where no default of its own says so."""
     if declared is None or declared.always_has_default:
         return [] if declared and declared.defaults else [_Default(None)]
@@ -262,131 +388,3 @@ def _is_absolute(path: str) -> bool:
 
 def _steps(path: str) -> list[str]:
     return [step for step in posixpath.normpath(path).split("/") if step not in ("", ".")]
-
-
-class Refusal(ToolError):
-    """How a guard says no. For a tool it becomes a result with `isError`, which the model reads."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message, INVALID_REQUEST)
-
-
-def denial(subject: str, number: int, rule: Rule) -> Refusal:
-    reason = f" {rule.reason}" if rule.reason else ""
-    with_these = " with these arguments" * bool(rule.when)
-    return Refusal(
-        f"{subject[:200]} is denied{with_these} by rule {number} of the hub's policy.{reason}"
-    )
-
-
-class MatchedRules:
-    """The rules that may decide about one tool, prompt or resource, with their numbers.
-
-    It holds only plain data, so that it can be pickled.
-    """
-
-    def __init__(self, rules: Sequence[tuple[int, Rule]], schema: dict[str, Any]) -> None:
-        self._rules = rules
-        names = {name for _, rule in rules for name in rule.when}
-        self._declared = {name: declared_along(schema, name) for name in names}
-        self.always_denies = (
-            all(rule.action == "deny" for _, rule in rules) and not rules[-1][1].when
-        )
-
-    def decide(self, arguments: Any) -> Decision | None:
-        """If it is an omitted argument that stops the call, the rule's reason says so."""
-        omitted: list[str] = []
-        for number, rule in self._rules:
-            restricts = rule.action != "allow"
-            lacking, fails, fails_anyway = [], False, False
-            for name, test in rule.when.items():
-                declared = self._declared[name]
-                holds, is_omitted = evaluate(arguments, name, test, declared, restricts=restricts)
-                if is_omitted:
-                    lacking.append(name)
-                fails |= not holds
-                fails_anyway |= not (holds or is_omitted)
-            if not fails:
-                return (number, _explained(rule, omitted + lacking)) if restricts else None
-            if not (restricts or fails_anyway):
-                omitted += lacking
-        return None
-
-
-class Examined(Struct):
-    """All that the stages need of a call's arguments, so that they are decoded only once."""
-
-    arguments: Any  # Exactly those that were judged, so with no key twice.
-    is_repaired: bool = False
-    decision: Decision | None = None
-    faults: str = ""  # Why they do not fit the schema.
-
-
-def examine(given: Any, check: ArgumentCheck | None, rules: MatchedRules | None) -> Examined:
-    """For large arguments this runs in another process."""
-    if check is None and rules is None:
-        return Examined(given)
-    try:
-        arguments = decode_arguments(given)
-        arguments, is_repaired = check.checked(arguments) if check else (arguments, False)
-    except UnfitArguments as faults:
-        return Examined(None, faults=faults.message)
-    judged = encode_arguments(arguments) if check or given is not None else None
-    return Examined(judged, is_repaired, rules.decide(arguments) if rules else None)
-
-
-def decision_of(call: Call) -> Decision | None:
-    """For the stages after `validate`."""
-    return call.examined.decision if isinstance(call.examined, Examined) else None
-
-
-def _explained(rule: Rule, omitted: list[str]) -> Rule:
-    if not omitted:
-        return rule
-    names = " or ".join(f"`{name}`" for name in dict.fromkeys(omitted))
-    note = f"The call gives no value for {names}, so the server would choose one."
-    if rule.action == "deny":
-        note += " Call again with an explicit value."
-    return replace(rule, reason=f"{rule.reason} {note}" if rule.reason else note)
-
-
-class Policy:
-    def __init__(self, config: Config, principal: str) -> None:
-        self.patterns = [Pattern(rule.match, config.servers) for rule in config.settings.policy]
-        self.rules = [
-            (number, rule, self.patterns[number - 1])
-            for number, rule in enumerate(config.settings.policy, 1)
-            if any(glob(pattern).match(principal) for pattern in rule.principals)
-        ]
-        # Equal for two policies that decide alike.
-        self.basis = encode([(number, rule, p.server) for number, rule, p in self.rules])
-
-    def restricts(self, key: str) -> bool:
-        """Whether anything of this server may be denied or need approval."""
-        return any(rule.action != "allow" and p.may_match(key) for _, rule, p in self.rules)
-
-    def matched_rules(
-        self,
-        key: str,
-        spellings: Spellings,
-        takes: Callable[[str, bool], bool] = lambda argument, is_named: True,
-        schema: Callable[[], dict[str, Any]] = dict,
-    ) -> MatchedRules | None:
-        """None if every request for it is allowed.
-
-        A caller can add any argument that the server ignores, so only one that it `takes` allows.
-        """
-        found = []
-        for number, rule, pattern in self.rules:
-            is_named = rule.match.endswith(tuple(SEPARATOR + name for name in spellings.sure))
-            if (
-                pattern.admits(key, spellings) and all(takes(a, is_named) for a in rule.when)
-                if rule.action == "allow"
-                else pattern.bars(key, spellings)
-            ):
-                found.append((number, rule))
-                if not rule.when:
-                    break
-        if all(rule.action == "allow" for _, rule in found):
-            return None
-        return MatchedRules(found, schema() if any(rule.when for _, rule in found) else {})

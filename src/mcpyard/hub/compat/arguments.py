@@ -1,4 +1,4 @@
-"""Checking a tool's arguments, after mending the slips that can mean only one thing."""
+"""Checking a tool's arguments, after repairing the mistakes that can mean only one thing."""
 
 import re
 from decimal import Decimal
@@ -28,7 +28,7 @@ _MAX_CHOICES = 64
 _MAX_DEPTH = 32
 _MAX_LIGHT_VALUES = 10_000
 _EXACT_INTEGERS = 2**53  # JavaScript rounds larger ones.
-_SPEAKS_OF_NULL = re.compile(r"\bnull\b", re.IGNORECASE)
+_MENTIONS_NULL = re.compile(r"\bnull\b", re.IGNORECASE)
 _LITERALS = ("const", "enum", "default", "examples")
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _COMPOSING = ("$ref", "allOf", "anyOf", "oneOf", "const")
@@ -101,12 +101,12 @@ class ArgumentCheck:
             for step in path:
                 place = place.setdefault(step, {})
             place[None] = {}
-        arguments = self._mend(arguments, [self._schema], faults, 0)
+        arguments = self._repair(arguments, [self._schema], faults, 0)
         if problems := self._check.problems(arguments):
             raise UnfitArguments(" ".join(problems))
         return arguments, True
 
-    def _mend(self, value: Any, schemas: list[Any], faults: _Faults, depth: int) -> Any:
+    def _repair(self, value: Any, schemas: list[Any], faults: _Faults, depth: int) -> Any:
         """Only where the validator found a fault, so that nothing that fits is ever changed."""
         choices = self._choices(schemas) if faults else None
         if choices is None or depth > _MAX_DEPTH:
@@ -116,26 +116,26 @@ class ArgumentCheck:
             value = _converted(value, allowed)
         if isinstance(value, dict):
             choices = [choice for choice in choices if "object" in _types_of(choice)]
-            return self._mend_object(value, choices, faults, depth)
+            return self._repair_object(value, choices, faults, depth)
         if isinstance(value, list):
             items = [choice.get("items") for choice in choices if "array" in _types_of(choice)]
             start = max((len(choice.get("prefixItems", ())) for choice in choices), default=0)
             return value[:start] + [
-                self._mend(item, items, _below(faults, index), depth + 1)
+                self._repair(item, items, _below(faults, index), depth + 1)
                 for index, item in enumerate(value[start:], start)
             ]
         return value
 
-    def _mend_object(
+    def _repair_object(
         self, value: dict[str, Any], choices: list[dict[str, Any]], faults: _Faults, depth: int
     ) -> Any:
-        mended = {}
+        repaired = {}
         for key, member in value.items():
             schemas = [s for choice in choices if (s := _member_schema(choice, key)) is not None]
             below = _below(faults, key)
             if not (member is None and below and self._null_means_absent(key, choices, schemas)):
-                mended[key] = self._mend(member, schemas, below, depth + 1)
-        return mended
+                repaired[key] = self._repair(member, schemas, below, depth + 1)
+        return repaired
 
     def _null_means_absent(self, key: str, holders: list[dict[str, Any]], own: list[Any]) -> bool:
         """Some providers make a model send null for each optional field that it leaves out.
@@ -183,7 +183,7 @@ def _allowing_null(node: Any, is_map: bool = False) -> Any:
         for key, value in node.items()
     }
     is_marked = True in (schema.get("nullable"), schema.get("x-nullable"))
-    if is_marked or ("type" in schema and _SPEAKS_OF_NULL.search(str(schema.get("description")))):
+    if is_marked or ("type" in schema and _MENTIONS_NULL.search(str(schema.get("description")))):
         if isinstance(kind := schema.get("type"), str | list) and "null" not in kind:
             schema["type"] = [*([kind] if isinstance(kind, str) else kind), "null"]
         if isinstance(schema.get("enum"), list) and None not in schema["enum"]:

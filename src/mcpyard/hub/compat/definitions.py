@@ -11,9 +11,11 @@ import msgspec
 
 from mcpyard.core.validation import SchemaCheck, follow
 from mcpyard.wire.errors import MCPError
-from mcpyard.wire.fields import Fields, encode, plain
+from mcpyard.wire.fields import Fields, encode, field, plain
 from mcpyard.wire.methods import PROMPTS, TOOLS, ListKind
 from mcpyard.wire.types import Icon, PromptArgument, ToolAnnotations
+
+Schema = dict[str, Any]
 
 _OPTIONAL: dict[str, Any] = {
     "title": str,
@@ -28,29 +30,17 @@ _OF_KIND: dict[ListKind, dict[str, Any]] = {
     TOOLS: _OPTIONAL | {"annotations": ToolAnnotations, "execution": dict[str, msgspec.Raw]},
     PROMPTS: _OPTIONAL | {"arguments": list[PromptArgument]},
 }
-_DECODERS = {
-    kind: {key: msgspec.json.Decoder(shape).decode for key, shape in shapes.items()}
-    for kind, shapes in (*_OF_KIND.items(), (None, _OPTIONAL))
-}
 _CONSTRAINTS = frozenset({"type", "$ref", "anyOf", "oneOf", "allOf", "enum", "const", "items"})
-Schema = dict[str, Any]
 
 _MAX_NODES = 2000  # References can double a schema's size at each level.
 _MAX_DEPTH = 40
-_BOOKKEEPING = frozenset({"$schema", "$id", "$anchor", "$comment", "$defs", "definitions", "$ref"})
-_ONE_SCHEMA = (
-    "items",
-    "additionalProperties",
-    "not",
-    "if",
-    "then",
-    "else",
-    "contains",
-    "propertyNames",
-)
+_REFERENCING = frozenset({"$schema", "$id", "$anchor", "$comment", "$defs", "definitions", "$ref"})
+_OUTLINE = ["type", "description"]  # What is left of a reference that is not written out.
+_CONDITIONAL = ("not", "if", "then", "else")
+_ONE_SCHEMA = ("items", "additionalProperties", "contains", "propertyNames", *_CONDITIONAL)
 _MANY_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _NAMED_SCHEMAS = ("properties", "patternProperties", "dependentSchemas")
-_NOT_AT_THE_ROOT = ("anyOf", "oneOf", "allOf", "not", "if", "then", "else", "enum", "const")
+_NOT_AT_THE_ROOT = ("anyOf", "oneOf", "allOf", "enum", "const", *_CONDITIONAL)
 _OPENAPI = frozenset(
     """
     type title description nullable enum format default properties required items anyOf
@@ -64,19 +54,21 @@ _ANY_ITEM: Schema = {
 
 
 def repair(kind: ListKind, item: Fields) -> list[str]:
-    """Mend the item in place, and say what was wrong. Raises MCPError if it is beyond mending."""
+    """Repair the item in place, and say what was wrong. Raises MCPError if that is impossible."""
     faults = []
-    decoders = _DECODERS.get(kind) or _DECODERS[None]
-    for key in sorted(item.keys() & decoders.keys()):
+    shapes = _OF_KIND.get(kind, _OPTIONAL)
+    for key in sorted(item.keys() & shapes.keys()):
         try:
-            decoders[key](item[key])
-        except msgspec.DecodeError:
-            if bytes(item.pop(key)) != b"null":
-                faults.append(f"its `{key}` is malformed, and is left out")
+            value = field(item, key, shapes[key])
+        except MCPError:
+            value = None
+            faults.append(f"its `{key}` is malformed, and is left out")
+        if value is None:
+            del item[key]
         else:
             _drop_nulls(item, key)
     if kind is TOOLS:
-        faults += _mend_input(item) + _mend_output(item)
+        faults += _repair_input(item) + _repair_output(item)
     elif kind is not PROMPTS and not isinstance(plain(item.get("name")), str):
         item["name"] = item[kind.identifier]
         faults.append("it has no `name`, so its URI serves as one")
@@ -92,20 +84,20 @@ def _drop_nulls(item: Fields, key: str) -> None:
         item[key] = cleaned if isinstance(value, list) else cleaned[0]
 
 
-def _mend_input(tool: Fields) -> list[str]:
+def _repair_input(tool: Fields) -> list[str]:
     schema = plain(tool.get("inputSchema"))
     if schema is None or schema is True:
         tool["inputSchema"] = {"type": "object"}
         return ["it has no `inputSchema`, so it is given one that allows any arguments"]
-    if not isinstance(schema, dict) or "object" not in _types(schema):
+    if not isinstance(schema, dict) or (schema.get("type") and "object" not in _types_of(schema)):
         raise MCPError("its `inputSchema` does not describe an object")
-    faults = _mend_object(schema, "inputSchema")
+    faults = _repair_object(schema, "inputSchema")
     if faults:
         tool["inputSchema"] = schema
     return faults
 
 
-def _mend_output(tool: Fields) -> list[str]:
+def _repair_output(tool: Fields) -> list[str]:
     if "outputSchema" not in tool:
         return []
     schema = plain(tool["outputSchema"])
@@ -113,7 +105,7 @@ def _mend_output(tool: Fields) -> list[str]:
         del tool["outputSchema"]
         return [] if schema is None else ["its `outputSchema` says nothing, and is left out"]
     is_object = schema.get("type") == "object" or ("type" not in schema and "properties" in schema)
-    faults = _mend_object(schema, "outputSchema") if is_object else []
+    faults = _repair_object(schema, "outputSchema") if is_object else []
     if fault := _schema_fault(encode(schema)):
         del tool["outputSchema"]
         return [f"its `outputSchema` is invalid, and is left out ({fault})"]
@@ -131,12 +123,7 @@ def _schema_fault(schema: bytes) -> str | None:
     return None
 
 
-def _types(schema: Fields) -> list[Any]:
-    stated = schema.get("type") or "object"
-    return stated if isinstance(stated, list) else [stated]
-
-
-def _mend_object(schema: Fields, name: str) -> list[str]:
+def _repair_object(schema: Fields, name: str) -> list[str]:
     faults = []
     if schema.get("type") != "object":
         schema["type"] = "object"
@@ -170,7 +157,7 @@ class _Inliner:
         self._nodes += 1
         if not isinstance(node, dict) or depth > _MAX_DEPTH:
             return {}
-        schema = {key: value for key, value in node.items() if key not in _BOOKKEEPING}
+        schema = {key: value for key, value in node.items() if key not in _REFERENCING}
         if isinstance(schema.get("items"), list):  # How older drafts spell a tuple.
             schema["prefixItems"] = schema.pop("items")
         for key, value in schema.items():
@@ -182,15 +169,12 @@ class _Inliner:
                 schema[key] = {k: self.expand(v, inside, depth + 1) for k, v in value.items()}
         if target := follow(self._root, node.get("$ref")):
             if node["$ref"] in inside or self._nodes > _MAX_NODES:
-                outline: Schema = {
-                    key: target[key] for key in ("type", "description") if key in target
-                }
+                outline = {key: target[key] for key in _OUTLINE if key in target}
             else:
                 outline = self.expand(target, (*inside, node["$ref"]), depth + 1)
             schema = outline | schema
-        if "array" in _types_of(schema) and not (
-            schema.get("items") and schema["items"] is not True
-        ):
+        items = schema.get("items")
+        if "array" in _types_of(schema) and (not items or items is True):
             members = schema.get("prefixItems")
             schema["items"] = {"anyOf": members} if members else _ANY_ITEM
         return schema
@@ -236,10 +220,8 @@ def _flatten_root(schema: Schema) -> Schema:
         name: {"anyOf": list(found.values())} if len(found) > 1 else next(iter(found.values()))
         for name, found in variants.items()
     }
-    flat |= {
-        "type": "object",
-        "properties": own | {k: v for k, v in merged.items() if k not in own},
-    }
+    flat["type"] = "object"
+    flat["properties"] = own | {k: v for k, v in merged.items() if k not in own}
     if required:
         flat["required"] = list(dict.fromkeys(required))
     return flat
@@ -255,38 +237,36 @@ def _openapi(schema: Schema) -> Schema:
     if len(kinds) > 1:
         choices = [schema | {"type": kind, "anyOf": [], "oneOf": []} for kind in kinds]
         kinds = []
-    nullable = "null" in _types_of(schema) or any(
-        _types_of(choice) == ["null"] for choice in choices
-    )
-    choices = [_openapi(choice) for choice in choices if _types_of(choice) != ["null"]]
+    others = [choice for choice in choices if _types_of(choice) != ["null"]]
+    nullable = "null" in _types_of(schema) or len(others) < len(choices)
+    choices = list(map(_openapi, others))
     if choices:
         about = {key: schema[key] for key in ("title", "description", "default") if key in schema}
-        fitted = (choices[0] if len(choices) == 1 else {"anyOf": choices}) | about
+        rewritten = (choices[0] if len(choices) == 1 else {"anyOf": choices}) | about
     else:
-        fitted = _openapi_leaf(schema, kinds[0] if kinds else None)
-    return fitted | {"nullable": True} if nullable else fitted
+        rewritten = _openapi_leaf(schema, kinds[0] if kinds else None)
+    return rewritten | {"nullable": True} if nullable else rewritten
 
 
 def _openapi_leaf(schema: Schema, kind: Any) -> Schema:
-    fitted = {key: value for key, value in schema.items() if key in _OPENAPI and key != "anyOf"}
+    rewritten = {key: value for key, value in schema.items() if key in _OPENAPI and key != "anyOf"}
     options = [schema["const"]] if "const" in schema else _parts(schema, "enum")
     options = [option for option in options if option is not None]
-    fitted.pop("enum", None)
+    rewritten.pop("enum", None)
     if options and all(isinstance(option, str) for option in options):
-        fitted["enum"], kind = options, "string"
+        rewritten["enum"], kind = options, "string"
     elif options:
         note = f"One of {encode(options).decode()}."
-        fitted["description"] = f"{fitted.get('description', '')} {note}".strip()
-    fitted["type"] = kind or ("object" if _properties(schema) else "string")
-    if fitted.get("format") != "date-time":
-        fitted.pop("format", None)
-    members = _properties(schema) if fitted["type"] == "object" else {}
-    properties = {name: _openapi(member) for name, member in members.items()}
-    required = [name for name in _required(schema) if name in properties]
-    items = schema.get("items") if fitted["type"] == "array" else None
+        rewritten["description"] = f"{rewritten.get('description', '')} {note}".strip()
+    rewritten["type"] = kind or ("object" if _properties(schema) else "string")
+    if rewritten.get("format") != "date-time":
+        rewritten.pop("format", None)
+    is_object = rewritten["type"] == "object"
+    properties = {name: _openapi(m) for name, m in _properties(schema).items() if is_object}
+    items = schema.get("items") if rewritten["type"] == "array" else None
     structure = {
-        "properties": properties if fitted["type"] == "object" else None,
-        "required": required or None,
+        "properties": properties if is_object else None,
+        "required": [name for name in _required(schema) if name in properties] or None,
         "items": _openapi(items) if isinstance(items, dict) else None,
     }
-    return {key: value for key, value in (fitted | structure).items() if value is not None}
+    return {key: value for key, value in (rewritten | structure).items() if value is not None}

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from mcpyard.config.model import ClientProfile
@@ -16,21 +17,21 @@ from mcpyard.hub.compat.arguments import ArgumentCheck
 from mcpyard.wire import methods
 from mcpyard.wire.errors import MCPError, ResourceNotFound, ToolError
 from mcpyard.wire.fields import Fields, as_raw, encode, field, plain
-from mcpyard.wire.methods import PROGRESS
 
 WAIT_FOR_RESULT = "hub__wait_for_result"
-MAX_HANDLES = 256
-KEPT_SECONDS = 3600
-SCHEME = "hub://results/"
 READ_RESULT = "hub__read_result"
-MAX_KEPT_BYTES = 128 * 1024 * 1024
-MAX_KEPT = 256
 LIST_RESOURCES = "hub__list_resources"
 READ_RESOURCE = "hub__read_resource"
 LIST_PROMPTS = "hub__list_prompts"
 GET_PROMPT = "hub__get_prompt"
+SCHEME = "hub://results/"
 
+MAX_HANDLES = 256
+MAX_KEPT = 256
+MAX_KEPT_BYTES = 128 * 1024 * 1024
+KEPT_SECONDS = 3600
 _TEXT = {"type": "string"}
+_LISTS = {LIST_RESOURCES: [methods.RESOURCES, methods.TEMPLATES], LIST_PROMPTS: [methods.PROMPTS]}
 
 
 class _Job:
@@ -45,7 +46,7 @@ class _Job:
         self.expiry: asyncio.TimerHandle | None = None
 
     def emit(self, method: str, params: Fields) -> None:
-        if method == PROGRESS:
+        if method == methods.PROGRESS:
             report = plain(params)
             of_total = f" of {report['total']}" if "total" in report else ""
             done = f"{report.get('progress')}{of_total} {report.get('message', '')}"
@@ -63,13 +64,13 @@ class Handles:
     def __len__(self) -> int:
         return len(self._jobs)
 
-    async def call(self, handler: Handler, call: Call, patience: float) -> Outcome:
+    async def call(self, handler: Handler, call: Call, seconds: float) -> Outcome:
         if len(self._jobs) >= MAX_HANDLES:
             return await handler(call)  # Slow is better than refused.
         job = _Job(handler, call)
         attempt = self._begin(job, call)
         try:
-            await asyncio.wait([attempt], timeout=patience)
+            await asyncio.wait([attempt], timeout=seconds)
         except asyncio.CancelledError:
             attempt.cancel()
             raise
@@ -81,7 +82,7 @@ class Handles:
             call.exchange.continues = attempt
         return self._still_running(handle, job)
 
-    async def wait(self, call: Call, handle: str, patience: float) -> Outcome:
+    async def wait(self, call: Call, handle: str, seconds: float) -> Outcome:
         """Giving this up leaves the call running. Its questions are asked through this one."""
         job = self._jobs.get(handle)
         if job is None:
@@ -99,7 +100,7 @@ class Handles:
                 call.exchange.continues = begun
         attempt, job.watcher = job.attempt, call
         assert attempt is not None
-        await asyncio.wait([attempt], timeout=patience)
+        await asyncio.wait([attempt], timeout=seconds)
         if not attempt.done():
             return self._still_running(handle, job)
         outcome = None if attempt.cancelled() else attempt.result()
@@ -130,7 +131,7 @@ class Handles:
             f"The tool is still running. Do not call it again: call {WAIT_FOR_RESULT} with handle "
             f'"{handle}" to get its result.{job.progress}'
         )
-        return {"content": [{"type": "text", "text": text}]}
+        return {"content": [_text(text)]}
 
     def _drop(self, handle: str) -> None:
         if job := self._jobs.pop(handle, None):
@@ -168,11 +169,9 @@ class Previews:
             return result
         blocks = field(result, "content", list[Fields], [])
         texts = [text for block in blocks if (text := _text_of(block)) is not None]
-        structured = (
-            b"" if "structuredContent" not in result else encode(result["structuredContent"])
-        )
         whole = "\n".join(texts).encode()
         if len(whole) <= limit:
+            structured = encode(result.get("structuredContent", Raw()))
             if len(structured) <= limit:
                 return result
             whole = b"\n".join(filter(None, [whole, structured]))
@@ -180,24 +179,21 @@ class Previews:
         self._keep(name, whole)
         link = {"type": "resource_link", "uri": SCHEME + name, "name": "The whole result"}
         others = [block for block in blocks if _text_of(block) is None]
-        rest = {key: value for key, value in result.items() if key != "structuredContent"}
-        return rest | {
-            "content": [*self.part(name, 0, limit), link | {"size": len(whole)}, *others]
-        }
+        content = [*self.part(name, 0, limit), link | {"size": len(whole)}, *others]
+        return {k: v for k, v in result.items() if k != "structuredContent"} | {"content": content}
 
     def part(self, name: str, offset: int, limit: int) -> list[Fields]:
-        whole = self._whole(name.removeprefix(SCHEME))
+        whole = self._whole(name)
         start = _boundary(whole, offset)
         stop = _boundary(whole, start + limit)
         note = f"[Bytes {start} to {stop} of {len(whole)}."
         if stop < len(whole):
             note += f' For more, call {READ_RESULT} with id "{name}" and offset {stop}.'
-        return [{"type": "text", "text": text} for text in (whole[start:stop].decode(), note + "]")]
+        return [_text(whole[start:stop].decode()), _text(note + "]")]
 
     def read(self, uri: str) -> Result:
         """The whole or, with `?offset=…&length=…`, a part."""
-        address, query = uri.partition("?")[0], parse_qs(urlsplit(uri).query)
-        whole = self._whole(address.removeprefix(SCHEME))
+        whole, query = self._whole(uri.partition("?")[0]), parse_qs(urlsplit(uri).query)
         try:
             start = _boundary(whole, int(query.get("offset", [0])[0]))
             stop = _boundary(whole, start + int(query.get("length", [len(whole)])[0]))
@@ -207,21 +203,19 @@ class Previews:
             "contents": [{"uri": uri, "mimeType": "text/plain", "text": whole[start:stop].decode()}]
         }
 
-    def _whole(self, name: str) -> bytes:
+    def _whole(self, name_or_uri: str) -> bytes:
         self._forget_old()
+        name = name_or_uri.removeprefix(SCHEME)
         if name not in self._kept:
-            raise ResourceNotFound(
-                SCHEME + name, "That result is no longer kept. Call the tool again."
-            )
+            reason = "That result is no longer kept. Call the tool again."
+            raise ResourceNotFound(SCHEME + name, reason)
         return self._kept[name][1]
 
     def _keep(self, name: str, whole: bytes) -> None:
-        self._kept[name] = time.monotonic() + KEPT_SECONDS, whole
-        while (
-            len(self._kept) > MAX_KEPT
-            or sum(len(w) for _, w in self._kept.values()) > MAX_KEPT_BYTES
-        ):
-            self._kept.popitem(last=False)
+        kept = self._kept
+        kept[name] = time.monotonic() + KEPT_SECONDS, whole
+        while len(kept) > MAX_KEPT or sum(len(w) for _, w in kept.values()) > MAX_KEPT_BYTES:
+            kept.popitem(last=False)
         self._forget_old()
 
     def _forget_old(self) -> None:
@@ -289,14 +283,12 @@ def helpers_for(profile: ClientProfile) -> dict[str, Fields]:
 
 async def browse(handler: Handler, call: Call, name: str, arguments: Fields) -> Outcome:
     """Answer one of the tools that stand in for resources and prompts."""
-    if name in (LIST_RESOURCES, LIST_PROMPTS):
-        kinds = (
-            [methods.PROMPTS] if name == LIST_PROMPTS else [methods.RESOURCES, methods.TEMPLATES]
-        )
-        pages = {k.key: await result_of(handler, Call(k.method, {}, call.caller)) for k in kinds}
-        return {
-            "content": [_text(encode({key: page[key] for key, page in pages.items()}).decode())]
-        }
+    if name in _LISTS:
+        lists = {}
+        for kind in _LISTS[name]:
+            page = await result_of(handler, Call(kind.method, {}, call.caller))
+            lists[kind.key] = page[kind.key]
+        return {"content": [_text(encode(lists).decode())]}
     method = methods.READ_RESOURCE if name == READ_RESOURCE else methods.GET_PROMPT
     if call.exchange:
         call.exchange.stands_for = method
@@ -306,10 +298,10 @@ async def browse(handler: Handler, call: Call, name: str, arguments: Fields) -> 
     if name == READ_RESOURCE:
         return {"content": list(map(_as_block, field(outcome, "contents", list[Fields], [])))}
     messages = field(outcome, "messages", list[Fields], [])
-    blocks = (
-        [_text(f"[{m.get('role')}]"), m.get("content")][len(messages) == 1 :] for m in messages
-    )
-    return {"content": [block for pair in blocks for block in pair]}
+    if len(messages) == 1:
+        return {"content": [messages[0].get("content")]}
+    pairs = ((_text(f"[{m.get('role')}]"), m.get("content")) for m in messages)
+    return {"content": [block for pair in pairs for block in pair]}
 
 
 def _text(text: str) -> Fields:

@@ -139,7 +139,7 @@ class Approvals:
             log.info("%s waits for %s to be approved: %s.", approval.principal, name, command)
         loop = asyncio.get_running_loop()
         began = loop.time()
-        stirred = self._waiting[ticket.claimant] = asyncio.Event()
+        woken = self._waiting[ticket.claimant] = asyncio.Event()
         try:
             while not await self._spend(call, ticket, None, gone):
                 waited = loop.time() - began
@@ -152,8 +152,8 @@ class Approvals:
                 # Below one, so that the server's own progress still rises from here.
                 call.emit(PROGRESS, {"progress": waited / seconds / 1000, "message": note})
                 with suppress(TimeoutError):
-                    await within(min(_PROGRESS_SECONDS, seconds - waited), stirred.wait())
-                stirred.clear()
+                    await within(min(_PROGRESS_SECONDS, seconds - waited), woken.wait())
+                woken.clear()
         finally:
             del self._waiting[ticket.claimant]
 

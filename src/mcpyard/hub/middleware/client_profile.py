@@ -10,15 +10,8 @@ from mcpyard.config.model import ClientProfile
 from mcpyard.core.call import Call, Handler, Outcome, result_of, tool_error
 from mcpyard.core.questions import is_task
 from mcpyard.hub.catalogue.view import PageCache
+from mcpyard.hub.compat import results
 from mcpyard.hub.compat.definitions import rewrite
-from mcpyard.hub.compat.results import (
-    CHECKS,
-    READ_RESULT,
-    SCHEME,
-    WAIT_FOR_RESULT,
-    browse,
-    helpers_for,
-)
 from mcpyard.hub.dispatcher import Dispatcher
 from mcpyard.hub.workspace import BundleEndpoint
 from mcpyard.wire.errors import MCPError
@@ -44,7 +37,7 @@ class ClientProfiles:
     async def _apply(self, profile: ClientProfile, call: Call) -> Outcome:
         if call.method == TOOLS.method:
             page = (await result_of(self._inner, call))[TOOLS.key]
-            build = partial(_fitted_list, profile, page)
+            build = partial(_rewritten_list, profile, page)
             return {TOOLS.key: self._lists.get(page, encode(profile), build)}
         endpoint = await self._dispatcher.endpoint(call.caller)
         if call.method == CALL_TOOL:
@@ -54,35 +47,30 @@ class ClientProfiles:
     async def _forward(self, endpoint: BundleEndpoint, call: Call) -> Outcome:
         if call.method == READ_RESOURCE:
             uri = required(call.params, "uri", str)
-            if uri.startswith(SCHEME):
+            if uri.startswith(results.SCHEME):
                 return endpoint.previews.read(uri)
         return await self._inner(call)
 
     async def _call_tool(
         self, profile: ClientProfile, endpoint: BundleEndpoint, call: Call
     ) -> Outcome:
-        name, previews, handles = (
-            required(call.params, "name", str),
-            endpoint.previews,
-            endpoint.handles,
-        )
-        if name in CHECKS and name in helpers_for(profile):
+        name, previews = required(call.params, "name", str), endpoint.previews
+        if name in results.CHECKS and name in results.helpers_for(profile):
             try:
-                arguments = plain(CHECKS[name].apply(call.params.get("arguments")))
-                if name == READ_RESULT:
+                arguments = plain(results.CHECKS[name].apply(call.params.get("arguments")))
+                if name == results.READ_RESULT:
                     limit, offset = profile.preview_bytes or 0, int(arguments.get("offset", 0))
                     return {"content": previews.part(arguments["id"], offset, limit)}
-                if name == WAIT_FOR_RESULT:
-                    outcome = await handles.wait(
-                        call, arguments["handle"], profile.handle_after or 0
-                    )
+                if name == results.WAIT_FOR_RESULT:
+                    seconds = profile.handle_after or 0
+                    outcome = await endpoint.handles.wait(call, arguments["handle"], seconds)
                 else:
                     forward = partial(self._forward, endpoint)
-                    outcome = await browse(forward, call, name, arguments)
+                    outcome = await results.browse(forward, call, name, arguments)
             except MCPError as error:
                 return tool_error(error.message)
         elif profile.handle_after:
-            outcome = await handles.call(self._inner, call, profile.handle_after)
+            outcome = await endpoint.handles.call(self._inner, call, profile.handle_after)
         else:
             outcome = await self._inner(call)
         if profile.preview_bytes and isinstance(outcome, dict) and not is_task(outcome):
@@ -90,8 +78,8 @@ class ClientProfiles:
         return outcome
 
 
-def _fitted_list(profile: ClientProfile, original: Raw) -> Raw:
-    own = helpers_for(profile)
+def _rewritten_list(profile: ClientProfile, original: Raw) -> Raw:
+    own = results.helpers_for(profile)
     listed: list[Fields] = field({"tools": original}, "tools", list[RawFields], [])
     tools = [tool for tool in listed if field(tool, "name", str) not in own]
     tools += map(dict, own.values())

@@ -10,14 +10,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mcpyard.core.background import Background
-from mcpyard.core.call import Call, Handler, InputRequired, Middleware, Outcome, Question, Result
+from mcpyard.core.call import Call, Handler, InputRequired, Middleware, Outcome, Result
 from mcpyard.core.parking import LiveCall, Parking
 from mcpyard.core.questions import finish_task, is_task
 from mcpyard.hub.middleware.record import exchange_of
 from mcpyard.hub.policy import Refusal
 from mcpyard.hub.router import Route, route_of
 from mcpyard.wire.errors import MCPError
-from mcpyard.wire.fields import Fields, as_raw, plain
+from mcpyard.wire.fields import as_raw, plain
 
 log = logging.getLogger("mcpyard")
 
@@ -73,9 +73,10 @@ class Plugins:
             outcome = await self._tasks.resume(replace(call, state=route.kept["task"]))
         else:
             outcome = await self._inner(call)
-            if isinstance(outcome, InputRequired) or not is_task(outcome):
-                return outcome if isinstance(outcome, InputRequired) else plain(outcome)
-            outcome = await self._follow(route, call, outcome)
+            if isinstance(outcome, InputRequired):
+                return outcome
+            if is_task(outcome):
+                outcome = await self._follow(route, call, outcome)
         if isinstance(outcome, InputRequired):
             return replace(outcome, state=None, kept={"task": outcome.state})
         result: Result = plain(outcome)
@@ -88,12 +89,9 @@ class Plugins:
             target = replace(route, method=request.method, offer=None, rules=None, kept=None)
             return self._inner(replace(request, target=target, exchange=exchange_of(live.call)))
 
-        async def ask(question: Question) -> Fields:
-            return await live.ask(question)
-
         async def follow() -> None:
             try:
-                live.settle(await finish_task(poll, call, task, ask))
+                live.settle(await finish_task(poll, call, task, live.ask))
             except MCPError as error:
                 live.settle(error)
 

@@ -10,7 +10,7 @@ from mcpyard.core.call import Call, Handler, Outcome
 from mcpyard.core.questions import MAX_ROUNDS
 from mcpyard.hub.catalogue.bundles import glob
 from mcpyard.hub.dispatcher import Dispatcher
-from mcpyard.hub.middleware.resolve import note_meant
+from mcpyard.hub.middleware.resolve import record_target
 from mcpyard.hub.policy import Refusal
 from mcpyard.wire import methods
 
@@ -37,7 +37,7 @@ class RateLimits:
 
     async def _refuse(self, call: Call, refusal: Refusal) -> Outcome:
         if kind := _NAMED.get(call.method):
-            note_meant(await self._dispatcher.endpoint(call.caller), kind, call)
+            record_target(await self._dispatcher.endpoint(call.caller), kind, call)
         raise refusal
 
     def _charge(self, limits: dict[str, RateLimit], principal: str, *, continues: bool) -> None:

@@ -33,88 +33,6 @@ _SUBSCRIBE_SECONDS = 30
 _JUDGED_KEYS = frozenset({"name", "arguments", "uri", "ref", "type"})
 
 
-async def listen(endpoint: BundleEndpoint, call: Call) -> Result:
-    """Servers are subscribed to first, so that the acknowledgement is true when it is sent."""
-    wanted = Interests.of(call.params)
-    relay = _Relay(call.emit)
-    # Each own URI, with its public one.
-    spellings: dict[tuple[Upstream, bool], dict[str, str]] = {}
-    for uri in wanted.uris:
-        for upstream, own_uri in (await endpoint.locate(uri))[:1]:
-            if endpoint.view.has_resource(upstream.key, own_uri):
-                spellings.setdefault((upstream, own_uri != uri), {})[own_uri] = uri
-    subscriptions: list[tuple[Subscription, dict[str, str]]] = []
-    try:
-        for (upstream, qualified), uris in spellings.items():
-            respell = partial(_public_uri, endpoint, upstream.key, qualified)
-            params = Interests(uris=tuple(uris)).as_params()
-            inner = Call(LISTEN, params, call.caller, None, partial(relay.updated, respell))
-            subscriptions.append(
-                (Subscription(partial(_watch, endpoint, upstream.key), inner), uris)
-            )
-        accepted: set[str | None] = set()
-        for subscription, uris in subscriptions:
-            accepted.update(map(uris.get, await _accepted_uris(subscription)))
-        granted = Interests(wanted.changes, tuple(uri for uri in wanted.uris if uri in accepted))
-        return await endpoint.broadcast.serve(replace(call, emit=relay.emit), granted)
-    finally:
-        for subscription, _ in subscriptions:
-            subscription.cancel()
-
-
-async def _watch(endpoint: BundleEndpoint, key: str, call: Call) -> Result:
-    """By the server's key, so that it outlasts the server being switched off and on again."""
-
-    async def watch_current(attempt: Call) -> Result:
-        if key not in endpoint.workspace.upstreams:
-            raise ConnectionFailed(f"{key} is no longer configured.", sent=False)
-        return await endpoint.workspace.upstreams[key].watch(attempt)
-
-    return await keep_listening(watch_current, call, lambda: True)
-
-
-def _public_uri(endpoint: BundleEndpoint, key: str, qualified: bool, uri: str) -> str | None:
-    """None if it is not shown: rules may have changed, or it may lie inside what is watched."""
-    view = endpoint.view
-    if key not in view.markers or not view.has_resource(key, uri):
-        return None
-    return view.catalogue.qualified(uri, key) if qualified else uri
-
-
-async def _accepted_uris(subscription: Subscription) -> tuple[str, ...]:
-    try:
-        async with asyncio.timeout(_SUBSCRIBE_SECONDS):
-            return (await subscription.accepted()).uris
-    except (MCPError, TimeoutError):
-        return ()
-
-
-class _Relay:
-    """Holds updates back until the acknowledgement has gone out."""
-
-    def __init__(self, emit: Emit) -> None:
-        self._emit = emit
-        self._early: dict[str, Fields] | None = {}
-
-    def emit(self, method: str, params: Fields) -> None:
-        self._emit(method, params)
-        if method == ACKNOWLEDGED and self._early is not None:
-            early, self._early = self._early, None
-            for update in early.values():
-                self._emit(RESOURCE_UPDATED, update)
-
-    def updated(self, respell: Callable[[str], str | None], method: str, params: Fields) -> None:
-        if method != RESOURCE_UPDATED:
-            return
-        uri = respell(required(params, "uri", str))
-        if uri is None:
-            return
-        if self._early is None:
-            self._emit(method, {**params, "uri": uri})
-        elif len(self._early) < MAX_WATCHED:
-            self._early[uri] = {**params, "uri": uri}
-
-
 class _Continuation(Struct, omit_defaults=True):
     """What the next round needs. A server sees our callers as one, so we seal it to this one."""
 
@@ -131,7 +49,7 @@ class Resolver:
         self._dispatcher = dispatcher
         self._methods: dict[str, Callable[[BundleEndpoint, Call], Awaitable[Outcome]]] = {
             methods.DISCOVER: _discover,
-            methods.LISTEN: listen,
+            methods.LISTEN: _listen,
             methods.CALL_TOOL: partial(self._named, TOOLS),
             methods.GET_PROMPT: partial(self._named, PROMPTS),
             methods.READ_RESOURCE: self._read,
@@ -180,7 +98,7 @@ class Resolver:
         try:
             route = await router.named(kind, name, call)
         except Refusal:
-            note_meant(endpoint, kind, call)
+            record_target(endpoint, kind, call)
             raise
         outcome = await self._inner(_resolved(route, call, self._continuation(call)))
         if isinstance(outcome, InputRequired):
@@ -206,16 +124,15 @@ class Resolver:
             except MCPError as error:
                 failures.append(error)
                 continue
-            if route.name != uri and isinstance(outcome, dict):
-                relink_contents(outcome, partial(catalogue.qualified, key=route.server))
-            if isinstance(outcome, dict) and "cacheScope" in outcome:
-                outcome["cacheScope"] = "private"  # Not every caller of the hub may see it.
+            if isinstance(outcome, dict):
+                if route.name != uri:
+                    relink_contents(outcome, partial(catalogue.qualified, key=route.server))
+                if "cacheScope" in outcome:
+                    outcome["cacheScope"] = "private"  # Not every caller of the hub may see it.
             return outcome
-        for failure in failures:
-            if not (
-                isinstance(failure, ResourceNotFound) or failure.code == errors.METHOD_NOT_FOUND
-            ):
-                raise failure
+        for fault in failures:
+            if not isinstance(fault, ResourceNotFound) and fault.code != errors.METHOD_NOT_FOUND:
+                raise fault
         is_its_own = len(failures) == 1 and routes[0].name == uri
         if is_its_own and isinstance(failures[0], ResourceNotFound):
             raise failures[0]
@@ -283,7 +200,7 @@ async def _list(endpoint: BundleEndpoint, call: Call) -> Result:
     return {kind.key: endpoint.view.offers[kind].page}
 
 
-def note_meant(endpoint: BundleEndpoint, kind: ListKind, call: Call) -> None:
+def record_target(endpoint: BundleEndpoint, kind: ListKind, call: Call) -> None:
     """The record of a refusal names the tool or prompt, even if it is not offered here."""
     if offer := endpoint.view.catalogue.find(kind, field(call.params, "name", str, "")):
         exchange = exchange_of(call)
@@ -304,3 +221,83 @@ def _without_roots(call: Call) -> Call:
     capabilities = {k: v for k, v in call.caller.capabilities.items() if k != "roots"}
     caller = replace(call.caller, capabilities=capabilities)
     return replace(call, caller=caller, answers=call.answers and other_than_roots(call.answers))
+
+
+async def _listen(endpoint: BundleEndpoint, call: Call) -> Result:
+    """Servers are subscribed to first, so that the acknowledgement is true when it is sent."""
+    wanted = Interests.of(call.params)
+    relay = _Relay(call.emit)
+    # Each own URI, with its public one.
+    spellings: dict[tuple[Upstream, bool], dict[str, str]] = {}
+    for uri in wanted.uris:
+        for upstream, own_uri in (await endpoint.locate(uri))[:1]:
+            if endpoint.view.has_resource(upstream.key, own_uri):
+                spellings.setdefault((upstream, own_uri != uri), {})[own_uri] = uri
+    subscriptions: dict[Subscription, dict[str, str]] = {}
+    try:
+        for (upstream, qualified), uris in spellings.items():
+            respell = partial(_public_uri, endpoint, upstream.key, qualified)
+            params = Interests(uris=tuple(uris)).as_params()
+            inner = Call(LISTEN, params, call.caller, None, partial(relay.updated, respell))
+            subscriptions[Subscription(partial(_watch, endpoint, upstream.key), inner)] = uris
+        accepted: set[str | None] = set()
+        for subscription, uris in subscriptions.items():
+            accepted.update(map(uris.get, await _accepted_uris(subscription)))
+        granted = Interests(wanted.changes, tuple(uri for uri in wanted.uris if uri in accepted))
+        return await endpoint.broadcast.serve(replace(call, emit=relay.emit), granted)
+    finally:
+        for subscription in subscriptions:
+            subscription.cancel()
+
+
+async def _watch(endpoint: BundleEndpoint, key: str, call: Call) -> Result:
+    """By the server's key, so that it outlasts the server being switched off and on again."""
+
+    async def watch_current(attempt: Call) -> Result:
+        if key not in endpoint.workspace.upstreams:
+            raise ConnectionFailed(f"{key} is no longer configured.", sent=False)
+        return await endpoint.workspace.upstreams[key].watch(attempt)
+
+    return await keep_listening(watch_current, call, lambda: True)
+
+
+def _public_uri(endpoint: BundleEndpoint, key: str, qualified: bool, uri: str) -> str | None:
+    """None if it is not shown: rules may have changed, or it may lie inside what is watched."""
+    view = endpoint.view
+    if key not in view.markers or not view.has_resource(key, uri):
+        return None
+    return view.catalogue.qualified(uri, key) if qualified else uri
+
+
+async def _accepted_uris(subscription: Subscription) -> tuple[str, ...]:
+    try:
+        async with asyncio.timeout(_SUBSCRIBE_SECONDS):
+            return (await subscription.accepted()).uris
+    except (MCPError, TimeoutError):
+        return ()
+
+
+class _Relay:
+    """Holds updates back until the acknowledgement has gone out."""
+
+    def __init__(self, emit: Emit) -> None:
+        self._emit = emit
+        self._early: dict[str, Fields] | None = {}
+
+    def emit(self, method: str, params: Fields) -> None:
+        self._emit(method, params)
+        if method == ACKNOWLEDGED and self._early is not None:
+            early, self._early = self._early, None
+            for update in early.values():
+                self._emit(RESOURCE_UPDATED, update)
+
+    def updated(self, respell: Callable[[str], str | None], method: str, params: Fields) -> None:
+        if method != RESOURCE_UPDATED:
+            return
+        uri = respell(required(params, "uri", str))
+        if uri is None:
+            return
+        if self._early is None:
+            self._emit(method, {**params, "uri": uri})
+        elif len(self._early) < MAX_WATCHED:
+            self._early[uri] = {**params, "uri": uri}

@@ -103,7 +103,7 @@ class Search:
             return await self._inner(call)
         try:
             if name == CALL:
-                return await self._call(call, _opened(call.params.get("arguments")))
+                return await self._call(call, _inner_call(call.params.get("arguments")))
             arguments = plain(CHECKS[name].apply(call.params.get("arguments")))
         except UnfitArguments as faults:
             return tool_error(f"Invalid arguments for {name}. {faults}")
@@ -140,7 +140,7 @@ class Search:
             return tool_error(error.message)  # It is the model that chose the name.
 
 
-def _opened(given: Any) -> RawFields:
+def _inner_call(given: Any) -> RawFields:
     """The name and arguments within. If those are an object, they stay undecoded for `validate`."""
     with suppress(MCPError):
         parts = required({"arguments": given}, "arguments", RawFields)

@@ -52,9 +52,9 @@ class HttpError(MCPError):
 
     def answering(self, request_id: RequestId | None) -> "HttpError":
         """A copy, for one of the many requests that it may end."""
-        twin = type(self).__new__(type(self))
-        vars(twin).update(vars(self), request_id=request_id)
-        return twin
+        copy = type(self).__new__(type(self))
+        vars(copy).update(vars(self), request_id=request_id)
+        return copy
 
 
 class Disconnected(MCPError):
@@ -199,7 +199,7 @@ class Hold:
         self.refusal = refusal
         self._task.cancel()
 
-    async def wind_up(self) -> None:
+    async def close_response(self) -> None:
         """After the cut: closes a response that has begun, or raises the refusal."""
         assert self.refusal is not None
         while self._task.uncancel():

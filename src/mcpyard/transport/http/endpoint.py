@@ -327,7 +327,7 @@ class McpApp:
             except asyncio.CancelledError:
                 if request.hold is None or request.hold.refusal is None:
                     raise
-                await request.hold.wind_up()
+                await request.hold.close_response()
             finally:
                 if request.hold:
                     request.hold.release()
