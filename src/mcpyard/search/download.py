@@ -1,4 +1,4 @@
-"""The child process that `fetching` starts, with a model's name as its argument."""
+"""The child process that `fetch_model` starts, with a model's name as its argument."""
 
 import io
 import sys
@@ -18,8 +18,8 @@ from mcpyard.wire.types import Progress
 _ELSEWHERE = 'Or give "search" a "folder" or a "baseUrl".'
 
 
-def _tell(news: DownloadProgress) -> None:
-    sys.stdout.buffer.write(msgspec.json.encode(news) + b"\n")
+def _send(line: DownloadProgress) -> None:
+    sys.stdout.buffer.write(msgspec.json.encode(line) + b"\n")
     sys.stdout.buffer.flush()
 
 
@@ -30,7 +30,7 @@ class _Meter(tqdm):  # type: ignore[misc]
     def display(self, *args: object, **options: object) -> None:
         total = round(self.total / 1e6, 1) if self.total else None
         message = f"Downloading the search model {sys.argv[1]}, in MB"
-        _tell(DownloadProgress(Progress(round(self.n / 1e6, 1), total, message)))
+        _send(DownloadProgress(Progress(round(self.n / 1e6, 1), total, message)))
 
     def update_transfer(self, *args: object, **options: object) -> None:
         """Without this method, Xet storage makes a second bar for the same file."""
@@ -69,4 +69,4 @@ def _outcome(name: str) -> DownloadProgress:
 
 
 if __name__ == "__main__":
-    _tell(_outcome(sys.argv[1]))
+    _send(_outcome(sys.argv[1]))

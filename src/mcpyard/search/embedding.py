@@ -20,13 +20,15 @@ from mcpyard.transport.http.ssrf import proxy_for
 from mcpyard.wire.errors import ConfigError, MCPError
 from mcpyard.wire.types import Progress
 
-Vectors = NDArray[np.float32]
+TOKENIZER = "tokenizer.json"
+WEIGHTS = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
+
 _BATCH_SECONDS = 120
 _QUERY_SECONDS = 5
 _MAX_REPLY_BYTES = 32 * 1024 * 1024
 _REMEDIES = {401: '"apiKey"', 403: '"apiKey"', 429: "its rate limit"}
-TOKENIZER = "tokenizer.json"
-WEIGHTS = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/model.onnx", "model.onnx")
+
+Vectors = NDArray[np.float32]
 
 
 class Embedder(Protocol):
@@ -164,18 +166,18 @@ async def fetch_model(name: str, report: Callable[[Progress], None]) -> Path:
         env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"},
     )
     assert child.stdout
-    news = DownloadProgress()
+    last = DownloadProgress()
     try:
         async for line in child.stdout:
-            news = msgspec.json.decode(line, type=DownloadProgress)
-            if news.progress:
-                report(news.progress)
+            last = msgspec.json.decode(line, type=DownloadProgress)
+            if last.progress:
+                report(last.progress)
         await child.wait()
     finally:
         if child.returncode is None:
             child.kill()
             await child.wait()
-    if news.folder is None:
-        fault = news.fault or f"the download ended with code {child.returncode}."
+    if last.folder is None:
+        fault = last.fault or f"the download ended with code {child.returncode}."
         raise MCPError(f"The model {name} could not be fetched: {fault}")
-    return Path(news.folder)
+    return Path(last.folder)

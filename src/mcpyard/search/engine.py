@@ -6,7 +6,6 @@ import math
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -105,7 +104,7 @@ class SearchEngine:
             await hybrid.close()
 
     async def _by_meaning(self, tool_set: ToolSet, query: str, limit: int) -> list[int] | str:
-        """Positions on the shelf, or the reason why there are none."""
+        """Positions in the tool set, or the reason why there are none."""
         if self._hybrid and self._hybrid.has_model and not self._hybrid.covers(tool_set):
             await self._wait_for_index(max(0, tool_set.created + _GRACE_SECONDS - time.monotonic()))
         hybrid = self._hybrid
@@ -151,11 +150,7 @@ class SearchEngine:
     async def _index(self) -> None:
         try:
             if self._hybrid is None:
-                module = await asyncio.to_thread(import_module, "mcpyard.search.hybrid")
-                self._hybrid = module.HybridSearch(
-                    self._settings, self._home, self._folder, self._report
-                )
-            assert self._hybrid
+                self._hybrid = await asyncio.to_thread(self._load_hybrid)
             while time.monotonic() >= self._retry_at:
                 held = list(self._held.values())
                 if all(map(self._covers, held)):
@@ -164,6 +159,11 @@ class SearchEngine:
                 await self._hybrid.cover([await asyncio.shield(each.tool_set) for each in held])
         except Exception as error:
             await self._fail(error)
+
+    def _load_hybrid(self) -> "HybridSearch":
+        from mcpyard.search.hybrid import HybridSearch
+
+        return HybridSearch(self._settings, self._home, self._folder, self._report)
 
     async def _fail(self, error: Exception) -> None:
         """A later search tries again."""
@@ -192,8 +192,8 @@ class _ProgressLog:
         self._next_at = 0.0
 
     def __call__(self, progress: Progress) -> None:
-        is_news = progress.message != self._last.message or progress.progress == progress.total
-        if progress != self._last and (is_news or time.monotonic() >= self._next_at):
+        is_edge = progress.message != self._last.message or progress.progress == progress.total
+        if progress != self._last and (is_edge or time.monotonic() >= self._next_at):
             self._last, self._next_at = progress, time.monotonic() + 5
             of_total = f" of {progress.total:g}" if progress.total else ""
             log.info("%s: %g%s", progress.message, progress.progress, of_total)

@@ -28,44 +28,24 @@ from mcpyard.search.keywords import MAX_TOOLS, ToolDocument, ToolSet, digest, wo
 from mcpyard.wire.errors import ConfigError, MCPError
 from mcpyard.wire.types import Progress
 
-_INSERTED_AT_ONCE = 200
-
-with suppress(RuntimeError):  # The program around us has set Zvec up already.
-    zvec.init(log_level=zvec.LogLevel.FATAL, query_threads=1, optimize_threads=1)
+_FORMAT = "1"  # Changes whenever the same documents would give another index.
 _KEYWORD_WEIGHT = 0.6
-_SERVER_SHARE = 0.25  # A terse tool is known by the company that it keeps.
-T = TypeVar("T")
-
+_LABEL_WEIGHT = 0.5  # In a long description's vector, the name alone would hardly show.
+_SERVER_SHARE = 0.25  # A terse tool is known by the other tools of its server.
+_BATCH = 16  # Tools, of two texts each. Some endpoints take no more than 32 texts.
+_INSERTED_AT_ONCE = 200
 _MAX_ROWS = 2 * MAX_TOOLS
+_DAY = 24 * 3600
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _SCHEMA = """
     CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, used REAL, vector BLOB);
     CREATE INDEX IF NOT EXISTS by_use ON vectors (used);
 """
-_DAY = 24 * 3600
-_FORMAT = "1"  # Changes whenever the same documents would give another index.
-_BATCH = 16  # Tools, of two texts each. Some endpoints take no more than 32 texts.
-_LABEL_WEIGHT = 0.5  # In a long description's vector, the name alone would hardly show.
 
+T = TypeVar("T")
 
-class IndexFolder:
-    """The first folder that no living engine has claimed."""
-
-    def __init__(self, parent: Path) -> None:
-        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for number in itertools.count():
-            self.folder = parent / f"index-{number}"
-            self._lock = FileLock(parent / f"index-{number}.lock", timeout=0, thread_local=False)
-            with suppress(Timeout):
-                self._lock.acquire()
-                break
-
-    def keep_only(self, kept: Path) -> None:
-        for path in self.folder.glob("*"):
-            if path != kept:
-                shutil.rmtree(path, ignore_errors=True)
-
-    def release(self) -> None:
-        self._lock.release()
+with suppress(RuntimeError):  # The program around us has set Zvec up already.
+    zvec.init(log_level=zvec.LogLevel.FATAL, query_threads=1, optimize_threads=1)
 
 
 class IndexClosed(MCPError):
@@ -155,19 +135,18 @@ def _entry(document: ToolDocument, vector: Vectors) -> zvec.Doc:
 
 
 class Ranking:
-    """Scores are scaled among the shelf's own tools, so the weights hold for any model."""
+    """Scores are scaled among the set's own tools, so the weights hold for any model."""
 
     def __init__(self, index: Index, tool_set: ToolSet) -> None:
         self.index = index
         self._rows = np.array([index.rows[document.key] for document in tool_set.documents])
         numbers: dict[str, int] = {}
-        self._servers = np.array(
-            [numbers.setdefault(t.server, len(numbers)) for t in tool_set.tools]
-        )
+        servers = [numbers.setdefault(tool.server, len(numbers)) for tool in tool_set.tools]
+        self._servers = np.array(servers)
         self._server_sizes = np.bincount(self._servers)
 
     def best(self, query: str, vector: Vectors, understood: float, limit: int) -> list[int]:
-        """Positions on the shelf. `understood` is the share of the query that the vector holds."""
+        """Positions in the set. `understood` is the share of the query that the vector holds."""
         scores = self.index.scores(" ".join(dict.fromkeys(words(query))), vector)
         by_words, by_meaning = (kind[self._rows] for kind in scores)
         of_server = np.bincount(self._servers, by_meaning) / self._server_sizes
@@ -219,11 +198,7 @@ class VectorCache:
                 database.executescript(_SCHEMA)
                 return work(database)
         except sqlite3.DatabaseError as error:
-            damaged = error.sqlite_errorcode & 0xFF in (
-                sqlite3.SQLITE_CORRUPT,
-                sqlite3.SQLITE_NOTADB,
-            )
-            if not (damaged and again):
+            if not (again and error.sqlite_errorcode & 0xFF in _DAMAGED):
                 raise
         self._path.unlink(missing_ok=True)
         return self._transact(work, again=False)
@@ -239,11 +214,11 @@ class HybridSearch:
         self._report = report
         self._cache = VectorCache(folder / "vectors.db")
         self._embedder: Embedder | None = None
-        self._slot: IndexFolder | None = None
+        self._lock: FileLock | None = None  # Of the folder that holds this engine's indexes.
         self._indexes: list[Index] = []  # The newest last. An older one serves until it is ready.
         self._indexed_with = ""
         self._rankings: WeakKeyDictionary[ToolSet, Ranking] = WeakKeyDictionary()
-        # All that changes the slot or the index runs here, so closing comes after the rest.
+        # All that changes that folder or an index runs here, so closing comes after the rest.
         self._writer = ThreadPoolExecutor(1, "mcpyard-search")
         self._closing = threading.Event()
 
@@ -261,7 +236,7 @@ class HybridSearch:
         return len(words(self._embedder.readable(query))) / count if count else 1.0
 
     async def rank(self, tool_set: ToolSet, query: str, limit: int) -> list[int] | None:
-        """None if the shelf is no longer covered when its turn comes."""
+        """None if the tool set is no longer covered when its turn comes."""
         assert self._embedder
         embedder, understood = self._embedder, self.understood(query)
         vector = normalized(await embedder.embed_query(embedder.readable(query)))
@@ -281,13 +256,9 @@ class HybridSearch:
         """Afterwards these are covered, and perhaps no others. One call at a time."""
         embedder = self._embedder or await _open_embedder(self._settings, self._home, self._report)
         self._embedder = embedder
-        wanted = {
-            document.key: document for tool_set in tool_sets for document in tool_set.documents
-        }
-        if (
-            self._indexed_with == embedder.identity
-            and wanted.keys() <= self._indexes[-1].rows.keys()
-        ):
+        wanted = {d.key: d for tool_set in tool_sets for d in tool_set.documents}
+        is_same_model = self._indexed_with == embedder.identity
+        if is_same_model and wanted.keys() <= self._indexes[-1].rows.keys():
             index = self._indexes[-1]
         else:
             self._indexed_with = ""
@@ -326,9 +297,8 @@ class HybridSearch:
             lambda: [digest(_FORMAT, embedder.identity, d.summary, d.label) for d in documents]
         )
         known = await self._write(lambda: self._cache.read(keys))
-        missing = list(
-            {k: d for k, d in zip(keys, documents, strict=True) if k not in known}.items()
-        )
+        by_key = dict(zip(keys, documents, strict=True))
+        missing = [(key, document) for key, document in by_key.items() if key not in known]
         for start in range(0, len(missing), _BATCH):
             self._report(Progress(start, len(missing), "Embedding tools for search"))
             batch = dict(missing[start : start + _BATCH])
@@ -348,20 +318,28 @@ class HybridSearch:
         return self._indexes[-1]
 
     def _claim(self) -> Path:
-        self._slot = self._slot or IndexFolder(self._folder)
-        return self._slot.folder
+        """The first folder that no living engine has claimed."""
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        numbers = itertools.count()
+        while self._lock is None:
+            lock = FileLock(self._folder / f"index-{next(numbers)}.lock", thread_local=False)
+            with suppress(Timeout):
+                lock.acquire(timeout=0)
+                self._lock = lock
+        return Path(self._lock.lock_file).with_suffix("")
 
     def _close_all_but(self, kept: Index) -> None:
-        assert self._slot
         while self._indexes[0] is not kept:
             self._indexes.pop(0).close()
-        self._slot.keep_only(kept.path)
+        for path in kept.path.parent.glob("*"):
+            if path != kept.path:
+                shutil.rmtree(path, ignore_errors=True)
 
     def _release(self) -> None:
         while self._indexes:
             self._indexes.pop().close()
-        if self._slot:
-            self._slot.release()
+        if self._lock:
+            self._lock.release()
 
 
 async def _embed(embedder: Embedder, documents: list[ToolDocument]) -> Vectors:
@@ -377,7 +355,14 @@ async def _open_embedder(
 ) -> Embedder:
     if fault := settings.contradiction():
         raise ConfigError(f'In "search", {fault}')
-    expand, model = _Variables(home), settings.model or DEFAULT_MODEL
+    # References mean here what they mean in a server's entry.
+    launch = Launch(None, "search", ServerEntry(), os.getcwd(), home)
+    launch.where = 'In "search"'
+
+    def expand(text: str, key: str) -> str:
+        return launch.expand(text, key).strip()
+
+    model = settings.model or DEFAULT_MODEL
     if settings.base_url:
         url, key = expand(settings.base_url, "baseUrl"), expand(settings.api_key or "", "apiKey")
         return await RemoteEmbedder.open(url, expand(model, "model"), key)
@@ -392,14 +377,3 @@ def _load(folder: Path) -> Embedder:
     from mcpyard.search.local_model import LocalModel
 
     return LocalModel(folder.absolute())
-
-
-class _Variables(Launch):
-    """References mean here what they mean in a server's entry."""
-
-    def __init__(self, home: Home) -> None:
-        super().__init__(None, "search", ServerEntry(), os.getcwd(), home)
-        self.where = 'In "search"'
-
-    def __call__(self, text: str, key: str) -> str:
-        return self.expand(text, key).strip()
