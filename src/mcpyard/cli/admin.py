@@ -20,6 +20,7 @@ from mcpyard.registry.bundles import Bundles
 from mcpyard.registry.enable import Enabler
 from mcpyard.registry.entries import Entries
 from mcpyard.store.database import Database
+from mcpyard.store.tokens import Tokens
 from mcpyard.transport.system import run_main
 from mcpyard.wire.errors import ConfigError, MCPError
 
@@ -37,8 +38,12 @@ class AdminContext(Struct):
         return Entries(self.database)
 
     @property
-    def enabling(self) -> Enabler:
+    def enabler(self) -> Enabler:
         return Enabler(self.database, self.source.read_file())
+
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens(self.database)
 
     @property
     def bundles(self) -> Bundles:

@@ -40,7 +40,7 @@ def move(as_json: bool) -> None:
     file = home.database_file
     with _progress("Moving", at_once=True) as on_progress:
         counts = backups.move(home, on_progress)
-    name, kept = with_admin_context(_leave_a_record), backups.moved_file(file)
+    name, kept = with_admin_context(_record_in_audit_log), backups.moved_file(file)
     lines = [
         f"Moved {sum(counts.values()):,} rows to {name}. The old file is now {kept}.",
         "From now on, set MCPYARD_DATABASE_URL for every hub and every command.",
@@ -63,7 +63,7 @@ def backup(file: Path, config: Path | None, as_json: bool) -> None:
     with _progress("Backing up") as on_progress:
         manifest = back_up(home, config or served, file, on_progress)
     try:
-        with_admin_context(_leave_a_record)
+        with_admin_context(_record_in_audit_log)
     except StoreError as error:
         say(f"The backup is whole, but the audit log has no record of it. {error.message}")
     places = home_files(home) | {SERVED: config or served}
@@ -115,10 +115,10 @@ def restore(file: Path, config: Path | None, as_json: bool) -> None:
         "stoppedHub": was_stopped,
         "variables": done.manifest.variables,
     }
-    report(outcome, as_json, list(_account_of(done, cancelled, was_stopped)))
+    report(outcome, as_json, list(_restore_summary(done, cancelled, was_stopped)))
 
 
-def _account_of(done: backups.Restored, cancelled: int, was_stopped: bool) -> Iterator[str]:
+def _restore_summary(done: backups.Restored, cancelled: int, was_stopped: bool) -> Iterator[str]:
     yield f"Restored the backup of {local_time(done.manifest.created)}:"
     yield from (f"  {place}" for place in done.files.values())
     if DATABASE not in done.files:
@@ -152,7 +152,7 @@ def _served_on_sqlite(home: Home, remedy: str) -> Path | None:
     return served_file(status)
 
 
-async def _leave_a_record(admin: AdminContext) -> str:
+async def _record_in_audit_log(admin: AdminContext) -> str:
     await admin.database.run(begin_writing)
     return admin.database.name
 

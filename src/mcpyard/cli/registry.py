@@ -14,7 +14,7 @@ from mcpyard.cli.terminal import ProgressDisplay, json_option, printable, say
 from mcpyard.config.documents import Document, plain
 from mcpyard.core.faults import converted
 from mcpyard.editors.importer import why_it_cannot_start_here
-from mcpyard.registry.document import ServerJson, read_document
+from mcpyard.registry.document import read_document
 from mcpyard.registry.enable import Choice, Plan
 from mcpyard.registry.entries import (
     MAX_PAGE,
@@ -34,8 +34,13 @@ _ENTRY = click.argument("entry", metavar="NAME[@VERSION]")
 _FILE = click.argument("file", default="server.json", type=click.Path(path_type=Path))
 
 
-@click.command()
-@click.argument("entry", metavar="NAME[@VERSION]")
+@click.group()
+def registry() -> None:
+    """Keep a catalogue of servers, and enable them in the hub."""
+
+
+@registry.command()
+@_ENTRY
 @click.option("--key", help="Its name in the hub. The default comes from NAME.")
 @click.option("--via", metavar="WAY", help="Which package or remote, if it has several.")
 @click.option(
@@ -62,20 +67,20 @@ def enable(
     """Add a server, or a bundle with its servers, to the hub. You first see what would run."""
     name, _, version = entry.partition("@")
     choice = Choice(name, version or "latest", key, via, _values(settings), replace)
-    plan = with_admin_context(lambda admin: admin.enabling.plan(choice), only_reads=dry_run)
+    plan = with_admin_context(lambda admin: admin.enabler.plan(choice), only_reads=dry_run)
     if dry_run:
         report(plan, as_json, _describe(plan))
         return
     if plan.missing and sys.stdin.isatty() and not yes:
         _ask_for_missing(plan, choice)
-        plan = with_admin_context(lambda admin: admin.enabling.plan(choice))
+        plan = with_admin_context(lambda admin: admin.enabler.plan(choice))
     say("\n".join(_describe(plan)))
     if plan.missing:
         raise MCPError("Give " + " ".join(f"--set {name}=VALUE" for name in plan.missing) + ".")
     if not (yes or _agrees()):
         raise MCPError("Nothing was enabled. To go ahead without being asked, add --yes.")
     choice.confirm = plan.digest
-    plan = with_admin_context(lambda admin: admin.enabling.enable(choice))
+    plan = with_admin_context(lambda admin: admin.enabler.enable(choice))
     report(plan, as_json, [f'Enabled {plan.name}@{plan.version} as "{plan.key}".'])
     stored = with_admin_context(
         lambda admin: admin.database.read(read_additions), only_reads=True
@@ -134,20 +139,20 @@ def _describe(plan: Plan) -> list[str]:
     return lines + [one_line(f"Caution: {caution}") for caution in plan.cautions]
 
 
-@click.command()
+@registry.command()
 @click.argument("key", metavar="KEY_OR_NAME")
 @json_option
 def disable(key: str, as_json: bool) -> None:
     """Take a server or a published bundle out of the hub. Its entry stays."""
-    removed = with_admin_context(lambda admin: admin.enabling.disable(key))
+    removed = with_admin_context(lambda admin: admin.enabler.disable(key))
     report({"removed": removed}, as_json, [f'"{key}" has left the hub.' for key in removed])
 
 
-@click.command()
+@registry.command()
 @json_option
 def enabled(as_json: bool) -> None:
     """List the enabled servers, with their state in the running hub."""
-    found = with_admin_context(lambda admin: admin.enabling.enabled(admin.health), only_reads=True)
+    found = with_admin_context(lambda admin: admin.enabler.enabled(admin.health), only_reads=True)
     lines = []
     for server in found:
         lines += [f"{server.key}: {server.name}@{server.version}", f"  Runs: {server.runs}"]
@@ -157,19 +162,10 @@ def enabled(as_json: bool) -> None:
         say("Nothing is enabled from the registry.")
 
 
-@click.group(commands=[enable, disable, enabled])
-def registry() -> None:
-    """Keep a catalogue of servers, and enable them in the hub."""
-
-
-def _server(entry: RegistryEntry) -> ServerJson:
-    return read_document(bytes(entry.server))
-
-
 def _line(entry: RegistryEntry) -> str:
-    server, standing = _server(entry), entry.meta.standing
-    remark = one_line(f"{standing.status} {standing.status_message or ''}")
-    state = "" if standing.status == "active" else f" [{remark}]"
+    server, official = read_document(bytes(entry.server)), entry.meta.official
+    remark = one_line(f"{official.status} {official.status_message or ''}")
+    state = "" if official.status == "active" else f" [{remark}]"
     return f"{server.name}@{server.version}{state}  {one_line(server.description)}"
 
 
@@ -202,11 +198,8 @@ def list_(
     if query.cursor:
         say("There are more. Narrow the search, or raise --limit.")
     elif not found:
-        say(
-            "Nothing matches."
-            if words
-            else "The registry is empty. See `mcpyard registry publish -h`."
-        )
+        empty = "The registry is empty. See `mcpyard registry publish -h`."
+        say("Nothing matches." if words else empty)
 
 
 @registry.command()

@@ -1,9 +1,11 @@
-"""`mcpyard token`."""
+"""`mcpyard token`.
 
-from collections.abc import Awaitable, Callable
+Scripts often ask for the owner's token, so only the subcommands import what the database needs.
+"""
+
 from contextlib import suppress
 from datetime import datetime
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import click
 
@@ -14,9 +16,7 @@ from mcpyard.core.faults import converted
 
 if TYPE_CHECKING:
     from mcpyard.cli.admin import AdminContext
-    from mcpyard.store.tokens import NewToken, Token, Tokens
-
-T = TypeVar("T")
+    from mcpyard.store.tokens import NewToken, Token
 
 
 @click.group(invoke_without_command=True)
@@ -30,24 +30,6 @@ def token(context: click.Context, as_json: bool) -> None:
         show_json({"token": owner_token(Home.find())})
     else:
         show(owner_token(Home.find()))
-
-
-def _run(
-    work: Callable[["Tokens", "AdminContext"], Awaitable[T]],
-    as_json: bool,
-    lines: Callable[[T], list[str]],
-    *,
-    only_reads: bool = False,
-) -> T:
-    """Scripts often ask for the owner's token, which needs none of these imports."""
-    from mcpyard.cli.admin import report, with_admin_context
-    from mcpyard.store.tokens import Tokens
-
-    result = with_admin_context(
-        lambda admin: work(Tokens(admin.database), admin), only_reads=only_reads
-    )
-    report(result, as_json, lines(result))
-    return result
 
 
 def _line(found: "Token") -> str:
@@ -75,6 +57,7 @@ def create(
     name: str, bundles: tuple[str, ...], admin: bool, expires: str | None, as_json: bool
 ) -> None:
     """Create a token for a person or a program, and print it once."""
+    from mcpyard.cli.admin import report, with_admin_context
     from mcpyard.store.tokens import TokenRequest
 
     with suppress(ValueError, OverflowError):  # The API takes a time without a zone for UTC.
@@ -82,11 +65,12 @@ def create(
     given = {"name": name, "bundles": bundles or None, "admin": admin, "expires": expires}
     request = converted(given, TokenRequest)
 
-    async def work(tokens: "Tokens", context: "AdminContext") -> "NewToken":
+    async def work(context: "AdminContext") -> "NewToken":
         known = [bundle.name for bundle in await context.bundles.all()] if bundles else []
-        return await tokens.create(request, known)
+        return await context.tokens.create(request, known)
 
-    made = _run(work, as_json, lambda made: [made.token])
+    made = with_admin_context(work)
+    report(made, as_json, [made.token])
     for warning in made.warnings:
         say(warning)
     if not as_json:
@@ -97,9 +81,10 @@ def create(
 @json_option
 def list_(as_json: bool) -> None:
     """List the named tokens."""
-    found = _run(
-        lambda tokens, _: tokens.all(), as_json, lambda rows: [*map(_line, rows)], only_reads=True
-    )
+    from mcpyard.cli.admin import report, with_admin_context
+
+    found = with_admin_context(lambda admin: admin.tokens.all(), only_reads=True)
+    report(found, as_json, list(map(_line, found)))
     if not found:
         say("There are no named tokens. See `mcpyard token create -h`.")
 
@@ -109,4 +94,7 @@ def list_(as_json: bool) -> None:
 @json_option
 def revoke(name: str, as_json: bool) -> None:
     """Revoke a token, and end its sessions, streams and calls."""
-    _run(lambda tokens, _: tokens.revoke(name), as_json, lambda _: [f'"{name}" is revoked.'])
+    from mcpyard.cli.admin import report, with_admin_context
+
+    revoked = with_admin_context(lambda admin: admin.tokens.revoke(name))
+    report(revoked, as_json, [f'"{name}" is revoked.'])

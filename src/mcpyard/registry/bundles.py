@@ -14,7 +14,6 @@ from mcpyard.registry.document import BUNDLE_KEY, Member, PublishedBundle, check
 from mcpyard.registry.entries import Entries, History, RegistryEntry
 from mcpyard.store.database import Database
 from mcpyard.store.registry import Additions, StoredBundle, changing_additions, read_additions
-from mcpyard.store.tables import begin_writing
 from mcpyard.wire.methods import SEPARATOR
 
 MAX_ADDITIONS = 1000
@@ -64,7 +63,6 @@ class Bundles:
         self._refuse_if_in_file(name)
 
         def write(connection: sa.Connection) -> Bundle:
-            begin_writing(connection)
             with changing_additions(connection) as additions:
                 if (present := additions.bundles.get(name)) and present.release:
                     raise Conflict(
@@ -83,7 +81,6 @@ class Bundles:
         """The keys that left. A published bundle takes its parts and its servers along."""
 
         def write(connection: sa.Connection) -> list[str]:
-            begin_writing(connection)
             with changing_additions(connection) as additions:
                 if name not in additions.bundles:
                     self._refuse_if_in_file(name)

@@ -11,7 +11,6 @@ from msgspec import Meta, Struct, field
 
 from mcpyard.config.model import BundleEntry, BundleName
 from mcpyard.core.faults import Invalid, converted
-from mcpyard.store.registry import VersionRow
 from mcpyard.transport.dial import is_url
 from mcpyard.wire.methods import SEPARATOR
 
@@ -19,8 +18,6 @@ BUNDLE_KEY = "mcpyard/bundle"
 PUBLISHER_KEY = "io.modelcontextprotocol.registry/publisher-provided"
 OFFICIAL_KEY = "io.modelcontextprotocol.registry/official"
 
-_Short = Annotated[str, Meta(min_length=1, max_length=100)]
-_Given = Annotated[str, Meta(min_length=1)]
 MAX_DOCUMENT_BYTES = 256 * 1024
 PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]*/[A-Za-z0-9][A-Za-z0-9._-]*")
@@ -28,7 +25,9 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9.-]*/[A-Za-z0-9][A-Za-z0-9._-]*")
 _MAX_PUBLISHER_BYTES = 4096
 _MAX_DEPTH = 32
 _RANGE = re.compile(r"^[\^~<>=]|\|\||\s-\s|\*|^(v?[0-9]+\.){1,2}[xX](\.[xX0-9]+)?$|^[xX]$")
-_SEMANTIC = re.compile(r"v?([0-9]+)\.([0-9]+)\.([0-9]+)(?:-([0-9A-Za-z.-]+))?(?:\+[0-9A-Za-z.-]+)?")
+
+_Short = Annotated[str, Meta(min_length=1, max_length=100)]
+_Given = Annotated[str, Meta(min_length=1)]
 
 
 class Input(Struct, rename="camel", kw_only=True):
@@ -187,11 +186,8 @@ def _cleaned(value: Any, field: str, depth: int) -> Any:
 
 def check_text(text: str, field: str) -> None:
     """For what a database, a process or JSON would not take."""
-    _need(
-        not re.search("[\0\ud800-\udfff]", text),
-        field[:200],
-        "it has a character that is not text.",
-    )
+    if re.search("[\0\ud800-\udfff]", text):
+        raise Invalid(field[:200], "it has a character that is not text.")
 
 
 def _need(condition: object, field: str, fault: str) -> None:
@@ -299,18 +295,3 @@ def check_key(key: str, field: str) -> None:
     is_sound = re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", key)
     fault = f"{key[:80]!r} must be 1 to 64 letters, digits, - and single _ between them."
     _need(is_sound and SEPARATOR not in f"{key}_", field, fault)
-
-
-def latest_of(rows: list[VersionRow]) -> VersionRow | None:
-    """The highest semantic version that is not deleted or, with none, the last one published."""
-    living = (row for row in rows if row.status != "deleted")
-    return max(living, key=lambda row: (_precedence(row.version), row.published_at), default=None)
-
-
-def _precedence(version: str) -> tuple[object, ...]:
-    match = _SEMANTIC.fullmatch(version)
-    if not match:
-        return ()
-    *numbers, suffix = match.groups()
-    parts = [(0, int(p), "") if p.isdigit() else (1, 0, p) for p in (suffix or "").split(".")]
-    return *map(int, numbers), suffix is None, parts

@@ -13,7 +13,7 @@ from mcpyard.hub.dispatcher import ServerStatus
 from mcpyard.registry.bundles import check_nesting, check_room
 from mcpyard.registry.document import PublishedBundle, ServerJson, check_key, read_document
 from mcpyard.registry.entries import History
-from mcpyard.registry.resolve import InputForm, Variable, resolve, ways_of
+from mcpyard.registry.resolve import InputForm, PlannedServer, Variable, resolve
 from mcpyard.store.database import Database
 from mcpyard.store.registry import (
     Additions,
@@ -23,7 +23,6 @@ from mcpyard.store.registry import (
     changing_additions,
     read_additions,
 )
-from mcpyard.store.tables import begin_writing
 
 _REPLACE = "Disable it first, or replace it (--replace)."
 _OTHER_KEY = "Choose another key (--key)."
@@ -41,21 +40,6 @@ class Choice(Struct, forbid_unknown_fields=True):
     ] = {}
     replace: Annotated[bool, Meta(description="Replace what has that key.")] = False
     confirm: Annotated[str | None, Meta(description="The plan's digest. Enabling needs it.")] = None
-
-
-class PlannedServer(Struct, rename="camel"):
-    """`runs` is the command or URL. Secret values are hidden; references are not."""
-
-    key: str
-    name: str
-    version: str
-    via: str
-    runs: str
-    ways: list[str] = []
-    env: dict[str, str] = {}
-    headers: dict[str, str] = {}
-    cautions: list[str] = []
-    is_enabled: bool = False
 
 
 class Plan(Struct):
@@ -97,7 +81,6 @@ class Enabler:
 
     async def enable(self, choice: Choice) -> Plan:
         def write(connection: sa.Connection) -> Plan:
-            begin_writing(connection)
             with changing_additions(connection) as additions:
                 plan = _Planner(connection, self._file, additions, choice).plan()
                 if choice.confirm is None:
@@ -119,7 +102,6 @@ class Enabler:
         """The keys that left: a server's or, for an entry's name or a bundle, all that it added."""
 
         def write(connection: sa.Connection) -> list[str]:
-            begin_writing(connection)
             with changing_additions(connection) as additions:
                 if additions.servers.pop(key, None):
                     return [key]
@@ -212,25 +194,13 @@ class _Planner:
         if present and not self._choice.replace:
             raise Conflict(f'"{key}" is already enabled, as {present.release}. {_REPLACE}')
         form = InputForm(self._choice.values, f"{key}." if is_for_bundle else "")
-        way = resolve(server, via, form)
+        planned, entry = resolve(key, server, via, form)
         is_for_bundle &= present is None or present.is_for_bundle
         self._additions.servers[key] = EnabledServer(
-            release, way.via, way.entry, way.shown, is_for_bundle
+            release, planned.via, entry, planned.runs, is_for_bundle
         )
         self._plan.variables += form.variables.values()
-        self._plan.servers.append(
-            PlannedServer(
-                key=key,
-                name=server.name,
-                version=server.version,
-                via=way.via,
-                runs=way.shown,
-                ways=list(ways_of(server)),
-                env=way.environment,
-                headers=way.headers,
-                cautions=way.cautions,
-            )
-        )
+        self._plan.servers.append(planned)
 
     def _add_bundle(self, bundle: PublishedBundle, release: Release) -> None:
         if self._choice.via:

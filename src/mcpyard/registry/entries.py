@@ -1,6 +1,7 @@
 """The registry's entries and their versions, in the shapes of the MCP Registry API."""
 
 import base64
+import re
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
@@ -15,7 +16,6 @@ from mcpyard.registry.document import (
     Checked,
     check_text,
     checked_document,
-    latest_of,
     read_document,
 )
 from mcpyard.store.database import Database
@@ -33,6 +33,8 @@ from mcpyard.store.tables import begin_writing, last_write, microseconds, moment
 
 MAX_VERSIONS = 10_000
 MAX_PAGE = 100
+
+_SEMANTIC = re.compile(r"v?([0-9]+)\.([0-9]+)\.([0-9]+)(?:-([0-9A-Za-z.-]+))?(?:\+[0-9A-Za-z.-]+)?")
 
 Status = Literal["active", "deprecated", "deleted"]
 Moment = Annotated[datetime, Meta(tz=True)]
@@ -102,7 +104,7 @@ class History:
             document=checked.document,
         )
         self.rows.insert(0, row)
-        row.is_latest = latest_of(self.rows) is row
+        row.is_latest = _latest_of(self.rows) is row
         insert(self._connection, row)
         self.settle()
         return row
@@ -127,7 +129,7 @@ class History:
 
     def settle(self) -> None:
         """Moves the mark of the latest version to where it now belongs."""
-        latest = latest_of(self.rows)
+        latest = _latest_of(self.rows)
         for row in self.rows:
             if row.is_latest != (row is latest):
                 row.is_latest = row is latest
@@ -136,6 +138,21 @@ class History:
     def _save(self, row: VersionRow) -> None:
         row.updated_at = self._now
         update(self._connection, row)
+
+
+def _latest_of(rows: list[VersionRow]) -> VersionRow | None:
+    """The highest semantic version that is not deleted or, with none, the last one published."""
+    kept = (row for row in rows if row.status != "deleted")
+    return max(kept, key=lambda row: (_precedence(row.version), row.published_at), default=None)
+
+
+def _precedence(version: str) -> tuple[object, ...]:
+    match = _SEMANTIC.fullmatch(version)
+    if not match:
+        return ()
+    *numbers, suffix = match.groups()
+    parts = [(0, int(p), "") if p.isdigit() else (1, 0, p) for p in (suffix or "").split(".")]
+    return *map(int, numbers), suffix is None, parts
 
 
 def _words(checked: Checked) -> str:
@@ -155,12 +172,12 @@ class EntryStatus(Struct, rename="camel", omit_defaults=True):
 
 
 class EntryMeta(Struct, omit_defaults=True):
-    standing: EntryStatus = field(name=OFFICIAL_KEY)
+    official: EntryStatus = field(name=OFFICIAL_KEY)
     origin: str | None = field(default=None, name="mcpyard/origin")
 
 
 class RegistryEntry(Struct):
-    """One version: its server.json, and its standing."""
+    """One version: its server.json, and its status."""
 
     server: msgspec.Raw
     meta: EntryMeta = field(name="_meta")
@@ -224,10 +241,7 @@ class Entries:
             with_deleted=query.include_deleted or since is not None,
         )
         as_of, rows = await self._database.read(
-            lambda connection: (
-                last_write(connection),
-                read_page(connection, wanted, limit + 1),
-            )
+            lambda connection: (last_write(connection), read_page(connection, wanted, limit + 1))
         )
         cursor = _cursor(rows[limit - 1]) if rows[limit:] else None
         entries = [_entry(row) for row in rows[:limit]]
@@ -300,12 +314,10 @@ class Entries:
 
 
 def _entry(row: VersionRow) -> RegistryEntry:
-    times = (moment(t) for t in (row.published_at, row.updated_at, row.status_changed_at))
+    times = map(moment, (row.published_at, row.updated_at, row.status_changed_at))
     published, updated, changed = times
-    standing = EntryStatus(
-        row.status, published, updated, changed, row.is_latest, row.status_message
-    )
-    return RegistryEntry(msgspec.Raw(row.document), EntryMeta(standing, row.origin))
+    status = EntryStatus(row.status, published, updated, changed, row.is_latest, row.status_message)
+    return RegistryEntry(msgspec.Raw(row.document), EntryMeta(status, row.origin))
 
 
 def _cursor(row: VersionRow) -> str:

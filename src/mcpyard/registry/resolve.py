@@ -188,16 +188,22 @@ def _check_value(variable: Variable, text: str) -> None:
         raise Invalid(variable.name, "it must be a number.")
 
 
-class Resolved(Struct):
+class PlannedServer(Struct, rename="camel"):
+    """`runs` is the command or URL. Secret values are hidden; references are not."""
+
+    key: str
+    name: str
+    version: str
     via: str
-    entry: ServerEntry
-    shown: str  # The command or the URL.
-    environment: dict[str, str]
-    headers: dict[str, str]
-    cautions: list[str]
+    runs: str
+    ways: list[str] = []
+    env: dict[str, str] = {}
+    headers: dict[str, str] = {}
+    cautions: list[str] = []
+    is_enabled: bool = False
 
 
-def ways_of(server: ServerJson) -> dict[str, Package | Transport]:
+def _ways_of(server: ServerJson) -> dict[str, Package | Transport]:
     """By the names that choose them: npm, remote, remote-2 and so on."""
     ways: dict[str, Package | Transport] = {}
     seen: Counter[str] = Counter()
@@ -209,7 +215,7 @@ def ways_of(server: ServerJson) -> dict[str, Package | Transport]:
     return ways
 
 
-def obstacle(way: Package | Transport) -> str | None:
+def _obstacle(way: Package | Transport) -> str | None:
     """Why the hub cannot start it."""
     if isinstance(way, Transport):
         strays = [pair.name for pair in way.headers if not TOKEN.fullmatch(pair.name)]
@@ -228,24 +234,25 @@ def obstacle(way: Package | Transport) -> str | None:
     return None
 
 
-def resolve(server: ServerJson, via: str | None, form: InputForm) -> Resolved:
-    """Without `via`, by the first way that the hub can start."""
-    ways = ways_of(server)
+def resolve(
+    key: str, server: ServerJson, via: str | None, form: InputForm
+) -> tuple[PlannedServer, ServerEntry]:
+    """What to show, and what to run. Without `via`, by the first way that the hub can start."""
+    ways = _ways_of(server)
     if not ways:
         raise Invalid("", f"{server.name} has no package and no remote, so nothing can be started.")
     if via and via not in ways:
         raise Invalid("via", f"{server.name} offers {', '.join(map(repr, ways))}.")
-    obstacles = {label: obstacle(ways[label]) for label in ([via] if via else ways)}
+    obstacles = {label: _obstacle(ways[label]) for label in ([via] if via else ways)}
     label = next((label for label, found in obstacles.items() if not found), None)
     if label is None:
         reasons = "; ".join(f"{label!r}: {found}" for label, found in obstacles.items())
         raise Invalid("", f"{server.name} cannot be started. {reasons}.")
     way = ways[label]
-    resolved = (
-        _command(label, way, form) if isinstance(way, Package) else _address(label, way, form)
-    )
-    _mark_secrets(resolved.entry, form)
-    return resolved
+    plan = PlannedServer(key, server.name, server.version, label, runs="", ways=list(ways))
+    entry = _command(way, form, plan) if isinstance(way, Package) else _address(way, form, plan)
+    _mark_secrets(entry, form)
+    return plan, entry
 
 
 def _mark_secrets(entry: ServerEntry, form: InputForm) -> None:
@@ -268,27 +275,29 @@ def _shown(words: dict[str, Word]) -> dict[str, str]:
     return {name: word.shown for name, word in words.items()}
 
 
-def _address(via: str, remote: Transport, form: InputForm) -> Resolved:
+def _address(remote: Transport, form: InputForm, plan: PlannedServer) -> ServerEntry:
+    """Fills in what the plan shows of it."""
     template = Templated(value=remote.url, variables=remote.variables, is_required=True)
     [url] = form.words("url", template)
     headers = _pairs(remote.headers, form)
-    entry = ServerEntry(
+    plan.runs, plan.headers = url.shown, _shown(headers)
+    plan.cautions = ["The connection is not encrypted."] * url.shown.startswith("http:")
+    return ServerEntry(
         url=url.configured,
         headers=_configured(headers),
         type="sse" if remote.type == "sse" else "http",
     )
-    cautions = ["The connection is not encrypted."] * url.shown.startswith("http:")
-    return Resolved(via, entry, url.shown, {}, _shown(headers), cautions)
 
 
-def _command(via: str, package: Package, form: InputForm) -> Resolved:
+def _command(package: Package, form: InputForm, plan: PlannedServer) -> ServerEntry:
+    """Fills in what the plan shows of it."""
     kind = package.registry_type
     runner = _RUNNERS[kind]
     options = _arguments(package.runtime_arguments, form)
     while options and options[0].shown in runner[1:]:  # Publishers often spell these out.
         del options[0]
     environment = _pairs(package.environment_variables, form)
-    cautions = _cautions(package, options, environment)
+    plan.cautions = _cautions(package, options, environment)
     target = _target(package, names_source=any(word.shown == "--from" for word in options))
     if kind == "oci":
         for name in list(environment):
@@ -302,13 +311,9 @@ def _command(via: str, package: Package, form: InputForm) -> Resolved:
             options += [Word.of(_INDEX_OPTIONS[kind]), index]
     words = [*map(Word.of, runner), *options, Word.of(target)]
     words += _arguments(package.package_arguments, form)
-    entry = ServerEntry(
-        command=runner[0],
-        args=[word.configured for word in words[1:]],
-        env=_configured(environment),
-    )
-    shown = shlex.join(word.shown for word in words)
-    return Resolved(via, entry, shown, _shown(environment), {}, cautions)
+    plan.runs, plan.env = shlex.join(word.shown for word in words), _shown(environment)
+    arguments = [word.configured for word in words[1:]]
+    return ServerEntry(command=runner[0], args=arguments, env=_configured(environment))
 
 
 def _target(package: Package, *, names_source: bool) -> str:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from email.utils import parsedate_to_datetime
 from functools import partial
-from typing import Any, Self
+from typing import Any
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -28,85 +28,21 @@ from mcpyard.store.registry import keep_sync_position, sync_position
 from mcpyard.store.tables import begin_writing, microseconds
 from mcpyard.transport.dial import is_url
 from mcpyard.transport.http.ssrf import USER_AGENT, proxy_for
+from mcpyard.wire.fields import present
 
 _MAX_BYTES = 32 * 1024 * 1024
 _SECONDS = 60
 _ATTEMPTS = 3
-_PASSING = (429, 502, 503, 504)
+_TRANSIENT = (429, 502, 503, 504)
 _MAX_PAGES = 100_000
 _MAX_NOTES = 100
 _OVERLAP = timedelta(minutes=5)  # For writes that were under way when a pass began.
 
 
-class FetchRefused(SourceFailed):
+class _FetchRefused(SourceFailed):
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
-
-
-class Fetcher:
-    """It follows no redirect: it goes only where it was told to, and so does the token."""
-
-    def __init__(self, origin: str, token: str | None) -> None:
-        if token and not (token.isascii() and token.isprintable()):
-            raise Invalid("token", "it must be one line of ASCII.")
-        self.date = ""  # The other side's clock at its last answer.
-        self._origin = origin
-        self._token = token
-
-    async def __aenter__(self) -> Self:
-        headers = USER_AGENT | {"accept": "application/json"}
-        self._http = aiohttp.ClientSession(
-            headers=headers | ({"authorization": f"Bearer {self._token}"} if self._token else {}),
-            timeout=aiohttp.ClientTimeout(total=_SECONDS),
-            proxy=proxy_for(URL(self._origin)),
-        )
-        return self
-
-    async def __aexit__(self, *exc_info: object) -> None:
-        await self._http.close()
-
-    async def get(self, path: str, query: dict[str, str] | None = None) -> Any:
-        for failures in range(1, _ATTEMPTS):
-            try:
-                return await self._get(path, query)
-            except SourceFailed as error:
-                if isinstance(error, FetchRefused) and error.status not in _PASSING:
-                    raise
-            await asyncio.sleep(backoff(failures, first=0.5))
-        return await self._get(path, query)
-
-    async def _get(self, path: str, query: dict[str, str] | None) -> Any:
-        url, body = self._origin + path, bytearray()
-        try:
-            async with self._http.get(url, params=query, allow_redirects=False) as response:
-                async for chunk in response.content.iter_any():
-                    body += chunk
-                    if len(body) > _MAX_BYTES:
-                        raise FetchRefused(
-                            f"{url} sent more than {_MAX_BYTES:,} bytes.", response.status
-                        )
-        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-            cause = str(error) or f"no answer within {_SECONDS} s"
-            raise SourceFailed(f"{url} cannot be reached: {cause}.") from None
-        self.date = response.headers.get("date", "")
-        data = None
-        with suppress(Invalid):
-            data = parsed(bytes(body))
-        if response.status == 200 and data is not None:
-            return data
-        said = (data.get("error") or data.get("detail")) if isinstance(data, dict) else None
-        if isinstance(said, dict):
-            said = said.get("message")
-        if response.status == 401 and not self._token:
-            said = "Give a token for it (--token-from VARIABLE)."
-        if location := response.headers.get("location"):
-            said = f"It points to {location}."
-        reason = " ".join(str(said or "That is not a registry's answer.").split())
-        reason = Masker([self._token]).known(reason)
-        hint = " If that is a hub, leave out /mcp." * self._origin.endswith("/mcp")
-        message = f"{url} answered HTTP {response.status}. {reason[:400]}{hint}"
-        raise FetchRefused(message, response.status)
 
 
 class SyncRequest(Struct, forbid_unknown_fields=True):
@@ -153,7 +89,7 @@ class _Status(Struct, rename="camel"):
 
 
 class _Meta(Struct):
-    standing: _Status = field(default_factory=_Status, name=OFFICIAL_KEY)
+    official: _Status = field(default_factory=_Status, name=OFFICIAL_KEY)
 
 
 class _Item(Struct):
@@ -171,17 +107,17 @@ async def sync(
     at = msgspec.json.decode(saved, type=_Position) if saved and not request.full else _Position()
     report = SyncReport(origin, resumed=at.cursor is not None)
     cursors: set[int] = set()
-    async with Fetcher(origin, request.token) as source:
+    async with _session(origin, request.token) as http:
         while True:
             try:
-                page = await _fetch(source, at)
-            except FetchRefused as refusal:
+                page = await _fetch(http, origin, request.token, at)
+            except _FetchRefused as refusal:
                 if cursors or not at.cursor or refusal.status not in (400, 404, 410, 422):
                     raise
                 at.cursor, report.resumed = None, False  # The saved cursor has expired.
                 continue
             if at.cursor is None:
-                at.began = page.metadata.as_of or _shortly_before(source.date)
+                at.began = page.metadata.as_of
             at.cursor = page.metadata.next_cursor or None
             if hash(at.cursor) in cursors or len(cursors) >= _MAX_PAGES:
                 raise SourceFailed(f"The list at {origin} does not end.")
@@ -206,21 +142,77 @@ def _origin(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.lower()}{path}"
 
 
+def _session(origin: str, token: str | None) -> aiohttp.ClientSession:
+    if token and not (token.isascii() and token.isprintable()):
+        raise Invalid("token", "it must be one line of ASCII.")
+    headers = USER_AGENT | {"accept": "application/json"}
+    return aiohttp.ClientSession(
+        headers=headers | ({"authorization": f"Bearer {token}"} if token else {}),
+        timeout=aiohttp.ClientTimeout(total=_SECONDS),
+        proxy=proxy_for(URL(origin)),
+    )
+
+
+async def _fetch(
+    http: aiohttp.ClientSession, origin: str, token: str | None, at: _Position
+) -> _Page:
+    for failures in range(1, _ATTEMPTS):
+        try:
+            return await _fetch_once(http, origin, token, at)
+        except SourceFailed as error:
+            if isinstance(error, _FetchRefused) and error.status not in _TRANSIENT:
+                raise
+        await asyncio.sleep(backoff(failures, first=0.5))
+    return await _fetch_once(http, origin, token, at)
+
+
+async def _fetch_once(
+    http: aiohttp.ClientSession, origin: str, token: str | None, at: _Position
+) -> _Page:
+    """It follows no redirect: it goes only where it was told to, and so does the token."""
+    query = {"limit": str(MAX_PAGE), "include_deleted": "true"}
+    query |= present(cursor=at.cursor, updated_since=msgspec.to_builtins(at.since))
+    url, body, data = f"{origin}/v0.1/servers", bytearray(), None
+    try:
+        async with http.get(url, params=query, allow_redirects=False) as response:
+            status = response.status
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > _MAX_BYTES:
+                    raise _FetchRefused(f"{url} sent more than {_MAX_BYTES:,} bytes.", status)
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        cause = str(error) or f"no answer within {_SECONDS} s"
+        raise SourceFailed(f"{url} cannot be reached: {cause}.") from None
+    with suppress(Invalid):
+        data = parsed(bytes(body))
+    if status != 200 or data is None:
+        hint = " If that is a hub, leave out /mcp." * origin.endswith("/mcp")
+        reason = _reason(response, data, token)
+        raise _FetchRefused(f"{url} answered HTTP {status}. {reason}{hint}", status)
+    try:
+        page = converted(data, _Page)
+    except Invalid as error:
+        raise _FetchRefused(f"That is not a registry's list. {error.message}", status) from None
+    page.metadata.as_of = page.metadata.as_of or _shortly_before(response.headers.get("date", ""))
+    return page
+
+
+def _reason(response: aiohttp.ClientResponse, data: Any, token: str | None) -> str:
+    said = (data.get("error") or data.get("detail")) if isinstance(data, dict) else None
+    if isinstance(said, dict):
+        said = said.get("message")
+    if response.status == 401 and not token:
+        said = "Give a token for it (--token-from VARIABLE)."
+    if location := response.headers.get("location"):
+        said = f"It points to {location}."
+    reason = " ".join(str(said or "That is not a registry's answer.").split())
+    return Masker([token]).known(reason)[:400]
+
+
 def _shortly_before(date: str) -> datetime:
     with suppress(ValueError, OverflowError):
         return parsedate_to_datetime(date).astimezone(UTC) - _OVERLAP
     return datetime.now(UTC) - _OVERLAP
-
-
-async def _fetch(source: Fetcher, at: _Position) -> _Page:
-    query = {"limit": str(MAX_PAGE), "include_deleted": "true"}
-    query |= {"cursor": at.cursor} if at.cursor else {}
-    query |= {"updated_since": msgspec.to_builtins(at.since)} if at.since else {}
-    data = await source.get("/v0.1/servers", query)
-    try:
-        return converted(data, _Page)
-    except Invalid as error:
-        raise SourceFailed(f"That is not a registry's list. {error.message}") from None
 
 
 def _save(page: _Page, at: _Position, report: SyncReport, connection: sa.Connection) -> None:
@@ -240,8 +232,8 @@ def _save(page: _Page, at: _Position, report: SyncReport, connection: sa.Connect
 
 
 def _copy(connection: sa.Connection, item: _Item, now: int, report: SyncReport) -> None:
-    checked, standing = checked_document(item.server), item.meta.standing
-    message = standing.status_message[:500] if standing.status_message else None
+    checked, official = checked_document(item.server), item.meta.official
+    message = official.status_message[:500] if official.status_message else None
     check_text(message or "", "statusMessage")
     history = History(connection, checked.server.name, now)
     row = history.find(checked.server.version)
@@ -250,10 +242,10 @@ def _copy(connection: sa.Connection, item: _Item, now: int, report: SyncReport) 
         raise Conflict("that name was published here, or copied from another registry.")
     is_new, is_changed = row is None, False
     if row is None:
-        published = standing.published_at and min(max(microseconds(standing.published_at), 1), now)
+        published = official.published_at and min(max(microseconds(official.published_at), 1), now)
         row = history.add(checked, report.origin, published or None)
-    if not row.is_amended or standing.status == "deleted":
-        is_changed = history.set_status(row, standing.status, message)
+    if not row.is_amended or official.status == "deleted":
+        is_changed = history.set_status(row, official.status, message)
         history.settle()
         report.disabled += history.withdrawn
     if not row.is_amended and row.document != checked.document:

@@ -6,16 +6,16 @@ from contextlib import contextmanager
 import msgspec
 import sqlalchemy as sa
 from msgspec import Struct, structs
-from msgspec.structs import replace
 
 from mcpyard.config.model import BundleEntry, ServerEntry
 from mcpyard.store.changes import announce
 from mcpyard.store.database import StoreError, cipher_of
 from mcpyard.store.encryption import Cipher
-from mcpyard.store.tables import additions, registry_syncs, registry_versions
+from mcpyard.store.tables import additions, begin_writing, registry_syncs, registry_versions
+
+ADDITIONS = "additions"  # The topic of changes.
 
 _column = registry_versions.c
-ADDITIONS = "additions"  # The topic of changes.
 
 
 class VersionRow(Struct):
@@ -86,10 +86,8 @@ def update(connection: sa.Connection, row: VersionRow) -> None:
 
 
 def sync_position(connection: sa.Connection, origin: str) -> bytes | None:
-    position: bytes | None = connection.scalar(
-        sa.select(registry_syncs.c.position).filter_by(origin=origin)
-    )
-    return position
+    query = sa.select(registry_syncs.c.position).filter_by(origin=origin)
+    return connection.execute(query).scalar()
 
 
 def keep_sync_position(connection: sa.Connection, origin: str, position: bytes) -> None:
@@ -170,7 +168,8 @@ def read_additions(connection: sa.Connection) -> Additions:
 
 @contextmanager
 def changing_additions(connection: sa.Connection) -> Iterator[Additions]:
-    """Saves what the block changes. The transaction must have called `begin_writing`."""
+    """Waits for other writers, and saves what the block changes."""
+    begin_writing(connection)
     found = read_additions(connection)
     before = _rows(found)
     yield found
@@ -185,7 +184,7 @@ def changing_additions(connection: sa.Connection) -> Iterator[Additions]:
 
 def _rows(found: Additions) -> set[tuple[str, str, bytes]]:
     servers = {
-        key: replace(server, entry=None, shown="") if server.encrypted else server
+        key: structs.replace(server, entry=None, shown="") if server.encrypted else server
         for key, server in found.servers.items()
     }
     return {
