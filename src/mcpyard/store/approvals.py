@@ -22,24 +22,25 @@ from mcpyard.store.changes import announce
 from mcpyard.store.tables import approvals, begin_writing, definitions
 from mcpyard.wire.fields import encode_sorted
 
-APPROVALS = "approvals"  # The topic of changes.
-MAX_WAITING = 100  # For each principal.
+# The topics of changes.
+APPROVALS = "approvals"
+DEFINITIONS = "definitions"
 
-Status = Literal["waiting", "approved", "denied", "used"]
-DEFINITIONS = "definitions"  # The topic of changes.
+MAX_WAITING = 100  # For each principal.
 ID_LENGTH = 24  # Too long for a server to find two definitions that share one.
+
 _VERSIONS_KEPT = 10  # Of each name, for each status.
 _MAX_ROWS = 20_000  # For each server.
 _MAX_DIFFED_LINES = 2000
-
-ChangeStatus = Literal["first", "recorded", "withheld", "accepted"]
-Kind = Literal["tool", "prompt", "template", "instructions"]
-_column = definitions.c
-
 # In the `tool` column, any other kind is written before the name, between two of this byte. No
 # UTF-8 text has it, so no tool can pass for another kind.
 _KIND_MARK = b"\xff"
 _LISTED = "listed"  # A row of this kind says that the first list of the kind it names is known.
+_column = definitions.c
+
+Status = Literal["waiting", "approved", "denied", "used"]
+ChangeStatus = Literal["first", "recorded", "withheld", "accepted"]
+Kind = Literal["tool", "prompt", "template", "instructions"]
 
 
 class ApprovalRequest(Struct, rename="camel", kw_only=True):
@@ -268,16 +269,13 @@ def review(
     """A server's first list of each kind is trusted. Of the `complete` kinds, even an empty one."""
     current = _by_id(server, listed, complete)
     begin_writing(connection)
-    brief = sa.select(_column.id, _column.tool, _column.status, _column.seen_at).filter_by(
-        server=server
-    )
-    known = connection.execute(brief.order_by(_column.seen_at)).all()
+    brief = sa.select(_column.id, _column.tool, _column.status, _column.seen_at)
+    known = connection.execute(brief.filter_by(server=server).order_by(_column.seen_at)).all()
     if not pinned:  # What was withheld is in use now, and stays so if it is pinned again.
+        record = definitions.update().values(status="recorded")
         for row in known:
             if row.status == "withheld" and row.id in current:
-                connection.execute(
-                    definitions.update().filter_by(id=row.id).values(status="recorded")
-                )
+                connection.execute(record.filter_by(id=row.id))
     names = {row.id: _kind_and_name(row.tool) for row in known}
     seen_kinds = {name if kind == _LISTED else kind for kind, name in names.values()}
     later = "withheld" if pinned else "recorded"

@@ -39,10 +39,7 @@ _FORMAT = 1
 _MAX_MANIFEST_BYTES = 64 * 1024
 _CHUNK_BYTES = 1024 * 1024
 _PAGES_AT_ONCE = 1024
-_STEPS_BETWEEN_SIGNS = 100_000
-
-OnProgress = Callable[[str, int, int | None], None]
-"""Gets what is being done, and how much is done and to do in all."""
+_STEPS_BETWEEN_REPORTS = 100_000
 _JOURNALS = ("-wal", "-shm", "-journal")  # Left beside another database, they would corrupt it.
 _CLOSING_SECONDS = 2
 _ROWS_AT_ONCE = 1000
@@ -53,8 +50,8 @@ _CONNECTIONS = sa.text(
     "WHERE datname = current_database() AND application_name = current_setting('application_name')"
 )
 
-OnRows = Callable[[str, int, int], None]
-"""Gets the table that is being copied, and the rows done and to do in all."""
+OnProgress = Callable[[str, int, int | None], None]
+"""Gets what is being done, and how much is done and to do in all."""
 
 
 class Manifest(Struct):
@@ -131,7 +128,7 @@ def _snapshot(file: Path, copy: Path, on_progress: OnProgress) -> None:
 
 
 def _check(database: sqlite3.Connection, on_progress: OnProgress) -> None:
-    database.set_progress_handler(lambda: on_progress("Checking", 0, None), _STEPS_BETWEEN_SIGNS)
+    database.set_progress_handler(lambda: on_progress("Checking", 0, None), _STEPS_BETWEEN_REPORTS)
     (verdict,) = database.execute("PRAGMA quick_check(1)").fetchone()
     if verdict != "ok":
         raise sqlite3.DatabaseError(f"the database is damaged ({' '.join(verdict.split())})")
@@ -159,9 +156,9 @@ def _copy(
         on_progress(f"{step} (MiB)", source.tell() // _CHUNK_BYTES, size // _CHUNK_BYTES)
 
 
-def unpack(file: Path, home: Home, folder: Path, on_progress: OnProgress) -> Manifest:
+def _unpack(file: Path, home: Home, folder: Path, on_progress: OnProgress) -> Manifest:
     """Leaves each member in the folder, once it is sure that this version can use them all."""
-    with file.open("rb") as stream, _judging(file), zipfile.ZipFile(stream) as archive:
+    with file.open("rb") as stream, _as_bad_backup(file), zipfile.ZipFile(stream) as archive:
         if _MANIFEST not in archive.namelist():
             raise BadBackup(f"{file} was not made by `mcpyard database backup`.")
         with archive.open(_MANIFEST) as member:
@@ -171,8 +168,8 @@ def unpack(file: Path, home: Home, folder: Path, on_progress: OnProgress) -> Man
         manifest = msgspec.json.decode(text, type=Manifest)
         if sorted(archive.namelist()) != sorted([_MANIFEST, *manifest.members]):
             raise ValueError("its contents are not those that it lists")
-        if strange := set(manifest.members) - {*home_files(home), SERVED}:
-            raise ValueError(f"it holds {min(strange)[:80]!r}, which no backup does")
+        if unknown := set(manifest.members) - {*home_files(home), SERVED}:
+            raise ValueError(f"it holds {min(unknown)[:80]!r}, which no backup does")
         for name in manifest.members:
             (folder / name).touch(0o600)
             with archive.open(name) as source, (folder / name).open("wb") as sink:
@@ -191,7 +188,7 @@ def _newer(file: Path) -> BadBackup:
 
 
 @contextmanager
-def _judging(file: Path) -> Iterator[None]:
+def _as_bad_backup(file: Path) -> Iterator[None]:
     try:
         yield
     # `zipfile` raises RuntimeError for a password, or a compression that it lacks.
@@ -222,7 +219,7 @@ def restore(
         home.state.mkdir(mode=0o700, parents=True, exist_ok=True)
         with ExitStack() as stack:
             folder = _scratch_folder(home.state, stack)
-            manifest = unpack(file, home, folder, on_progress)
+            manifest = _unpack(file, home, folder, on_progress)
             places = home_files(home)
             if SERVED in manifest.members:
                 former = Path(os.fsdecode(manifest.served or b""))
@@ -306,8 +303,8 @@ def _refuse_if_open(file: Path) -> None:
 
 
 def _replace(drafts: dict[str, Path], targets: dict[str, Path], home: Home) -> Path | None:
-    replica_id = time.strftime("before-restore-%Y%m%d-%H%M%S-")
-    kept = Path(tempfile.mkdtemp(prefix=replica_id, dir=home.state))
+    prefix = time.strftime("before-restore-%Y%m%d-%H%M%S-")
+    kept = Path(tempfile.mkdtemp(prefix=prefix, dir=home.state))
     old = dict(targets)
     if database := targets.get(DATABASE):
         old |= {DATABASE + ending: Path(f"{database}{ending}") for ending in _JOURNALS}
@@ -335,7 +332,7 @@ def moved_file(file: Path) -> Path:
     return file.with_name(f"{file.name}.moved")
 
 
-def move(home: Home, on_progress: OnRows) -> dict[str, int]:
+def move(home: Home, on_progress: OnProgress) -> dict[str, int]:
     """All of it or nothing. Returns the rows of each table.
 
     The file is then renamed, so that nothing goes on trusting the tokens in it.
@@ -351,15 +348,15 @@ def move(home: Home, on_progress: OnRows) -> dict[str, int]:
 
     def from_source(source: sa.Connection) -> dict[str, int]:
         begin_writing(source)
-        return Database.once(home, lambda target: _copy_table(source, target, on_progress))
+        return Database.once(home, lambda target: _copy_tables(source, target, on_progress))
 
     counts = Database.once(local, from_source)
     file.replace(moved_file(file))
     return counts
 
 
-def _copy_table(
-    source: sa.Connection, target: sa.Connection, on_progress: OnRows
+def _copy_tables(
+    source: sa.Connection, target: sa.Connection, on_progress: OnProgress
 ) -> dict[str, int]:
     begin_writing(target)
     _refuse_if_used(target)

@@ -32,7 +32,7 @@ class Catalogues:
         self._database = database
 
     async def nearest(self, wanted: Iterable[CacheKey]) -> list[StoredCatalogue | None]:
-        """For each shelf its own listing or else the same server's, for the same principal."""
+        """For each key its own listing or else the same server's, for the same principal."""
 
         def read(connection: sa.Connection) -> list[StoredCatalogue | None]:
             rows = (connection.execute(_nearest(cache_key)).first() for cache_key in wanted)
@@ -78,10 +78,10 @@ def nearest_of(
 
 def _nearest(cache_key: CacheKey) -> sa.Executable:
     column = catalogues.c
-    likeness = (column.with_roots == cache_key.with_roots), (column.project == cache_key.project)
+    matches = (column.with_roots == cache_key.with_roots), (column.project == cache_key.project)
     return (
         catalogues.select()
         .filter_by(settings=cache_key.settings, principal=cache_key.principal)
-        .order_by(*(sa.desc(alike) for alike in likeness), column.stored_at.desc())
+        .order_by(*(sa.desc(match) for match in matches), column.stored_at.desc())
         .limit(1)
     )

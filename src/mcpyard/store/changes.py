@@ -18,12 +18,13 @@ from mcpyard.store.tables import CHANNEL, begin_writing, replicas, topics
 
 log = logging.getLogger("mcpyard")
 
+REPLICAS = "replicas"  # The topic of changes.
+RENEWAL_SECONDS = 600
+
+_FORGOTTEN_SECONDS = 6 * RENEWAL_SECONDS
 _RETRY_SECONDS = 1
 
 Follower = Callable[[], Awaitable[None]]
-REPLICAS = "replicas"  # The topic of changes.
-RENEWAL_SECONDS = 600
-_FORGOTTEN_SECONDS = 6 * RENEWAL_SECONDS
 
 
 def announce(connection: sa.Connection, topic: str) -> None:
@@ -70,21 +71,21 @@ class ChangeFeed:
                 await asyncio.sleep(_RETRY_SECONDS)  # The file may not change again for days.
 
     async def _listen(self) -> NoReturn:
-        database, news, was_away = self._database, asyncio.Event(), False
-        database.on_news = partial(asyncio.get_running_loop().call_soon_threadsafe, news.set)
+        database, changed, was_down = self._database, asyncio.Event(), False
+        database.on_change = partial(asyncio.get_running_loop().call_soon_threadsafe, changed.set)
         try:
             is_current = False
             while True:
-                if news.is_set() or not is_current:
-                    news.clear()
+                if changed.is_set() or not is_current:
+                    changed.clear()
                     is_current = await self._try_to_catch_up()
-                if was_away != bool(fault := database.fault):
-                    was_away = not was_away
+                if was_down != bool(fault := database.fault):
+                    was_down = not was_down
                     log.warning("%s", fault or f"The database {database.name} is back.")
                 with suppress(TimeoutError):
-                    await within(_RETRY_SECONDS, news.wait())
+                    await within(_RETRY_SECONDS, changed.wait())
         finally:
-            database.on_news = None
+            database.on_change = lambda: None
 
     async def _try_to_catch_up(self) -> bool:
         try:

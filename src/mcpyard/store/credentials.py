@@ -80,7 +80,7 @@ class Credentials:
         self._whose = {"principal": principal, "server": server}
         self._by_hand = by_hand
         self._held: int | None = None
-        self._insist_until = 0.0
+        self._retry_until = 0.0
 
     async def load(self, key: str) -> str | None:
         rows = await self._database.read(lambda c: read_rows(c, address=key, **self._whose))
@@ -119,16 +119,16 @@ class Credentials:
             connection.execute(self._release(key, held))
 
         try:
-            await (self._insist if held else self._database.run)(write)
+            await (self._retry if held else self._database.run)(write)
         except StoreError:
             if held and not self._by_hand:  # The refresh token that is stored has been spent.
                 self._held = None
                 self._database.run_eventually(write_and_release)
             raise
 
-    async def _insist(self, work: Callable[[sa.Connection], object]) -> None:
+    async def _retry(self, work: Callable[[sa.Connection], object]) -> None:
         """Until a renewal is written and its lock let go, other hubs have no token to use."""
-        while time.monotonic() < self._insist_until:
+        while time.monotonic() < self._retry_until:
             with suppress(StoreError):
                 await self._database.run(work)
                 return
@@ -140,7 +140,7 @@ class Credentials:
         """A lease, so that a hub which dies in a renewal holds up the others only for a while."""
         while not await self._database.run(partial(self._try_lock, key)):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
-        self._insist_until = time.monotonic() + _INSIST_SECONDS
+        self._retry_until = time.monotonic() + _INSIST_SECONDS
         try:
             yield
         finally:
@@ -148,7 +148,7 @@ class Credentials:
             if held:
                 release = self._release(key, held)
                 with suppress(StoreError):  # Then the lease runs out.
-                    await self._insist(lambda connection: connection.execute(release).rowcount)
+                    await self._retry(lambda connection: connection.execute(release).rowcount)
 
     def _try_lock(self, key: str, connection: sa.Connection) -> bool:
         now = begin_writing(connection)

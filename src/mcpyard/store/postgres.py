@@ -15,10 +15,8 @@ from mcpyard.core.masking import MASK
 from mcpyard.store.tables import CHANNEL
 from mcpyard.wire.errors import ConfigError
 
-APPLICATION = "mcpyard"
-
 _MIGRATION_LOCK = int.from_bytes(b"mcpyard")
-_PULSE_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
 _SILENCE_SECONDS = 1.5
 _DEFAULTS = {"connect_timeout": "3", "tcp_user_timeout": "10000", "keepalives_idle": "30"}
 # A hub that freezes in a transaction must not hold up the others for ever.
@@ -26,17 +24,17 @@ _SESSION = "SET lock_timeout = '10s'; SET idle_in_transaction_session_timeout = 
 
 
 class Postgres:
-    """A thread keeps a connection of its own, on which it listens for news and takes the pulse."""
+    """A thread keeps a connection of its own, for notifications and a heartbeat."""
 
     Error = psycopg.Error
 
-    def __init__(self, text: str, on_news: Callable[[], None]) -> None:
+    def __init__(self, text: str, on_change: Callable[[], object]) -> None:
         self.url = _parsed(text)
         self.name = self.url.set("postgresql", query={}).render_as_string(hide_password=True)
         self.fault: str | None = None
-        self._on_news = on_news
+        self._on_change = on_change
         self._closed = threading.Event()
-        self._watcher = threading.Thread(target=self._watch, name="mcpyard-pulse", daemon=True)
+        self._watcher = threading.Thread(target=self._watch, name="mcpyard-watch", daemon=True)
         self._sockets: dict[psycopg.Connection[Any], tuple[str, socket.socket]] = {}
         self._sockets_lock = threading.Lock()
 
@@ -49,7 +47,7 @@ class Postgres:
         )
 
     @contextmanager
-    def alone(self, engine: sa.Engine) -> Iterator[sa.Connection]:
+    def migrating(self, engine: sa.Engine) -> Iterator[sa.Connection]:
         """A transaction for migrating. Replicas may start together."""
         with engine.begin() as connection:
             encoding = connection.scalar(sa.text("SHOW server_encoding"))
@@ -60,7 +58,7 @@ class Postgres:
             yield connection
 
     @contextmanager
-    def impatient(self, connection: sa.Connection) -> Iterator[None]:
+    def short_lock_timeout(self, connection: sa.Connection) -> Iterator[None]:
         """Within it, another writer's lock is waited for only for a moment."""
         connection.execute(sa.text("SET LOCAL lock_timeout = '50ms'"))
         yield
@@ -77,7 +75,7 @@ class Postgres:
 
     def close(self) -> None:
         self._closed.set()
-        self._cut("pulse")
+        self._cut("heartbeat")
         if self._watcher.is_alive():
             self._watcher.join(_SILENCE_SECONDS)
         self._cut("work")
@@ -96,7 +94,7 @@ class Postgres:
 
     def _connect(self, role: str) -> psycopg.Connection[Any]:
         _, given = self.url.get_dialect()().create_connect_args(self.url)
-        fixed = {"application_name": APPLICATION, "client_encoding": "utf8"}
+        fixed = {"application_name": "mcpyard", "client_encoding": "utf8"}
         options: dict[str, Any] = {**_DEFAULTS, **given, **fixed}
         connection = psycopg.connect(**options)
         with self._sockets_lock:
@@ -109,50 +107,50 @@ class Postgres:
         """Wakes the threads that wait on those connections, however silent the server is."""
         with self._sockets_lock:
             chosen = [other for other, (its_role, _) in self._sockets.items() if its_role == role]
-            twins = [self._sockets.pop(connection)[1] for connection in chosen]
-        for twin in twins:
-            with twin, suppress(OSError):
-                twin.shutdown(socket.SHUT_RDWR)
+            duplicates = [self._sockets.pop(connection)[1] for connection in chosen]
+        for duplicate in duplicates:
+            with duplicate, suppress(OSError):
+                duplicate.shutdown(socket.SHUT_RDWR)
 
     def _watch(self) -> None:
         while not self._closed.is_set():
-            was_heard = False
+            has_answered = False
             try:
-                with closing(self._connect("pulse")) as connection:
+                with closing(self._connect("heartbeat")) as connection:
                     self._exchange(connection.pgconn, f"LISTEN {CHANNEL}")
                     self.fault = None
-                    self._on_news()  # Whatever was announced meanwhile has been missed.
+                    self._on_change()  # Whatever was announced meanwhile has been missed.
                     while not self._closed.is_set():
-                        self._hear(connection.pgconn, _PULSE_SECONDS)
+                        self._receive(connection.pgconn, _HEARTBEAT_SECONDS)
                         self._exchange(connection.pgconn, "SELECT")
-                        was_heard = True
+                        has_answered = True
             except (psycopg.Error, OSError) as error:
                 # One closed connection is no outage, if the next can be made.
-                if not was_heard or isinstance(error, TimeoutError):
+                if not has_answered or isinstance(error, TimeoutError):
                     self.fault = self.explain(error)
-            self._cut("pulse")
-            if not was_heard and not self._closed.is_set():
+            self._cut("heartbeat")
+            if not has_answered and not self._closed.is_set():
                 self._cut("work")
-                self._closed.wait(_PULSE_SECONDS)
+                self._closed.wait(_HEARTBEAT_SECONDS)
 
     def _exchange(self, link: PGconn, command: str) -> None:
         link.send_query(command.encode())
         while True:
             if link.is_busy():
-                if not self._hear(link, _SILENCE_SECONDS):
+                if not self._receive(link, _SILENCE_SECONDS):
                     raise TimeoutError("it does not answer")
             elif (result := link.get_result()) is None:
                 return
             elif result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
                 raise psycopg.OperationalError(result.get_error_message())
 
-    def _hear(self, link: PGconn, seconds: float) -> bool:
+    def _receive(self, link: PGconn, seconds: float) -> bool:
         with selectors.DefaultSelector() as selector:
             selector.register(link.socket, selectors.EVENT_READ)
             is_ready = bool(selector.select(seconds))
         link.consume_input()
         if list(iter(link.notifies, None)):
-            self._on_news()
+            self._on_change()
         return is_ready
 
 

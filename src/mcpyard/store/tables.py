@@ -4,26 +4,22 @@ import time
 from datetime import UTC, datetime, timedelta
 
 import sqlalchemy as sa
-from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
-    Connection,
-    Float,
-    Index,
-    Integer,
-    LargeBinary,
-    MetaData,
-    String,
-    Table,
-    event,
-    text,
-)
+from sqlalchemy import BigInteger, Boolean, Column, Float, Integer, LargeBinary, String, Table
 from sqlalchemy.types import TypeEngine
 
-metadata = MetaData()
-
 CHANNEL = "mcpyard_changes"  # On PostgreSQL, notified when a topic changes.
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_TICK = timedelta(microseconds=1)
+
+metadata = sa.MetaData()
+
+
+def sorted_text(length: int) -> TypeEngine[str]:
+    """Text that sorts by code point on either database, whatever the server's locale."""
+    return String(length).with_variant(String(length, collation="C"), "postgresql")
+
+
 # Times are microseconds since the epoch, from the database's clock, so no two are the same.
 agent_runs = Table(
     "agent_runs",
@@ -57,7 +53,8 @@ agent_steps = Table(
     Column("delegate", String(32)),  # The run that the step began.
     Column("memo", LargeBinary),  # JSON: what the loop needs so as not to repeat the step.
 )
-_strangers = Index("audit_strangers", "seq")
+
+_strangers = sa.Index("audit_strangers", "seq")
 
 # What does not apply is empty and not null, which SQLite's driver is several times slower to bind.
 audit_records = Table(
@@ -83,6 +80,23 @@ audit_records = Table(
     ),
     _strangers,
 )
+
+
+@sa.event.listens_for(audit_records, "before_create")
+def _index_only_strangers(table: Table, connection: sa.Connection, **_: object) -> None:
+    """To name PostgreSQL's option at once would load its dialect, at every start of every hub."""
+    _strangers.dialect_options[connection.dialect.name]["where"] = sa.text("principal = ''")
+
+
+# One row. Writers hold it until they commit, so records become visible in the order of `seq`.
+audit_head = Table(
+    "audit_head",
+    metadata,
+    Column("id", BigInteger, primary_key=True, autoincrement=False),
+    Column("seq", BigInteger, nullable=False),
+    Column("position", BigInteger, nullable=False),
+)
+
 credentials = Table(
     "credentials",
     metadata,
@@ -93,6 +107,7 @@ credentials = Table(
     Column("logged_in_at", BigInteger),  # Microseconds. Null if a hub got the token by itself.
     Column("locked_at", BigInteger),  # While someone renews the token; it tells holders apart too.
 )
+
 catalogues = Table(
     "catalogues",
     metadata,
@@ -145,6 +160,7 @@ replicas = Table(
     Column("url", String, nullable=False),
     Column("seen_at", Float, nullable=False),
 )
+
 # A row is never changed, only added or removed. Times are microseconds since the epoch.
 tokens = Table(
     "tokens",
@@ -156,14 +172,6 @@ tokens = Table(
     Column("created_at", BigInteger, nullable=False),
     Column("expires_at", BigInteger),
 )
-_EPOCH = datetime.fromtimestamp(0, UTC)
-_TICK = timedelta(microseconds=1)
-
-
-def sorted_text(length: int) -> TypeEngine[str]:
-    """Text that sorts by code point on either database, whatever the server's locale."""
-    return String(length).with_variant(String(length, collation="C"), "postgresql")
-
 
 # One row.
 clock = Table(
@@ -179,23 +187,6 @@ topics = Table(
     Column("name", String(32), primary_key=True),
     Column("revision", BigInteger, nullable=False),
 )
-
-
-@event.listens_for(audit_records, "before_create")
-def _index_only_strangers(table: Table, connection: Connection, **_: object) -> None:
-    """To name PostgreSQL's option at once would load its dialect, at every start of every hub."""
-    _strangers.dialect_options[connection.dialect.name]["where"] = text("principal = ''")
-
-
-# One row. Writers hold it until they commit, so records become visible in the order of `seq`.
-audit_head = Table(
-    "audit_head",
-    metadata,
-    Column("id", BigInteger, primary_key=True, autoincrement=False),
-    Column("seq", BigInteger, nullable=False),
-    Column("position", BigInteger, nullable=False),
-)
-
 
 # Times are microseconds since the epoch, which survive the trip through RFC 3339 exactly.
 registry_versions = Table(
@@ -214,7 +205,7 @@ registry_versions = Table(
     Column("words", String, nullable=False),  # Name, title and description, case-folded.
     Column("document", LargeBinary, nullable=False),  # The server.json.
     # Holds all that a listing filters by, so that a search reads no document it does not return.
-    Index("registry_listing", "name", "version", "status", "is_latest", "updated_at", "words"),
+    sa.Index("registry_listing", "name", "version", "status", "is_latest", "updated_at", "words"),
 )
 
 registry_syncs = Table(

@@ -26,6 +26,7 @@ TOKENS = "tokens"  # The topic of changes.
 MAX_TOKENS = 10_000
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._@-]{0,63}")
+_VERSION = sa.select(sa.func.count(), sa.func.max(tokens.c.created_at))
 
 
 class TokenRequest(Struct, forbid_unknown_fields=True):
@@ -113,16 +114,13 @@ class Tokens:
         """Each new row is later than all others, so the count and the latest time tell a change."""
 
         def work(connection: sa.Connection) -> tuple[object, dict[bytes, Grant] | None]:
-            replica_id = tuple(connection.execute(_REPLICA_ID).one())
-            if replica_id == known:
-                return replica_id, None
+            version = tuple(connection.execute(_VERSION).one())
+            if version == known:
+                return version, None
             rows = connection.execute(tokens.select())
-            return replica_id, {bytes.fromhex(row.digest): _grant(_token(row)) for row in rows}
+            return version, {bytes.fromhex(row.digest): _grant(_token(row)) for row in rows}
 
         return await self._database.read(work)
-
-
-_REPLICA_ID = sa.select(sa.func.count(), sa.func.max(tokens.c.created_at))
 
 
 def _find(connection: sa.Connection, name: str) -> Token:
