@@ -64,12 +64,15 @@ async def test_replicas_that_start_together_make_the_tables_once(url, connect, h
 
 
 async def test_hubs_may_store_the_same_catalogue_at_once(each_database, connect):
-    shelf, hubs = CacheKey("digest", "ana", "/a", False), [Catalogues(connect()) for _ in range(4)]
+    cache_key, hubs = (
+        CacheKey("digest", "ana", "/a", False),
+        [Catalogues(connect()) for _ in range(4)],
+    )
 
-    await asyncio.gather(*(hub.put({shelf: b"[\0]"}) for hub in hubs * 10))
+    await asyncio.gather(*(hub.put({cache_key: b"[\0]"}) for hub in hubs * 10))
 
     (found,) = await hubs[0].nearest([CacheKey("digest", "ana", "/b", True)])
-    assert (found.shelf, found.listing) == (shelf, b"[\0]")
+    assert (found.cache_key, found.listing) == (cache_key, b"[\0]")
 
 
 @pytest.mark.parametrize("outage", ["stopped", "frozen"])
