@@ -11,7 +11,6 @@ from mcpyard import Client
 from mcpyard.config.home import Home
 from mcpyard.store import credentials
 from mcpyard.store.database import Database, StoreError
-from mcpyard.store.encryption import Cipher
 from mcpyard.store.tables import begin_writing, last_write
 from tests.support.programs import MCPYARD, mcpyard, scripted
 from tests.support.tokens import bearer
@@ -73,7 +72,7 @@ async def test_a_renewed_login_is_saved_however_long_the_lock_is_held(home, monk
     monkeypatch.setattr(credentials, "_INSIST_SECONDS", 0)
     monkeypatch.setattr("mcpyard.store.database._BUSY_SECONDS", 0.1)
     database = Database(Home.find())
-    storage = credentials.Credentials(database, Cipher(Home.find()), "ana", "notes")
+    storage = credentials.Credentials(database, "ana", "notes")
     await storage.save("url", "spent")
 
     async with storage.lock("url"), write_lock(home):

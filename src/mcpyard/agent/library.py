@@ -115,9 +115,9 @@ class Agent:
 
             @cache
             def search() -> ToolSearch:
-                from mcpyard.search.engine import open_search
+                from mcpyard.search.engine import SearchEngine
 
-                engine = open_search(SearchSettings(keywords_only=True), Home.find())
+                engine = SearchEngine(SearchSettings(keywords_only=True), Home.find())
                 stack.push_async_callback(engine.close)
                 return engine
 

@@ -103,9 +103,9 @@ class Runtime:
 
     def search_engine(self) -> ToolSearch:
         if self._search is None:
-            from mcpyard.search.engine import open_search
+            from mcpyard.search.engine import SearchEngine
 
-            self._search = open_search(self.config.settings.search, self.home)
+            self._search = SearchEngine(self.config.settings.search, self.home)
         return self._search
 
     async def _close_search(self) -> None:

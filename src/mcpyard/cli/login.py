@@ -80,22 +80,22 @@ def login(
 
 def _list(principal: str | None, as_json: bool) -> None:
     everyone = with_admin_context(lambda admin: login_statuses(admin.database), only_reads=True)
-    found = [standing for standing in everyone if principal in (None, standing.principal)]
-    report(found, as_json, [_line(standing) for standing in found])
+    found = [status for status in everyone if principal in (None, status.principal)]
+    report(found, as_json, [_line(status) for status in found])
     if not found:
         say("Nobody is logged in. `mcpyard login SERVER` logs you in to a remote server.")
 
 
-def _line(standing: LoginStatus) -> str:
-    if standing.state == "unreadable":
+def _line(status: LoginStatus) -> str:
+    if status.state == "unreadable":
         facts = [f"encrypted with another key; set {KEY_VARIABLE} to that, or log in again"]
     else:
-        state = "logged in" if standing.state == "active" else "the login has ended"
-        facts = [f"{state} at {standing.issuer}"]
-        facts += [f"scopes {' '.join(standing.scopes)}"] * bool(standing.scopes)
-        if standing.expires_at:
-            facts.append(f"until {local_time(standing.expires_at)}")
-    return one_line(f"{standing.server}, for {standing.principal}: {'; '.join(facts)}")
+        state = "logged in" if status.state == "active" else "the login has ended"
+        facts = [f"{state} at {status.issuer}"]
+        facts += [f"scopes {' '.join(status.scopes)}"] * bool(status.scopes)
+        if status.expires_at:
+            facts.append(f"until {local_time(status.expires_at)}")
+    return one_line(f"{status.server}, for {status.principal}: {'; '.join(facts)}")
 
 
 async def _guide(with_browser: bool, link: str) -> str | None:

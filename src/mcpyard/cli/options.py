@@ -195,7 +195,7 @@ def _with_login(target: Destination, url: str, home: Home) -> Destination:
         from mcpyard.store.database import Database
 
         database = Database(home)
-        options = OAuth(storage=Credentials(database, cipher, OWNER.principal, stored_name(url)))
+        options = OAuth(storage=Credentials(database, OWNER.principal, stored_name(url)))
     return attached(target, options, partial(login_advice, url, OWNER.principal, None))
 
 

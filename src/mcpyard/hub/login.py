@@ -123,7 +123,7 @@ class Account:
                 f'{self.name} has credentials in its "headers" or "url". Remove them to log in.'
             )
         database = self._database
-        storage = Credentials(database, database.cipher, self._principal, self.name, by_hand=True)
+        storage = Credentials(database, self._principal, self.name, by_hand=True)
         options = configured(OAuth(storage=storage, on_login=on_login), entry.oauth, launch)
         return target, token_manager_of(target, options)
 

@@ -15,7 +15,7 @@ from mcpyard.config.home import Home
 from mcpyard.config.sections import SearchSettings
 from mcpyard.core.background import Background, backoff
 from mcpyard.core.extras import installing
-from mcpyard.hub.tool_search import Searchable, SearchResult, ToolSearch
+from mcpyard.hub.tool_search import Searchable, SearchResult
 from mcpyard.search.keywords import MAX_TOOLS, ToolSet
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.text import well_formed
@@ -34,10 +34,6 @@ _MAX_TOOL_SETS = 256
 _TOOL_SET_SECONDS = 3600
 _GRACE_SECONDS = 2  # After a small change to the tools, the index is this close behind.
 _MAX_QUERY_CHARACTERS = 2000
-
-
-def open_search(settings: SearchSettings, home: Home) -> ToolSearch:
-    return SearchEngine(settings, home)
 
 
 class _Held(Struct):

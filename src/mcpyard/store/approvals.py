@@ -244,7 +244,7 @@ def _by_id(
     return {definition.id_at(server): definition for definition in listed + marks}
 
 
-def has_news(
+def needs_review(
     connection: sa.Connection,
     server: str,
     listed: list[Definition],

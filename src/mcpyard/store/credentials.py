@@ -67,16 +67,10 @@ class Credentials:
     """
 
     def __init__(
-        self,
-        database: Database,
-        cipher: Cipher,
-        principal: str,
-        server: str,
-        *,
-        by_hand: bool = False,
+        self, database: Database, principal: str, server: str, *, by_hand: bool = False
     ) -> None:
         self._database = database
-        self._cipher = cipher
+        self._cipher = database.cipher
         self._whose = {"principal": principal, "server": server}
         self._by_hand = by_hand
         self._held: int | None = None

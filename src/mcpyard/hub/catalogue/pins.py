@@ -155,7 +155,9 @@ class Pins:
 
 def _has_news(key: str, snapshot: _Snapshot, connection: sa.Connection) -> bool:
     listed = _listed(snapshot)
-    return approvals.has_news(connection, key, listed, snapshot.complete, pinned=snapshot.pinned)
+    return approvals.needs_review(
+        connection, key, listed, snapshot.complete, pinned=snapshot.pinned
+    )
 
 
 def _review(key: str, snapshot: _Snapshot, connection: sa.Connection) -> list[DefinitionChange]:

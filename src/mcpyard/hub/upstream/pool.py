@@ -233,7 +233,7 @@ class Logins:
 
         if not wants_login(target, entry.oauth):
             return target
-        storage = _WatchedCredentials(self._database, self._database.cipher, principal, target.name)
+        storage = _WatchedCredentials(self._database, principal, target.name)
         storage.before_loading = self._begin
         options = configured(OAuth(storage=storage), entry.oauth, launch)
         # Another caller reached a running hub, whose file `mcpyard login` finds by itself.
