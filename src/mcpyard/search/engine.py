@@ -6,7 +6,6 @@ import math
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,7 @@ from mcpyard.config.home import Home
 from mcpyard.config.sections import SearchSettings
 from mcpyard.core.background import Background, backoff
 from mcpyard.core.extras import installing
-from mcpyard.hub.tool_search import Searchable, SearchResult, ToolSearch
+from mcpyard.hub.tool_search import Searchable, SearchResult
 from mcpyard.search.keywords import MAX_TOOLS, ToolSet
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.text import well_formed
@@ -35,10 +34,6 @@ _MAX_TOOL_SETS = 256
 _TOOL_SET_SECONDS = 3600
 _GRACE_SECONDS = 2  # After a small change to the tools, the index is this close behind.
 _MAX_QUERY_CHARACTERS = 2000
-
-
-def open_search(settings: SearchSettings, home: Home) -> ToolSearch:
-    return SearchEngine(settings, home)
 
 
 class _Held(Struct):
@@ -105,7 +100,7 @@ class SearchEngine:
             await hybrid.close()
 
     async def _by_meaning(self, tool_set: ToolSet, query: str, limit: int) -> list[int] | str:
-        """Positions on the shelf, or the reason why there are none."""
+        """Positions in the tool set, or the reason why there are none."""
         if self._hybrid and self._hybrid.has_model and not self._hybrid.covers(tool_set):
             await self._wait_for_index(max(0, tool_set.created + _GRACE_SECONDS - time.monotonic()))
         hybrid = self._hybrid
@@ -151,11 +146,7 @@ class SearchEngine:
     async def _index(self) -> None:
         try:
             if self._hybrid is None:
-                module = await asyncio.to_thread(import_module, "mcpyard.search.hybrid")
-                self._hybrid = module.HybridSearch(
-                    self._settings, self._home, self._folder, self._report
-                )
-            assert self._hybrid
+                self._hybrid = await asyncio.to_thread(self._load_hybrid)
             while time.monotonic() >= self._retry_at:
                 held = list(self._held.values())
                 if all(map(self._covers, held)):
@@ -164,6 +155,11 @@ class SearchEngine:
                 await self._hybrid.cover([await asyncio.shield(each.tool_set) for each in held])
         except Exception as error:
             await self._fail(error)
+
+    def _load_hybrid(self) -> "HybridSearch":
+        from mcpyard.search.hybrid import HybridSearch
+
+        return HybridSearch(self._settings, self._home, self._folder, self._report)
 
     async def _fail(self, error: Exception) -> None:
         """A later search tries again."""
@@ -192,8 +188,8 @@ class _ProgressLog:
         self._next_at = 0.0
 
     def __call__(self, progress: Progress) -> None:
-        is_news = progress.message != self._last.message or progress.progress == progress.total
-        if progress != self._last and (is_news or time.monotonic() >= self._next_at):
+        is_edge = progress.message != self._last.message or progress.progress == progress.total
+        if progress != self._last and (is_edge or time.monotonic() >= self._next_at):
             self._last, self._next_at = progress, time.monotonic() + 5
             of_total = f" of {progress.total:g}" if progress.total else ""
             log.info("%s: %g%s", progress.message, progress.progress, of_total)
