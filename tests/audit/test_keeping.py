@@ -199,7 +199,7 @@ async def test_old_and_surplus_records_go_and_strangers_push_out_only_their_own(
     def append(*batch):
         return database.run(partial(rows.append, rows=batch))
 
-    await append(*(row("old", age_days=3) for _ in range(rows.STRETCH + 10)))
+    await append(*(row("old", age_days=3) for _ in range(rows.SCAN_ROWS + 10)))
     await append(row("first", arguments=f'"{"x" * 6000}"'))
     await append(*(row("stranger", "") for _ in range(rows.MAX_STRANGERS + 50)))
     await prune(database, AuditSettings(keep_days=2, max_megabytes=100))

@@ -1,4 +1,4 @@
-"""Turning calls, events and administrators' changes into rows, masked and bounded."""
+"""Calls, events and administrators' changes as masked, bounded rows, and a command's record."""
 
 import logging
 import os
@@ -28,12 +28,12 @@ from mcpyard.wire import methods
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, as_raw, field
 
+log = logging.getLogger("mcpyard")
+
 KINDS = {methods.CALL_TOOL: "tool", methods.READ_RESOURCE: "resource", methods.GET_PROMPT: "prompt"}
 
 _TEXT_LENGTH = 1000
 _DETAILS_LENGTH = 32 * 1024
-log = logging.getLogger("mcpyard")
-
 # These give values to variables. Any may be a secret, whatever it is called.
 _VARIABLES = ("values", "settings", "env", "headers")
 
@@ -43,7 +43,7 @@ class RowFormatter:
         self._masker = masker
         self._known = masker.literals  # What the cache was filled under.
         self._argument_bytes = argument_bytes
-        self._familiar = lru_cache(maxsize=1024)(self._describe)
+        self._cached = lru_cache(maxsize=1024)(self._describe)
 
     def of_round(
         self,
@@ -60,8 +60,8 @@ class RowFormatter:
         client = str(caller.info.get("name", "")) if caller.info else ""
         if self._known is not self._masker.literals:
             self._known = self._masker.literals
-            self._familiar.cache_clear()
-        describe = self._familiar if len(asked) + len(client) < _TEXT_LENGTH else self._describe
+            self._cached.cache_clear()
+        describe = self._cached if len(asked) + len(client) < _TEXT_LENGTH else self._describe
         principal, client, server, name, details = describe(
             kind, caller.identity, client, asked, exchange.server, exchange.target, notes
         )
@@ -183,9 +183,7 @@ class ChangeAttempt:
             details=change.details,
         )
         self._row.client = change.via
-
-    def started(self) -> AuditRow:
-        return replace(self._row)
+        self.started = [replace(self._row)] if settings.strict else []  # To be written first.
 
     def ended(self, failure: BaseException | None) -> AuditRow:
         if isinstance(failure, MCPError):
@@ -230,8 +228,7 @@ async def recording(
     masker = Masker()
     learn_secrets(masker, config, home, os.curdir)
     attempt = ChangeAttempt(change, masker, settings)
-    started = [attempt.started()] if settings.strict else []
-    if started:
+    if started := attempt.started:
         await database.run(partial(rows.append, rows=started))
     database.tried_to_write, failure = False, None
     try:

@@ -16,7 +16,7 @@ from msgspec import Struct
 from mcpyard.audit.format import KINDS, AdminChange, ChangeAttempt, RowFormatter
 from mcpyard.config.home import Home
 from mcpyard.config.sections import AuditSettings
-from mcpyard.core.background import Background, backoff
+from mcpyard.core.background import Background, backoff, within
 from mcpyard.core.call import Call, Event, Exchange, Outcome
 from mcpyard.core.masking import Masker
 from mcpyard.store import audit as rows
@@ -26,19 +26,18 @@ from mcpyard.wire import methods
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields
 
-_PERIOD_SECONDS = 60.0
-_DISTINCT = 20  # In a period, for strangers and again for those who are known.
 log = logging.getLogger("mcpyard")
 
 MAX_WAITING = 100_000
 MAX_WAITING_BYTES = 32 * 1024 * 1024
-PATIENCE = 5.0  # Seconds that anyone waits for a commit.
-
+_COMMIT_SECONDS = 5.0  # The longest that anyone waits for a commit.
+_REFUSAL_SECONDS = 60.0
+_DISTINCT_REFUSALS = 20  # In that time, for strangers and again for those who are known.
 _LARGEST_BATCH = 2000
 _REMINDER_SECONDS = 60
 _GATHER_SECONDS = 0.06  # With the time to write, it bounds what a killed hub loses.
 _SLOW_SECONDS = 0.04  # A call that has run for so long is recorded as started.
-_MOST_GATHERED = 1000
+_MAX_GATHERED = 1000
 _PRUNE_SECONDS = 3600
 _ALWAYS = frozenset({*KINDS, methods.UPDATE_TASK, methods.CANCEL_TASK})
 _PASSIVE = (methods.WITHOUT_EFFECTS | {methods.LISTEN}) - _ALWAYS
@@ -61,11 +60,11 @@ class RefusalCounter:
 
     def add(self, refusal: RefusedRequest) -> None:
         if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_PERIOD_SECONDS, self.sum_up)
+            self._timer = asyncio.get_running_loop().call_later(_REFUSAL_SECONDS, self.sum_up)
         repeats = self._repeats[bool(refusal.principal)]
         if refusal in repeats:
             repeats[refusal] += 1
-        elif len(repeats) < _DISTINCT:
+        elif len(repeats) < _DISTINCT_REFUSALS:
             repeats[refusal] = 0
             self._report(refusal, 1)
         else:
@@ -94,6 +93,7 @@ class _Batch(Struct):
     superseded: list[AuditRow]
     size: int
     is_closed: bool = False  # It has been tried, and may be in the database as it is.
+    is_written: bool = False
 
     def write(self, connection: sa.Connection) -> None:
         rows.append(connection, self.rows)
@@ -106,15 +106,19 @@ class AuditWriter:
         self.written_bytes = 0
         self._database = database
         self._batches: deque[_Batch] = deque()
-        self._rows = self._bytes = self._lost = 0
-        self._failed_at = self._complained_at = 0.0
+        self._lost = 0
+        self._failed_at = self._logged_at = 0.0
         self._task: asyncio.Task[None] | None = None
-        self._waiters: list[tuple[_Batch, asyncio.Future[bool]]] = []
+        self._progress = asyncio.Event()  # A batch was written, or there is a fault.
+
+    @property
+    def _rows(self) -> int:
+        return sum(len(batch.rows) for batch in self._batches)
 
     def add(self, new: list[AuditRow], superseded: list[AuditRow]) -> None:
         """The superseded rows are deleted in the transaction that writes the new ones."""
-        size = rows.size_of(new)
-        if self._rows + len(new) > MAX_WAITING or self._bytes + size > MAX_WAITING_BYTES:
+        size, waiting_bytes = rows.size_of(new), sum(batch.size for batch in self._batches)
+        if self._rows + len(new) > MAX_WAITING or waiting_bytes + size > MAX_WAITING_BYTES:
             self._lost += len(new)
             self._fail(self.fault or "The database does not keep up.")
         else:
@@ -129,27 +133,26 @@ class AuditWriter:
         last.rows += new
         last.superseded += superseded
         last.size += size
-        self._rows += len(new)
-        self._bytes += size
 
     async def committed(self) -> bool:
         """Whether all that was added so far is in the database, or gets there soon."""
         if self.fault or not self._batches:
             return not self.fault
-        outcome = asyncio.get_running_loop().create_future()
-        self._waiters.append((self._batches[-1], outcome))
+        last = self._batches[-1]
         try:
-            async with asyncio.timeout(PATIENCE):
-                return bool(await outcome)
+            async with asyncio.timeout(_COMMIT_SECONDS):
+                while not (last.is_written or self.fault):
+                    self._progress.clear()
+                    await self._progress.wait()
         except TimeoutError:
             self._fail("The database does not answer.")
-            return False
+        return last.is_written
 
     async def close(self) -> None:
         """Goes on for as long as the database takes records."""
         while self._task and not self._task.done():
             before = self.written_bytes
-            await asyncio.wait([self._task], timeout=PATIENCE)
+            await asyncio.wait([self._task], timeout=_COMMIT_SECONDS)
             if self.written_bytes == before:
                 self._task.cancel()
                 with suppress(asyncio.CancelledError):
@@ -171,34 +174,23 @@ class AuditWriter:
                 failures += 1
                 await asyncio.sleep(backoff(failures, longest=1.0))
                 continue
-            self._batches.popleft()
-            self._rows -= len(batch.rows)
-            self._bytes -= batch.size
+            self._batches.popleft().is_written = True
             self.written_bytes += batch.size
             failures = 0
-            self._answer(batch)
+            self._progress.set()
             if self.fault:
                 self._recover()
-
-    def _answer(self, written: _Batch | None) -> None:
-        """Those who wait for this batch or, after a failure, everyone."""
-        waiters, self._waiters = self._waiters, []
-        for batch, outcome in waiters:
-            if written is not None and batch is not written:
-                self._waiters.append((batch, outcome))
-            elif not outcome.done():
-                outcome.set_result(written is not None)
 
     def _fail(self, reason: str) -> None:
         now = time.time()
         if self.fault is None:
             self._failed_at = now
-        if self.fault is None or now - self._complained_at > _REMINDER_SECONDS:
-            self._complained_at = now
+        if self.fault is None or now - self._logged_at > _REMINDER_SECONDS:
+            self._logged_at = now
             counts = f"{self._rows} records wait in memory, and {self._lost} are lost."
             log.error("The audit log cannot be written. %s %s", reason, counts)
         self.fault = reason
-        self._answer(None)
+        self._progress.set()
 
     def _recover(self) -> None:
         outcome, details = "lost" if self._lost else "delayed", {"lost": self._lost}
@@ -256,16 +248,15 @@ class AuditLog:
     async def __aexit__(self, *exc_info: object) -> None:
         await self._background.close()
         self._refusals.sum_up()
-        self._hand_over()
+        self._submit()
         await self._writer.close()
         await self._database.close()
 
     def refused(self, principal: str | None, address: str, path: str, reason: str) -> None:
         """An HTTP request was turned away. It is cheap, and safe to call for each of a flood."""
         if self._settings.enabled:
-            self._refusals.add(
-                RefusedRequest(principal or "", address[:64], path[:200], reason[:200])
-            )
+            refusal = RefusedRequest(principal or "", address[:64], path[:200], reason[:200])
+            self._refusals.add(refusal)
 
     @asynccontextmanager
     async def changing(self, change: AdminChange) -> AsyncIterator[None]:
@@ -274,11 +265,10 @@ class AuditLog:
             yield
             return
         attempt = ChangeAttempt(change, self._masker, self._settings)
-        started = [attempt.started()] if self._settings.strict else []
         failure: BaseException | None = None
         try:
-            if started:
-                self._hand_over(*started)
+            if attempt.started:
+                self._submit(*attempt.started)
                 if not await self._writer.committed():
                     raise StoreError(f"Nothing was changed. {self.fault}")
             yield
@@ -286,21 +276,19 @@ class AuditLog:
             failure = error
             raise
         finally:
-            self._hand_over()
-            self._writer.add([attempt.ended(failure)], started)
+            self._submit()
+            self._writer.add([attempt.ended(failure)], attempt.started)
         await self._writer.committed()
 
     async def flush(self) -> bool:
         """Whether all that has happened so far is now in the database."""
-        self._hand_over()
+        self._submit()
         return await self._writer.committed()
 
     def configure(self, settings: AuditSettings) -> None:
-        self._hand_over()
-        self._settings, self._formatter = (
-            settings,
-            RowFormatter(self._masker, settings.max_argument_bytes),
-        )
+        self._submit()
+        self._settings = settings
+        self._formatter = RowFormatter(self._masker, settings.max_argument_bytes)
         self._grown.set()
 
     def began(self, call: Call, exchange: Exchange) -> None:
@@ -320,11 +308,11 @@ class AuditLog:
         self._ended.append(self._formatter.of_round(call, exchange, exchange.forwarded, outcome))
         if self._timer is None:
             self._schedule(_GATHER_SECONDS)
-        elif len(self._ended) >= _MOST_GATHERED:
-            self._hand_over()
+        elif len(self._ended) >= _MAX_GATHERED:
+            self._submit()
 
     def _schedule(self, seconds: float) -> None:
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._hand_over)
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._submit)
 
     def _note_started(self, exchange: Exchange, forwarded: tuple[str, Fields] | None) -> None:
         if earlier := self._started.get(id(exchange)):
@@ -344,22 +332,22 @@ class AuditLog:
 
     def announce(self, event: Event) -> None:
         if self._settings.enabled:
-            self._hand_over(self._formatter.of_event(event))
+            self._submit(self._formatter.of_event(event))
 
     def _note_refusal(self, refusal: RefusedRequest, count: int) -> None:
         if refusal.principal or not self.fault:  # Else the room in memory is for real records.
             details = {"address": refusal.address, "count": count}
             who, path, reason = refusal.principal, refusal.path, refusal.reason
-            self._hand_over(
+            self._submit(
                 self._formatter.row("access", who, path, "refused", reason, details=details)
             )
 
     def commit_first(self, call: Call) -> Awaitable[None] | None:
         """In strict mode, what to wait for before the call is forwarded."""
         is_strict = self._settings.enabled and self._settings.strict
-        return (
-            self._commit(call) if is_strict and _matters(call.method, is_forwarded=True) else None
-        )
+        if is_strict and _matters(call.method, is_forwarded=True):
+            return self._commit(call)
+        return None
 
     async def _commit(self, call: Call) -> None:
         exchange = call.exchange
@@ -368,11 +356,11 @@ class AuditLog:
             if id(exchange) not in self._started:
                 self._running.setdefault(id(exchange), (call, exchange))
             self._note_started(exchange, (call.method, call.params))
-            self._hand_over()
+            self._submit()
         if not await self._writer.committed():
             raise MCPError("The audit log cannot be written, so the hub forwards nothing.")
 
-    def _hand_over(self, *more: AuditRow) -> None:
+    def _submit(self, *more: AuditRow) -> None:
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -395,5 +383,4 @@ class AuditLog:
                 with suppress(StoreError):  # The next record meets it too, and reports it.
                     await prune(self._database, self._settings)
             with suppress(TimeoutError):
-                async with asyncio.timeout(_PRUNE_SECONDS):
-                    await self._grown.wait()
+                await within(_PRUNE_SECONDS, self._grown.wait())

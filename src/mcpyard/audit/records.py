@@ -13,9 +13,9 @@ from msgspec import Meta, Struct
 
 from mcpyard.registry.entries import Moment
 from mcpyard.store import audit as rows
-from mcpyard.store.audit import AuditRow, RowFilter
+from mcpyard.store.audit import AuditRow
 from mcpyard.store.database import Database
-from mcpyard.store.tables import microseconds, moment
+from mcpyard.store.tables import moment
 from mcpyard.wire.fields import encode
 
 MAX_PAGE = 500
@@ -26,7 +26,7 @@ Kind = Literal[
 ]
 Seq = Annotated[int, Meta(ge=0, lt=2**62)]
 _Term = Annotated[str, Meta(max_length=1024, pattern=r"^[^\x00]*$")]
-_UNSEEN = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+_INVISIBLE = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 _FORMULA = re.compile("\\s*[-=+@\uff0d\uff1d\uff0b\uff20]")
 
 
@@ -77,14 +77,8 @@ class AuditPage(Struct, rename="camel"):
 class AuditReader:
     def __init__(self, database: Database, wanted: AuditFilter) -> None:
         self._database = database
-        exact = ("kind", "principal", "server", "outcome", "id")
-        self._filter = RowFilter(
-            equal={key: value for key in exact if (value := getattr(wanted, key))},
-            name=wanted.name,
-            text=wanted.text,
-            since=microseconds(wanted.since) if wanted.since else None,
-            until=microseconds(wanted.until) if wanted.until else None,
-        )
+        terms = {key: getattr(wanted, key) for key in AuditFilter.__struct_fields__}
+        self._query = rows.matching(**terms)
 
     async def extent(self) -> range:
         return await self._database.read(rows.extent)
@@ -92,32 +86,30 @@ class AuditReader:
     async def page(self, limit: int, cursor: int | None = None) -> AuditPage:
         extent = await self.extent()
         stop = extent.stop if cursor is None else min(cursor, extent.stop)
-        found: list[Record] = []
-        async for record in self.within(range(extent.start, stop)[::-1], limit + 1):
-            found.append(record)
+        found = [each async for each in self.within(range(extent.start, stop)[::-1], limit + 1)]
         return AuditPage(found[:limit], found[-2].seq if found[limit:] else None, extent.stop - 1)
 
-    async def newest(self, places: range, count: int | None) -> range:
-        """The end of the places, which holds at most so many records."""
+    async def newest(self, seqs: range, count: int | None) -> range:
+        """The end of the range, which holds at most so many records."""
         if count is None:
-            return places
-        start, found = places.stop, 0
-        async for record in self.within(places[::-1], count + 1):
+            return seqs
+        start, found = seqs.stop, 0
+        async for record in self.within(seqs[::-1], count + 1):
             found += 1
             start = record.seq + 1
-        return range(start, places.stop) if found > count else places
+        return range(start, seqs.stop) if found > count else seqs
 
-    async def within(self, places: range, limit: int | None = None) -> AsyncIterator[Record]:
-        left = len(places) if limit is None else limit
-        while places and left:
-            stretch, most = places[: rows.STRETCH], min(left, MAX_PAGE)
-            read = partial(rows.read, wanted=self._filter, stretch=stretch, limit=most)
+    async def within(self, seqs: range, limit: int | None = None) -> AsyncIterator[Record]:
+        left = len(seqs) if limit is None else limit
+        while seqs and left:
+            scanned, most = seqs[: rows.SCAN_ROWS], min(left, MAX_PAGE)
+            read = partial(rows.read, query=self._query, seqs=scanned, limit=most)
             found = await self._database.read(read)
             for row in found:
                 yield _record(row)
             left -= len(found)
-            passed = stretch.index(found[-1].seq) + 1 if len(found) == most else len(stretch)
-            places = places[passed:]
+            passed = scanned.index(found[-1].seq) + 1 if len(found) == most else len(scanned)
+            seqs = seqs[passed:]
 
     async def following(self, after: int | None) -> AsyncIterator[Record]:
         """Each record after that one, or after now, whichever hub or command writes it."""
@@ -151,7 +143,7 @@ def _record(row: AuditRow) -> Record:
 
 def inert(text: str) -> str:
     """One line, with each control character spelled as JSON would spell it."""
-    return _UNSEEN.sub(lambda m: "\\n" if m[0] == "\n" else f"\\u{ord(m[0]):04x}", text)
+    return _INVISIBLE.sub(lambda m: "\\n" if m[0] == "\n" else f"\\u{ord(m[0]):04x}", text)
 
 
 def json_line(record: Record) -> str:

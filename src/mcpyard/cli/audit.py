@@ -3,7 +3,7 @@
 import asyncio
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import UTC, datetime
 from functools import partial
 from textwrap import indent
@@ -76,7 +76,7 @@ def audit(
     if as_json and as_csv:
         raise click.UsageError("Choose one of --json and --csv.")
     wanted = converted(present(**keys), AuditFilter)
-    is_glance = limit is None and not (as_json or as_csv or wanted.since or after is not None)
+    is_capped = limit is None and not (as_json or as_csv or wanted.since or after is not None)
     form = json_line if as_json else csv_line if as_csv else _line
 
     async def main() -> None:
@@ -84,8 +84,8 @@ def audit(
         try:
             records = AuditReader(database, wanted)
             extent = await records.extent()
-            places = range(max(extent.start, (after or 0) + 1), extent.stop)
-            newest = await records.newest(places, _SHOWN if is_glance else limit)
+            seqs = range(max(extent.start, (after or 0) + 1), extent.stop)
+            newest = await records.newest(seqs, _SHOWN if is_capped else limit)
             _write(csv_heading() if as_csv else "")
             is_empty = True
             async for record in records.within(newest):
@@ -96,29 +96,27 @@ def audit(
                 await _follow(records, max(after or 0, extent.stop - 1), form)
             elif is_empty:
                 say("No record matches." if extent else "The audit log is empty.")
-            elif is_glance and newest != places:
+            elif is_capped and newest != seqs:
                 say(f"Those are the newest {_SHOWN}. For more, use --limit or --since.")
         finally:
             await database.close()
 
-    if follow:
-        with suppress(KeyboardInterrupt):
-            run_main(main())
-    else:
+    with suppress(KeyboardInterrupt) if follow else nullcontext():
         run_main(main())
 
 
 async def _follow(records: AuditReader, after: int, form: Callable[[Record], str]) -> None:
-    complaint = None
+    is_away = False
     while True:
         try:
             async for record in records.following(after):
                 _write(form(record))
                 sys.stdout.flush()
-                after, complaint = record.seq, None
+                after, is_away = record.seq, False
         except StoreError as error:
-            if complaint is None:
-                say(complaint := f"{error.message} Waiting for it.")
+            if not is_away:
+                say(f"{error.message} Waiting for it.")
+            is_away = True
             await asyncio.sleep(1)
 
 
@@ -174,18 +172,19 @@ def list_(as_json: bool) -> None:
     )
     report(found, as_json, list(map(_described, found)))
     if not as_json:
-        say(
-            "Decide with `mcpyard approvals approve ID` or `deny ID`."
-            if found
-            else "No call waits."
-        )
+        advice = "Decide with `mcpyard approvals approve ID` or `deny ID`."
+        say(advice if found else "No call waits.")
 
 
 def _decide(approval_id: str, approved: bool, comment: str | None, as_json: bool) -> None:
-    decide = partial(store.decide, approval_id=approval_id, by=OWNER.principal, comment=comment)
-    approval = with_admin_context(
-        lambda admin: admin.database.run(partial(decide, approved=approved))
+    decide = partial(
+        store.decide,
+        approval_id=approval_id,
+        approved=approved,
+        by=OWNER.principal,
+        comment=comment,
     )
+    approval = with_admin_context(lambda admin: admin.database.run(decide))
     report(approval, as_json, [_described(approval)])
 
 

@@ -1,6 +1,7 @@
-"""The rows of the audit log: appending, reading a stretch at a time, and deleting."""
+"""The rows of the audit log: appending, reading a range at a time, and deleting."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from functools import lru_cache
 from itertools import chain
 from typing import Any
@@ -9,11 +10,11 @@ import sqlalchemy as sa
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from mcpyard.store.tables import audit_head, audit_records, begin_writing
+from mcpyard.store.tables import audit_head, audit_records, begin_writing, microseconds
 
-_MOST_AT_ONCE = 128
+_ROWS_PER_INSERT = 128
 MAX_STRANGERS = 10_000
-STRETCH = 5000  # The most rows that one transaction looks at, so that others soon get a turn.
+SCAN_ROWS = 5000  # The most that one transaction looks at, so that others soon get a turn.
 
 _ROW_BYTES = 110  # The short columns, and what the database adds.
 _AS_LIKE = str.maketrans({"*": "%", "?": "_", "%": "/%", "_": "/_", "/": "//"})
@@ -40,7 +41,9 @@ def insert_rows(connection: sa.Connection, table: sa.Table, rows: Sequence[Seque
     # `executemany` would hand the interpreter's lock to the event loop and back for each row.
     done = 0
     while left := len(rows) - done:
-        count = min(1 << left.bit_length() - 1, _MOST_AT_ONCE)  # Few sizes, so all stay prepared.
+        count = min(
+            1 << left.bit_length() - 1, _ROWS_PER_INSERT
+        )  # Few sizes, so all stay prepared.
         values = tuple(chain.from_iterable(rows[done : done + count]))
         driver.execute(_insert(table, count), values)
         done += count
@@ -106,8 +109,8 @@ def _holds(connection: sa.Connection, row: AuditRow) -> bool:
 
 def remove(connection: sa.Connection, rows: Sequence[AuditRow]) -> None:
     if rows:
-        places, ids = _column.seq.in_([r.seq for r in rows]), _column.id.in_([r.id for r in rows])
-        connection.execute(audit_records.delete().where(places, ids))
+        seqs, ids = _column.seq.in_([r.seq for r in rows]), _column.id.in_([r.id for r in rows])
+        connection.execute(audit_records.delete().where(seqs, ids))
 
 
 def extent(connection: sa.Connection) -> range:
@@ -116,37 +119,30 @@ def extent(connection: sa.Connection) -> range:
     return range(connection.scalar(sa.select(sa.func.min(_column.seq))) or last + 1, last + 1)
 
 
-class RowFilter(Struct, kw_only=True):
-    equal: dict[str, str] = {}
-    name: str = ""  # A pattern with * and ?.
-    text: str = ""
-    since: int | None = None
-    until: int | None = None
+def matching(
+    name: str, text: str, since: datetime | None, until: datetime | None, **exact: str | None
+) -> "sa.Select[*tuple[Any, ...]]":
+    """`name` is a pattern with * and ?. Whatever is empty matches every row."""
+    query = audit_records.select().filter_by(**{key: v for key, v in exact.items() if v})
+    if name:
+        query = query.where(_column.name.ilike(name.translate(_AS_LIKE), escape="/"))
+    if text:
+        texts = (_column.name, _column.reason, _column.arguments, _column.details)
+        query = query.where(sa.or_(*(each.icontains(text, autoescape=True) for each in texts)))
+    if since:
+        query = query.where(_column.time >= microseconds(since))
+    if until:
+        query = query.where(_column.time < microseconds(until))
+    return query
 
 
 def read(
-    connection: sa.Connection, wanted: RowFilter, stretch: range, limit: int
+    connection: sa.Connection, query: "sa.Select[*tuple[Any, ...]]", seqs: range, limit: int
 ) -> list[AuditRow]:
-    """In the order of the stretch, which may run backwards."""
-    order = _column.seq if stretch.step > 0 else _column.seq.desc()
-    within = _column.seq.between(min(stretch[0], stretch[-1]), max(stretch[0], stretch[-1]))
-    rows = audit_records.select().filter_by(**wanted.equal).where(within, *_conditions(wanted))
-    return [AuditRow(*row) for row in connection.execute(rows.order_by(order).limit(limit))]
-
-
-def _conditions(wanted: RowFilter) -> list[sa.ColumnElement[bool]]:
-    found: list[sa.ColumnElement[bool]] = []
-    if wanted.name:
-        like = wanted.name.translate(_AS_LIKE)
-        found.append(_column.name.ilike(like, escape="/"))
-    if wanted.text:
-        texts = (_column.name, _column.reason, _column.arguments, _column.details)
-        found.append(sa.or_(*(text.icontains(wanted.text, autoescape=True) for text in texts)))
-    if wanted.since is not None:
-        found.append(_column.time >= wanted.since)
-    if wanted.until is not None:
-        found.append(_column.time < wanted.until)
-    return found
+    """In the order of `seqs`, which may run backwards."""
+    order = _column.seq if seqs.step > 0 else _column.seq.desc()
+    query = query.where(_column.seq.between(min(seqs[0], seqs[-1]), max(seqs[0], seqs[-1])))
+    return [AuditRow(*row) for row in connection.execute(query.order_by(order).limit(limit))]
 
 
 def expired(connection: sa.Connection, before: int, size: int) -> sa.ColumnElement[bool] | None:
@@ -159,7 +155,7 @@ def expired(connection: sa.Connection, before: int, size: int) -> sa.ColumnEleme
     strangers = sa.select(_column.seq).where(is_stranger).order_by(_column.seq.desc())
     if last := connection.scalar(strangers.offset(MAX_STRANGERS).limit(1)):
         return sa.and_(is_stranger, _column.seq <= last)
-    is_due = sa.and_(_column.seq < extent(connection).start + STRETCH, is_due)
+    is_due = sa.and_(_column.seq < extent(connection).start + SCAN_ROWS, is_due)
     return is_due if connection.scalar(sa.select(_column.seq).where(is_due).limit(1)) else None
 
 
