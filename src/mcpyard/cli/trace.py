@@ -45,6 +45,8 @@ from mcpyard.transport.system import run_main
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import encode, plain, present
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _LAST = 20
 _ARROWS = {
     "fromClient": "client -> hub          ",
@@ -52,8 +54,7 @@ _ARROWS = {
     "fromServer": "          hub <- server",
     "toClient": "client <- hub          ",
 }
-F = TypeVar("F", bound=Callable[..., Any])
-
+_COLOURS = {"ok": "green"} | dict.fromkeys(FAULTS, "red")
 _SHOWN_DIFFERENCES = 20
 _SHOWN_CHARACTERS = 160
 
@@ -156,16 +157,11 @@ def _show_summary(summary: TrafficSummary) -> None:
     who = f"{summary.client or summary.principal}{f' -> {summary.server}' * bool(summary.server)}"
     what = " ".join(filter(None, [summary.method or f"({summary.kind})", summary.name]))
     rest = f"{took:>10}  {what}  [{who}]{f'  {summary.error}' * bool(summary.error)}"
-    colour = (
-        "red" if summary.verdict in FAULTS else "green" if summary.verdict == "ok" else "yellow"
-    )
-    verdict = click.style(f"{summary.verdict:9}", fg=colour)
+    verdict = f"{summary.verdict:9}"
+    if not os.environ.get("NO_COLOR"):
+        verdict = click.style(verdict, fg=_COLOURS.get(summary.verdict, "yellow"))
     rest = printable(rest).replace("\n", " ")
-    click.echo(f"{moment} {f'#{summary.id}':>6} {verdict}{rest}", color=_colour())
-
-
-def _colour() -> bool | None:
-    return False if os.environ.get("NO_COLOR") else None
+    click.echo(f"{moment} {f'#{summary.id}':>6} {verdict}{rest}")
 
 
 def _show_detail(detail: TrafficDetail, as_json: bool) -> None:
@@ -264,9 +260,9 @@ def serve(
 ) -> None:
     """Stand in for the traced server, on stdio unless given a port."""
     log_to_stderr()
-    stand_in = ReplayServer(read_trace(file), Comparer(ignored, ignored_texts))
+    server = ReplayServer(read_trace(file), Comparer(ignored, ignored_texts))
     http = None if port is None else HttpServing("127.0.0.1", port, (), None, None, None)
-    run(printable(file.name), stand_in.serving, http)
+    run(printable(file.name), server.serving, http)
 
 
 @replay.command()
@@ -295,9 +291,8 @@ def check(
     try:
         trace = read_trace(file)
         server.server = server.server or _origin_of(trace.server)
-        findings = run_main(
-            _check(ReplayChecker(trace, Comparer(ignored, ignored_texts), allowed), server)
-        )
+        checker = ReplayChecker(trace, Comparer(ignored, ignored_texts), allowed)
+        findings = run_main(_check(checker, server))
     except MCPError as error:
         raise _CannotCompare(printable(error.message)) from None
     counts = Counter(finding.verdict for finding in findings)
@@ -329,11 +324,11 @@ async def _check(checker: ReplayChecker, server: ServerOptions) -> list[Finding]
         async for finding in checker.run(client):
             findings.append(finding)
             if not server.as_json:
-                _show(finding)
+                _show_finding(finding)
     return findings
 
 
-def _show(finding: Finding) -> None:
+def _show_finding(finding: Finding) -> None:
     is_named = finding.method.rpartition("/")[2] not in ("list", "complete")
     subject = f"{finding.method} {finding.name}" if is_named else finding.method
     lines = [f"{finding.verdict:9} {subject}{f': {finding.reason}.' if finding.reason else ''}"]

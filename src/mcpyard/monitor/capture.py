@@ -14,7 +14,7 @@ from mcpyard.core.call import FAULTS, Direction, Exchange, Tap, Verdict
 
 MAX_KEPT = 10_000
 NOT_CAPTURING = 'The hub keeps no traffic, since "capture" is false under "monitor".'
-_MAX_LINGERING = 1000
+_MAX_OVERFLOW = 1000
 _UNWATCHED_PER_SECOND = 100
 GATHER_SECONDS = 0.1
 _PACKED_BYTES = 16 * 1024
@@ -91,7 +91,7 @@ class TrafficFilter(Struct, rename="camel", omit_defaults=True, forbid_unknown_f
     errors: bool = False  # Only those that went wrong.
     limit: Annotated[int, Meta(ge=0, le=MAX_KEPT)] = MAX_KEPT  # The latest of those that are kept.
 
-    def admits(self, summary: TrafficSummary, target: str | None) -> bool:
+    def matches(self, summary: TrafficSummary, target: str | None) -> bool:
         if self.errors and summary.verdict not in FAULTS:
             return False
         return (
@@ -119,24 +119,24 @@ class Follower:
     def __init__(self) -> None:
         self.missed = 0
         self.woken = asyncio.Event()
-        self._news: set[int] = set()
+        self._changed: set[int] = set()
 
     def note(self, number: int) -> None:
-        if len(self._news) >= 2 * MAX_KEPT:
-            self.missed += len(self._news) - MAX_KEPT
-            self._news = set(sorted(self._news)[-MAX_KEPT:])
-        self._news.add(number)
+        if len(self._changed) >= 2 * MAX_KEPT:
+            self.missed += len(self._changed) - MAX_KEPT
+            self._changed = set(sorted(self._changed)[-MAX_KEPT:])
+        self._changed.add(number)
         self.woken.set()
 
     def forget(self, number: int) -> None:
-        self._news.discard(number)
+        self._changed.discard(number)
 
-    async def news(self) -> list[int]:
+    async def changed(self) -> list[int]:
         await self.woken.wait()
         await asyncio.sleep(GATHER_SECONDS)  # Most calls then are told once, and with others.
         self.woken.clear()
-        news, self._news = self._news, set()
-        return sorted(news)
+        numbers, self._changed = self._changed, set()
+        return sorted(numbers)
 
 
 class Capture(Tap):
@@ -145,7 +145,7 @@ class Capture(Tap):
     A small one that has ended is packed into one string of bytes. Its twenty objects would take
     twice the memory, and scatter the heap so that every call met more cache misses.
 
-    A flood that nobody watches would only overwrite itself. So after a ringful, the capture rests
+    A flood that nobody watches would only overwrite itself. So after a ringful, the capture pauses
     for most of each second, and takes only what goes wrong meanwhile.
     """
 
@@ -154,14 +154,14 @@ class Capture(Tap):
         self._budget = 0
         self._slots: list[Exchange | bytes | None] = [None] * MAX_KEPT
         self._first, self._last = 1, 0  # The numbers that are in the ring.
-        self._lingering: dict[int, Exchange] = {}  # Still running when the ring let them go.
+        self._overflow: dict[int, Exchange] = {}  # Still running when the ring let them go.
         self._followers: list[Follower] = []
         self._allowance, self._allowed_at = MAX_KEPT, monotonic()
         self._skipped = self._skipped_after = 0  # How many, and after which number the latest.
 
     @property
     def skipped(self) -> int:
-        """How many calls came while it rested, unless the ring has since moved on."""
+        """How many calls came while it was paused, unless the ring has since moved on."""
         return self._skipped if self._skipped_after >= self._first else 0
 
     def count_skipped(self) -> None:
@@ -181,16 +181,16 @@ class Capture(Tap):
     def clear(self) -> None:
         while self._first <= self._last:
             self._evict()
-        for number, exchange in list(self._lingering.items()):
+        for number, exchange in list(self._overflow.items()):
             if not exchange.is_running:
-                self._lingering.pop(number).release()
+                self._overflow.pop(number).release()
 
     def numbers(self) -> list[int]:
-        return [*sorted(self._lingering), *range(self._first, self._last + 1)]
+        return [*sorted(self._overflow), *range(self._first, self._last + 1)]
 
     def find(self, number: int) -> Exchange | None:
         if not self._first <= number <= self._last:
-            return self._lingering.get(number)
+            return self._overflow.get(number)
         kept = self._slots[number % MAX_KEPT]
         return Exchange(*_unpack(kept)) if isinstance(kept, bytes) else kept
 
@@ -261,23 +261,23 @@ class Capture(Tap):
         if isinstance(oldest, bytes):
             self.held -= len(oldest)
         elif oldest and oldest.is_running:
-            self._lingering[oldest.number] = oldest
-            if len(self._lingering) > _MAX_LINGERING:
-                self._evict_lingering()
+            self._overflow[oldest.number] = oldest
+            if len(self._overflow) > _MAX_OVERFLOW:
+                self._evict_overflow()
         elif oldest:
             oldest.release()
 
-    def _evict_lingering(self) -> None:
-        ended = (number for number, kept in self._lingering.items() if not kept.is_running)
-        self._lingering.pop(next(ended, None) or next(iter(self._lingering))).release()
+    def _evict_overflow(self) -> None:
+        ended = (number for number, kept in self._overflow.items() if not kept.is_running)
+        self._overflow.pop(next(ended, None) or next(iter(self._overflow))).release()
 
     def _trim(self) -> None:
-        """Those that linger may take a quarter of the budget from newer ones, and no more."""
-        lingering, share = self._lingering, self._budget // 4
-        while lingering and sum(exchange.size for exchange in lingering.values()) > share:
-            self._evict_lingering()
+        """The overflow may take a quarter of the budget from newer ones, and no more."""
+        overflow, share = self._overflow, self._budget // 4
+        while overflow and sum(exchange.size for exchange in overflow.values()) > share:
+            self._evict_overflow()
         # A little more than is needed goes, so that this is not done for every call.
         while self.held > self._budget - share // 16 and self._first <= self._last:
             self._evict()
-        while self.held > self._budget and lingering:
-            self._evict_lingering()
+        while self.held > self._budget and overflow:
+            self._evict_overflow()

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
 
-from prometheus_client import PROCESS_COLLECTOR, CollectorRegistry
+from prometheus_client import PROCESS_COLLECTOR
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -33,10 +33,8 @@ class Metrics(Collector):
 
     def render(self, accept: str) -> tuple[bytes, str]:
         """The page, and its content type."""
-        registry = CollectorRegistry()
-        registry.register(self)
         encoder, content_type = choose_encoder(accept)
-        return encoder(registry), content_type
+        return encoder(self), content_type
 
     def collect(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(

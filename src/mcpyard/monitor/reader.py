@@ -41,63 +41,58 @@ from mcpyard.wire.jsonrpc import Malformed, Message, decode
 from mcpyard.wire.methods import CALL_TOOL, LISTS, TOOLS
 from mcpyard.wire.ranges import RANGE_KEY
 
-_LONGEST_WORDS = 300
+_LONGEST_LABEL = 300
 _AT_ONCE = 100  # Summaries that are made before other work gets a turn.
 _SMALL_BYTES = 32 * 1024
+_MAX_UNFINISHED = 256
 
 Found = list[tuple[Exchange, TrafficSummary]]
-_MAX_UNFINISHED = 256
 
 
 class ExchangeFormatter:
     def __init__(self, masker: Masker) -> None:
         self.masker = masker
 
-    def _words(self, text: Any) -> str | None:
+    def label(self, text: Any) -> str | None:
         if not isinstance(text, str) or not text.strip():
             return None
-        return self.masker.label(text.strip(), _LONGEST_WORDS)
+        return self.masker.label(text.strip(), _LONGEST_LABEL)
 
     def summary(self, exchange: Exchange) -> TrafficSummary:
-        first = message_in(exchange.frames[0])
+        first = _message_in(exchange.frames[0])
         method, name = first and first.method, _name_in(first)
-        if first is None and is_cut(exchange.frames[0]):
+        if first is None and _is_cut(exchange.frames[0]):
             method, name = exchange.method, exchange.target
-        verdict = verdict_of(exchange)
+        verdict = _verdict(exchange)
         return TrafficSummary(
             id=exchange.number,
             began=round(exchange.began, 3),
             kind=_kind(first, exchange),
             verdict=verdict,
             principal=exchange.principal,
-            method=self._words(method),
-            name=self._words(name),
+            method=self.label(method),
+            name=self.label(name),
             server=exchange.server,
-            client=self._words(exchange.client),
-            revision=self._words(exchange.revision),
+            client=self.label(exchange.client),
+            revision=self.label(exchange.revision),
             bundle=exchange.bundle,
             ms=None if exchange.seconds is None else milliseconds(exchange.seconds),
-            error=self._words(_complaint(exchange)) if verdict in FAULTS else None,
+            error=self.label(_error_text(exchange)) if verdict in FAULTS else None,
             size=sum(frame[3] for frame in exchange.frames),
             exchange_id=exchange.id or None,
         )
 
-    def target(self, exchange: Exchange) -> str | None:
-        return self._words(exchange.target)
-
     def detail(self, exchange: Exchange) -> TrafficDetail:
         summary = self.summary(exchange)
-        first = message_in(exchange.frames[0])
-        target = exchange.target
-        notes = dict.fromkeys(exchange.notes)
-        changes = [*_plain_changes(exchange, _name_in(first), target), *notes]
+        first = _message_in(exchange.frames[0])
+        changes = [*_plain_changes(exchange, _name_in(first)), *dict.fromkeys(exchange.notes)]
         is_request = first is not None and summary.kind == "request"
         return TrafficDetail(
             summary=summary,
             messages=[self._message(frame) for frame in exchange.frames],
-            changes=[self.masker.text(change, 4 * _LONGEST_WORDS) for change in changes],
+            changes=[self.masker.text(change, 4 * _LONGEST_LABEL) for change in changes],
             params=self.masker.value(own_params(first)) if first and is_request else None,
-            target=self._words(target),
+            target=self.label(exchange.target),
             server_revision=exchange.server_revision,
             server_ms=milliseconds(exchange.server_seconds) or None,
             dropped=exchange.dropped,
@@ -107,25 +102,30 @@ class ExchangeFormatter:
     def _message(self, frame: Frame) -> TrafficMessage:
         seconds, way, data, size = frame
         text, masked = masked_message(self.masker, data)
-        if is_cut(frame):  # A secret that straddles the cut cannot be recognised.
+        if _is_cut(frame):  # A secret that straddles the cut cannot be recognised.
             text, label = text[: len(text) // 2], "large"
-        elif message := message_in(frame):
-            label = self._words(message.method) or ("error" if message.error else "result")
+        elif message := _message_in(frame):
+            label = self.label(message.method) or ("error" if message.error else "result")
         else:
             label = "unreadable"
-        return TrafficMessage(milliseconds(seconds), way, label, text, size, masked, is_cut(frame))
+        return TrafficMessage(milliseconds(seconds), way, label, text, size, masked, _is_cut(frame))
 
 
-def is_cut(frame: Frame) -> bool:
+def _is_cut(frame: Frame) -> bool:
     return len(frame[2]) < frame[3]
 
 
-def message_in(frame: Frame) -> Message | None:
+def _message_in(frame: Frame) -> Message | None:
     message = decode(frame[2])
     return None if isinstance(message, Malformed | list) else message
 
 
-def verdict_of(exchange: Exchange) -> Verdict:
+def _response_in(frames: list[Frame]) -> Message | None:
+    """The last that the client was sent."""
+    return next((_message_in(frame) for frame in reversed(frames) if frame[1] == "toClient"), None)
+
+
+def _verdict(exchange: Exchange) -> Verdict:
     """The last round's, unless the client was told something else in the end."""
     if exchange.is_running:
         return "running"
@@ -154,17 +154,14 @@ def _value(raw: Any) -> Any:
 
 
 def _name_in(message: Message | None) -> Any:
-    params = message and message.params
-    if not message or not params:
+    if not (message and message.params):
         return None
-    return _value(params.get(NAME_FIELDS.get(message.method or "", "uri")))
+    return _value(message.params.get(NAME_FIELDS.get(message.method or "", "uri")))
 
 
-def _complaint(exchange: Exchange) -> Any:
+def _error_text(exchange: Exchange) -> Any:
     """What the client was told about a failure."""
-    last = next((frame for frame in reversed(exchange.frames) if frame[1] == "toClient"), None)
-    response = last and message_in(last)
-    if not response:
+    if not (response := _response_in(exchange.frames)):
         return None
     if response.error:
         return response.error.message
@@ -173,9 +170,9 @@ def _complaint(exchange: Exchange) -> Any:
     return next((b["text"] for b in blocks if isinstance(b, dict) and "text" in b), None)
 
 
-def _plain_changes(exchange: Exchange, name: Any, target: str | None) -> list[str]:
+def _plain_changes(exchange: Exchange, name: Any) -> list[str]:
     """Those that show from the two legs alone."""
-    changes = []
+    changes, target = [], exchange.target
     if isinstance(name, str) and target and name[:LONGEST_NAME] != target[:LONGEST_NAME]:
         is_helper = name in (CALL, GET_PROMPT, READ_RESOURCE)
         changes.append(f"{name} {'led to' if is_helper else 'is called'} {target} at its server.")
@@ -188,7 +185,7 @@ def _plain_changes(exchange: Exchange, name: Any, target: str | None) -> list[st
 class CaptureReader:
     def __init__(self, capture: Capture, masker: Masker) -> None:
         self._capture = capture
-        self._describer = ExchangeFormatter(masker)
+        self._formatter = ExchangeFormatter(masker)
 
     def require_capture(self) -> None:
         if not self._capture.is_on:
@@ -196,9 +193,8 @@ class CaptureReader:
 
     async def page(self, wanted: TrafficFilter) -> TrafficPage:
         found, _ = await self._find(self._capture.numbers(), wanted, wanted.limit)
-        return TrafficPage(
-            [summary for _, summary in found], self._capture.is_on, self._capture.skipped
-        )
+        summaries = [summary for _, summary in found]
+        return TrafficPage(summaries, self._capture.is_on, self._capture.skipped)
 
     async def pages(self, wanted: TrafficFilter) -> AsyncIterator[TrafficPage]:
         was_on = None
@@ -242,30 +238,30 @@ class CaptureReader:
     async def _detail(self, exchange: Exchange) -> TrafficDetail:
         if exchange.size <= _SMALL_BYTES:
             await asyncio.sleep(0)
-            return self._describer.detail(exchange)
+            return self._formatter.detail(exchange)
         still = replace(exchange, frames=list(exchange.frames))
-        return await asyncio.to_thread(self._describer.detail, still)
+        return await asyncio.to_thread(self._formatter.detail, still)
 
     async def _follow(self, wanted: TrafficFilter) -> AsyncGenerator[tuple[Found, int], None]:
         with self._capture.followed() as follower:
             found, _ = await self._find(self._capture.numbers(), wanted, wanted.limit, follower)
             yield found, self._capture.skipped if wanted.limit else 0
             while True:
-                news = self._ripe(await follower.news(), follower)
-                found, gone = await self._find(news, wanted, len(news), follower)
+                due = self._due(await follower.changed(), follower)
+                found, gone = await self._find(due, wanted, len(due), follower)
                 missed, follower.missed = follower.missed + gone, 0
                 yield found, missed
 
-    def _ripe(self, news: list[int], follower: Follower) -> list[int]:
+    def _due(self, changed: list[int], follower: Follower) -> list[int]:
         """One that has only just begun waits for the next batch, by when most have ended."""
-        ripe, just_now = [], perf_counter() - GATHER_SECONDS
-        for number in news:
+        due, just_now = [], perf_counter() - GATHER_SECONDS
+        for number in changed:
             running = self._capture.running(number)
             if running and running.tick > just_now:
                 follower.note(number)
             else:
-                ripe.append(number)
-        return ripe
+                due.append(number)
+        return due
 
     async def _find(
         self,
@@ -275,16 +271,16 @@ class CaptureReader:
         follower: Follower | None = None,
     ) -> tuple[Found, int]:
         """The latest that match, oldest first, and how many are no longer kept."""
-        describer, gone = self._describer, 0
+        gone = 0
         found: Found = []
         for count, number in enumerate(reversed(numbers), 1):
             if len(found) >= limit:
                 break
             if follower:
-                follower.forget(number)  # It is read as it is now, which makes that old news.
+                follower.forget(number)  # It is read as it is now, with any change so far.
             if exchange := self._capture.find(number):
-                summary = describer.summary(exchange)
-                if wanted.admits(summary, wanted.name and describer.target(exchange)):
+                summary = self._formatter.summary(exchange)
+                if wanted.matches(summary, wanted.name and self._formatter.label(exchange.target)):
                     found.append((exchange, summary))
             else:
                 gone += 1
@@ -298,9 +294,9 @@ async def trace_lines(
 ) -> AsyncIterator[TraceLine]:
     """With a `server` in the filter they tell of its leg, and otherwise of the clients'."""
     reader.require_capture()
-    offered = await _offered(hub, wanted.server, wanted.bundle)
-    yield await asyncio.to_thread(_without_secrets, offered, hub.masker)
-    joiner = _Joiner(wanted)
+    server = await _traced_server(hub, wanted.server, wanted.bundle)
+    yield await asyncio.to_thread(_without_secrets, server, hub.masker)
+    joiner = _RoundJoiner(wanted)
     async with aclosing(reader.ended(wanted, follow=follow)) as exchanges:
         async for exchange in exchanges:
             if isinstance(exchange, int):
@@ -309,7 +305,7 @@ async def trace_lines(
                 yield line
 
 
-async def _offered(hub: Dispatcher, key: str | None, bundle: str | None) -> TracedServer:
+async def _traced_server(hub: Dispatcher, key: str | None, bundle: str | None) -> TracedServer:
     """As the owner's latest project has it, since the shared hub has no project of its own."""
     if key is not None and key not in hub.config.enabled:
         known = ", ".join(hub.config.enabled)
@@ -332,18 +328,13 @@ async def _offered(hub: Dispatcher, key: str | None, bundle: str | None) -> Trac
         await upstream.ready()
     if (listing := upstream.listing) is None:
         raise MCPError(f"{key} has not said what it offers. See `mcpyard status`.")
-    lists = {kind.key: plain(listing.items(kind).decoded()) for kind in LISTS.values()}
-    return TracedServer(
-        FORMAT_VERSION,
-        key,
-        revision=upstream.latest.revision.name if upstream.latest else None,
-        capabilities=listing.capabilities,
-        instructions=listing.instructions,
-        lists={
-            name: [item for item in items if isinstance(item, dict)]
-            for name, items in lists.items()
-        },
-    )
+    lists = {
+        kind.key: [item for item in plain(listing.items(kind).decoded()) if isinstance(item, dict)]
+        for kind in LISTS.values()
+    }
+    revision = upstream.latest.revision.name if upstream.latest else None
+    capabilities, instructions = listing.capabilities, listing.instructions
+    return TracedServer(FORMAT_VERSION, key, None, revision, capabilities, instructions, lists)
 
 
 def _without_secrets(server: TracedServer, masker: Masker) -> TracedServer:
@@ -360,7 +351,7 @@ def _masked_texts(value: Any, masker: Masker) -> Any:
     return masker.text(value) if isinstance(value, str) else value
 
 
-class _Joiner:
+class _RoundJoiner:
     """Puts the rounds of a call together, which a stateless client sends as separate requests."""
 
     def __init__(self, wanted: TrafficFilter) -> None:
@@ -371,9 +362,9 @@ class _Joiner:
 
     def take(self, exchange: Exchange, masker: Masker) -> TracedCall | Untraced | None:
         frames, label = list(exchange.frames), f"Exchange {exchange.number}"
-        if any(is_cut(frame) for frame in frames if frame is frames[0] or frame[1] in self._ways):
+        if any(_is_cut(frame) for frame in frames if frame is frames[0] or frame[1] in self._ways):
             return Untraced(f'{label} was too large to keep. Raise "captureMegabytes".')
-        request = message_in(frames[0])
+        request = _message_in(frames[0])
         if not (request and request.method and request.request_id is not None):
             return None
         if not is_replayable(request.method) or exchange.ending == "cancelled":
@@ -381,61 +372,58 @@ class _Joiner:
         try:
             params = plain(own_params(request)) | {"_meta": None}
             call = exchange.principal, request.method, params
-            conversation = ParsedExchange()
+            parsed = ParsedExchange()
             if is_later_round(request):
                 key = encode_sorted([call, field(request.params or {}, "requestState", str)])
                 if key not in self._unfinished:
                     return Untraced(f"{label} continues a call whose start is not in the trace.")
-                conversation = self._unfinished.pop(key)
-            self._read(conversation, frames)
+                parsed = self._unfinished.pop(key)
+            self._read(parsed, frames)
             if exchange.verdict == "asked" and exchange.ending == "answered":
                 if len(self._unfinished) >= _MAX_UNFINISHED:
                     del self._unfinished[next(iter(self._unfinished))]
-                self._unfinished[encode_sorted([call, _state_given(frames)])] = conversation
+                response = _response_in(frames)
+                state = field((response and response.result) or {}, "requestState", str)
+                self._unfinished[encode_sorted([call, state])] = parsed
                 return None
         except MCPError as error:
             return Untraced(masker.text(f"{label} does not follow the protocol. {error.message}"))
-        if conversation.method is None:
+        if parsed.method is None:
             return None  # It never reached the server.
-        if conversation.result is None and conversation.error is None:
+        if parsed.result is None and parsed.error is None:
             return Untraced(f"{label} has no result: it failed on its way, or became a task.")
-        if self._of_whole_hub and _is_bundles_own(exchange, conversation):
+        if self._of_whole_hub and _is_bundles_own(exchange, parsed):
             return Untraced(
                 f"{label} holds only in its bundle. Save it with --bundle {exchange.bundle}."
             )
         revision = exchange.server_revision if self._of_server else exchange.revision
-        return _traced(conversation, revision, masker)
+        return _traced_call(parsed, revision, masker)
 
-    def _read(self, conversation: ParsedExchange, frames: list[Frame]) -> None:
+    def _read(self, parsed: ParsedExchange, frames: list[Frame]) -> None:
         for frame in frames:
-            if frame[1] in self._ways and (message := message_in(frame)):
+            if frame[1] in self._ways and (message := _message_in(frame)):
                 if frame[1] == self._ways[0]:
-                    conversation.from_caller(message)
+                    parsed.from_caller(message)
                 else:
-                    conversation.from_callee(message)
+                    parsed.from_callee(message)
 
 
-def _is_bundles_own(exchange: Exchange, conversation: ParsedExchange) -> bool:
+def _is_bundles_own(exchange: Exchange, parsed: ParsedExchange) -> bool:
     """The whole hub has no search tools, and may have what a bundle refused."""
-    is_search = conversation.method == CALL_TOOL and conversation.params.get("name") in (FIND, CALL)
+    is_search = parsed.method == CALL_TOOL and parsed.params.get("name") in (FIND, CALL)
     is_unresolved = exchange.verdict == "refused" and exchange.server is None
     return exchange.bundle is not None and (is_search or is_unresolved)
 
 
-def _state_given(frames: list[Frame]) -> str | None:
-    response = message_in(next(frame for frame in reversed(frames) if frame[1] == "toClient"))
-    return field((response and response.result) or {}, "requestState", str)
-
-
-def _traced(conversation: ParsedExchange, revision: str | None, masker: Masker) -> TracedCall:
-    assert conversation.method
-    params: Fields = dict(conversation.params)
+def _traced_call(parsed: ParsedExchange, revision: str | None, masker: Masker) -> TracedCall:
+    assert parsed.method
+    params: Fields = dict(parsed.params)
     # The rest of `_meta` says who called and when, and differs each time.
     if RANGE_KEY in (meta := params.pop("_meta", {})):
         params["_meta"] = {RANGE_KEY: meta[RANGE_KEY]}
-    error = conversation.error
-    result = None if error else conversation.result
-    whole = TracedCall(conversation.method, params, conversation.steps, result, error, revision)
+    error = parsed.error
+    result = None if error else parsed.result
+    whole = TracedCall(parsed.method, params, parsed.steps, result, error, revision)
     if error:
         error = replace(error, message=masker.text(error.message), data=masker.value(error.data))
     steps = [

@@ -79,7 +79,7 @@ class TracedCall(_Line, tag="call"):
 
     @property
     def name(self) -> str:
-        return name_of(self.method, self.params)
+        return _name_of(self.method, self.params)
 
     @property
     def questions(self) -> list[TracedStep]:
@@ -100,7 +100,7 @@ class Trace(Struct):
     calls: list[TracedCall]
 
 
-def name_of(method: str, params: dict[str, Any]) -> str:
+def _name_of(method: str, params: dict[str, Any]) -> str:
     return str(params.get(NAME_FIELDS.get(method, ""), method))
 
 
@@ -122,11 +122,8 @@ def read_trace(path: Path) -> Trace:
 
 
 def _check_start(path: Path, line: str) -> None:
-    try:
-        first = msgspec.json.decode(line, type=dict[str, Any])
-    except (ValueError, RecursionError):
-        first = {}
-    if first.get("type") != TracedServer.__struct_config__.tag:
+    first = _json_in(line)
+    if not isinstance(first, dict) or first.get("type") != TracedServer.__struct_config__.tag:
         raise MCPError(
             f"{path} does not begin as a trace does. `mcpyard trace --save` writes one, with one "
             "JSON object on each line."
@@ -150,9 +147,6 @@ class Comparer(Struct):
     ignored: Sequence[str] = ()  # Patterns, each for a path or for its end.
     ignored_texts: Sequence[re.Pattern[str]] = ()
     masked: bool = False
-
-    def same(self, recorded: Any, live: Any) -> bool:
-        return next(self.differences("", recorded, live), None) is None
 
     def differences(self, path: str, recorded: Any, live: Any) -> Iterator[Difference]:
         if any(fnmatchcase(path, p) or fnmatchcase(path, f"*.{p}") for p in self.ignored):
@@ -261,7 +255,7 @@ class ReplayChecker:
                 side: Fields = {"error": {"code": outcome.code, "message": outcome.message}}
             else:
                 side = comparable_result((call.revision, client.protocol), call.method, outcome)
-            if questions := [_gist(step) for step in steps if step.is_question]:
+            if questions := [_comparable(step) for step in steps if step.is_question]:
                 side = side | {"questions": questions}
             sides.append(side)
         return self._compare(call.method, call.name, sides, masked=call.masked)
@@ -301,13 +295,13 @@ class ReplayChecker:
             return None
         step, comparer = call.questions[position], replace(self._comparer, masked=call.masked)
         path = f"{call.name}.questions.{position}"
-        changed = any(comparer.differences(path, _gist(step), _gist(asked)))
+        changed = any(comparer.differences(path, _comparable(step), _comparable(asked)))
         if step.answer is None or step.method != method or (changed and method == methods.ELICIT):
             return None
         return upgrade_recorded_answer(call.revision, Question(method, params), step.answer)
 
 
-def _gist(question: TracedStep) -> Fields:
+def _comparable(question: TracedStep) -> Fields:
     """What every revision says alike."""
     params = question.params
     if question.method == methods.SAMPLE:
@@ -349,12 +343,10 @@ class ReplayServer:
 
     def __init__(self, trace: Trace, comparer: Comparer) -> None:
         self._trace = trace
-        self._comparers = {
-            flag: msgspec.structs.replace(comparer, masked=flag) for flag in (False, True)
-        }
+        self._comparer = comparer
         self._by_name: dict[tuple[str, str], list[int]] = defaultdict(list)
         for number, call in enumerate(trace.calls):
-            self._by_name[call.method, call.name].append(number)
+            self._by_name[_index_key(call.method, call.name)].append(number)
         self._played: set[int] = set()
         self._broadcast = Broadcast()
         self._sealer = Sealer()
@@ -378,33 +370,27 @@ class ReplayServer:
         params = plain(call.params)
         if call.meta and RANGE_KEY in call.meta:
             params["_meta"] = {RANGE_KEY: call.meta[RANGE_KEY]}
-        if fitting := [
-            number for number in self._named(call, params) if self._fits(number, params)
-        ]:
-            return self._play(call, fitting, 0)
-        return self._unrecorded(call, params)
-
-    def _named(self, call: Call, params: Fields) -> list[int]:
-        if call.method == methods.READ_RESOURCE:  # A URI may hold a masked secret.
-            return [n for (m, _), found in self._by_name.items() if m == call.method for n in found]
-        return self._by_name.get((call.method, name_of(call.method, params)), [])
-
-    def _fits(self, number: int, params: Fields) -> bool:
-        recorded = self._trace.calls[number]
+        name = _name_of(call.method, params)
         empty: Fields = {"arguments": {}}
-        return self._comparers[recorded.masked].same(empty | recorded.params, empty | params)
+        named, calls = self._by_name.get(_index_key(call.method, name), []), self._trace.calls
+        if matches := [n for n in named if self._same(n, empty | calls[n].params, empty | params)]:
+            return self._play(call, matches, 0)
+        return _unrecorded(call, name, [calls[number].params for number in named])
 
-    def _play(self, call: Call, fitting: list[int], answered: int) -> Outcome:
+    def _same(self, number: int, recorded: Any, live: Any) -> bool:
+        comparer = replace(self._comparer, masked=self._trace.calls[number].masked)
+        return not any(comparer.differences("", recorded, live))
+
+    def _play(self, call: Call, matches: list[int], answered: int) -> Outcome:
         """Calls that are alike are played in their order, and the last of them from then on."""
-        number = next((n for n in fitting if n not in self._played), fitting[-1])
+        number = next((n for n in matches if n not in self._played), matches[-1])
         recorded, position = self._trace.calls[number], 0
         for step in recorded.steps:
             if step.is_question:
                 if position == answered:
-                    state = self._sealer.seal(encode([fitting, answered]), call, _STATE_SECONDS)
-                    return InputRequired(
-                        {_key(answered): Question(step.method, step.params)}, state
-                    )
+                    state = self._sealer.seal(encode([matches, answered]), call, _STATE_SECONDS)
+                    question = Question(step.method, step.params)
+                    return InputRequired({_question_key(answered): question}, state)
                 position += 1
             elif position == answered and _is_wanted(call, step):
                 call.emit(step.method, step.params)
@@ -416,21 +402,17 @@ class ReplayServer:
         return recorded.result or {}
 
     def _resume(self, call: Call) -> Outcome:
-        fitting, answered = msgspec.json.decode(self._sealer.open(call))
-        answer = (call.answers or {}).get(_key(answered))
+        matches, answered = msgspec.json.decode(self._sealer.open(call))
+        answer = (call.answers or {}).get(_question_key(answered))
         if answer is None:
-            return self._play(call, fitting, answered)
+            return self._play(call, matches, answered)
         given = None if isinstance(answer, MCPError) else plain(answer)
         asking = {
             number: questions[answered]
-            for number in fitting
+            for number in matches
             if len(questions := self._trace.calls[number].questions) > answered
         }
-        alike = [
-            number
-            for number, step in asking.items()
-            if self._comparers[self._trace.calls[number].masked].same(step.answer, given)
-        ]
+        alike = [n for n, step in asking.items() if self._same(n, step.answer, given)]
         # A model never says the same twice, so whatever it says will do.
         alike = alike or [
             number
@@ -442,22 +424,27 @@ class ReplayServer:
         known = [step.answer for step in asking.values()]
         return _refuse(call, f"The trace has no such answer to that question. {_examples(known)}")
 
-    def _unrecorded(self, call: Call, params: Fields) -> Result:
-        if call.method == methods.COMPLETE:
-            return {"completion": {"values": []}}
-        name = name_of(call.method, params)
-        if call.method == methods.READ_RESOURCE:
-            raise ResourceNotFound(name, f"The trace has no such read of {name}.")
-        if call.method not in methods.MAY_ASK and (call.method, name) not in self._by_name:
-            raise errors.unknown_method(call.method)
-        known = [self._trace.calls[number].params for number in self._named(call, params)]
-        if not known:
-            return _refuse(call, f"The trace has no call of {name[:_LONGEST_EXAMPLE]}.")
+
+def _index_key(method: str, name: str) -> tuple[str, str]:
+    """A URI may hold a masked secret, so a read is compared with all the recorded ones."""
+    return method, "" if method == methods.READ_RESOURCE else name
+
+
+def _unrecorded(call: Call, name: str, known: list[Fields]) -> Result:
+    """`known` has the parameters of the recorded calls of that name."""
+    if call.method == methods.COMPLETE:
+        return {"completion": {"values": []}}
+    if call.method == methods.READ_RESOURCE:
+        raise ResourceNotFound(name, f"The trace has no such read of {name}.")
+    if known:
         examples = _examples([params.get("arguments", params) for params in known])
         return _refuse(call, f"The trace has no call of {name} with these arguments. {examples}")
+    if call.method not in methods.MAY_ASK:
+        raise errors.unknown_method(call.method)
+    return _refuse(call, f"The trace has no call of {name[:_LONGEST_EXAMPLE]}.")
 
 
-def _key(answered: int) -> str:
+def _question_key(answered: int) -> str:
     return f"question-{answered + 1}"
 
 

@@ -73,10 +73,8 @@ class Spans:
         self._asked.pop(id(exchange), None)
         if call.method == methods.LISTEN:
             return
-        outer, inner = self._open.pop(id(exchange), None) or (
-            self._start_outer(call, exchange),
-            None,
-        )
+        outer, inner = self._open.pop(id(exchange), (None, None))
+        outer = outer or self._start_outer(call, exchange)
         if outer.is_recording():
             attributes = {
                 "mcpyard.server": exchange.server,

@@ -3,11 +3,11 @@
 import math
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from time import perf_counter, time
 from typing import Any, TypeVar
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from mcpyard.core.call import FAULTS, Exchange
 from mcpyard.monitor.capture import milliseconds
@@ -30,14 +30,12 @@ K = TypeVar("K")
 Series = tuple[str, str, str]  # The method, the server, and the tool or prompt; "" for none.
 
 
-class Tally:
-    __slots__ = ("buckets", "longest", "seconds", "shortest", "verdicts")
-
-    def __init__(self) -> None:
-        self.verdicts: dict[str, int] = {}
-        self.buckets = [0] * (len(BOUNDS) + 1)
-        self.seconds = self.longest = 0.0
-        self.shortest = math.inf
+class Tally(Struct, gc=False):
+    verdicts: dict[str, int] = {}
+    buckets: list[int] = field(default_factory=lambda: [0] * (len(BOUNDS) + 1))
+    seconds: float = 0.0
+    shortest: float = math.inf
+    longest: float = 0.0
 
     def add(self, other: "Tally") -> None:
         for verdict, count in other.verdicts.items():
@@ -115,7 +113,7 @@ class Statistics:
     def __init__(self) -> None:
         self._totals: Tallies = {}
         self._histories = _History(5, 3600), _History(600, DAY)
-        self._fresh: Tallies = {}
+        self._recent: Tallies = {}
         self._known: set[Series] = set()
         self._slot = self._slot_ends = 0
 
@@ -130,7 +128,7 @@ class Statistics:
         # Only what the hub resolved is a label, since a client can send any name or URI.
         name = exchange.target if method in _NAMED else None
         series = method, exchange.server or "", name or ""
-        tally = self._fresh.get(series) or self._open(series)
+        tally = self._recent.get(series) or self._open(series)
         if tally is None:
             return
         tally.verdicts[verdict] = tally.verdicts.get(verdict, 0) + 1
@@ -152,12 +150,12 @@ class Statistics:
                 self._known.add(series)
             else:
                 series = method, server, OTHER
-        return self._fresh.setdefault(series, Tally())
+        return self._recent.setdefault(series, Tally())
 
     def _fold(self) -> None:
-        fresh, self._fresh = self._fresh, {}
-        _merge(self._totals, fresh.items())
-        if calls := {key: tally for key, tally in fresh.items() if key[0] in methods.MAY_ASK}:
+        recent, self._recent = self._recent, {}
+        _merge(self._totals, recent.items())
+        if calls := {key: tally for key, tally in recent.items() if key[0] in methods.MAY_ASK}:
             for history in self._histories:
                 history.add(self._slot, calls)
 
@@ -172,12 +170,14 @@ class Statistics:
         step = history.step * math.ceil(seconds / _POINTS / history.step)
         last = int(time()) // step * step
         starts = range(last - step * (math.ceil(seconds / step) - 1), last + 1, step)
-        by_step: dict[tuple[int, str], Tally] = {}
-        by_series: Tallies = {}
-        for start, series, tally in _within(history, starts[0]):
-            if server in (None, series[1]) and name in (None, series[2]):
-                _merge(by_step, [((start - start % step, series[1]), tally)])
-                _merge(by_series, [(series, tally)])
+        wanted = [
+            (start - start % step, series, tally)
+            for start, tallies in history.slots
+            for series, tally in tallies.items()
+            if start >= starts[0] and server in (None, series[1]) and name in (None, series[2])
+        ]
+        by_step = _merge({}, (((at, series[1]), tally) for at, series, tally in wanted))
+        by_series = _merge({}, ((series, tally) for _, series, tally in wanted))
         overall = _merge({}, ((at, tally) for (at, _), tally in by_step.items()))
         by_server = _merge({}, ((key, tally) for (_, key), tally in by_step.items()))
         servers = {key: FiguresOf(server=key, **_figures(t)) for key, t in by_server.items()}
@@ -195,13 +195,6 @@ class Statistics:
             sorted(servers.values(), key=lambda figures: -figures.calls),
             sorted(tools, key=lambda figures: -figures.calls),
         )
-
-
-def _within(history: _History, since: int) -> Iterator[tuple[int, Series, Tally]]:
-    for start, tallies in history.slots:
-        if start >= since:
-            for series, tally in tallies.items():
-                yield start, series, tally
 
 
 def _merge(into: dict[K, Tally], items: Iterable[tuple[K, Tally]]) -> dict[K, Tally]:
