@@ -114,11 +114,12 @@ class AgentRunner:
         if entry.bundle:
             granted = frozenset([entry.bundle])
             identity = replace(identity, bundle=entry.bundle, granted=granted, admin=False)
-            endpoint = await self.hub.endpoint(Caller(identity))
+        caller = Caller(identity, capabilities(entry, tree), INFO)
+        if entry.bundle:
+            endpoint = await self.hub.endpoint(caller)
             # A client is told of late servers' tools. A model would have answered without them.
             upstreams = [endpoint.workspace.upstreams.get(key) for key in endpoint.view.servers]
             await asyncio.gather(*(u.settled() for u in upstreams if u and u.unsettled))
-        caller = Caller(identity, capabilities(entry, tree), INFO)
         hub = self.service.handler if entry.bundle else None
         return ChatSession(Toolbox(hub, caller, entry, self._search_engine, is_hub=bool(hub)))
 

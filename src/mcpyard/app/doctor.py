@@ -8,7 +8,8 @@ from msgspec import Struct
 from mcpyard.era.outbound.link import HttpRefusal, LoginRequired, ProcessEnded, StartTimeout
 from mcpyard.hub.catalogue.merge import Catalogue
 from mcpyard.hub.catalogue.section import Note
-from mcpyard.hub.dispatcher import Dispatcher, ServerStatus, status_of
+from mcpyard.hub.dispatcher import Dispatcher
+from mcpyard.hub.status import ServerStatus, status_of
 from mcpyard.hub.upstream.supervisor import Upstream
 from mcpyard.wire.errors import ConnectionFailed, MCPError
 from mcpyard.wire.methods import TOOLS
@@ -24,7 +25,8 @@ class Diagnosis(Struct):
 
 
 async def examine(hub: Dispatcher, on_done: Callable[[str], None]) -> list[Diagnosis]:
-    workspace = await hub.open(hub.own_key)
+    workspaces = {key: await hub.open(key) for key in hub.config.enabled}
+    upstreams = [w.upstreams[key] for key, w in workspaces.items() if key in w.upstreams]
 
     async def try_out(upstream: Upstream) -> Diagnosis:
         try:
@@ -39,11 +41,11 @@ async def examine(hub: Dispatcher, on_done: Callable[[str], None]) -> list[Diagn
         on_done(upstream.key)
         return finding
 
-    tried = await asyncio.gather(*map(try_out, workspace.upstreams.values()))
+    tried = await asyncio.gather(*map(try_out, upstreams))
     findings = {finding.status.server: finding for finding in tried}
     for finding in tried:
         if finding.status.error is None:
-            _add_catalogue(finding, workspace.catalogue)
+            _add_catalogue(finding, workspaces[finding.status.server].catalogue)
     keys = hub.config.servers
     return [findings.get(key) or Diagnosis(ServerStatus(key, "disabled")) for key in keys]
 

@@ -17,10 +17,10 @@ from mcpyard.core.call import Middleware
 from mcpyard.core.masking import Masker
 from mcpyard.era.inbound.service import Service
 from mcpyard.hub.dispatcher import Dispatcher
+from mcpyard.hub.keys import INFO
 from mcpyard.hub.middleware.plugins import Plugins
 from mcpyard.hub.pipeline import build_pipeline
 from mcpyard.hub.tool_search import ToolSearch
-from mcpyard.hub.upstream.pool import INFO
 from mcpyard.monitor.monitor import Monitor
 from mcpyard.store.database import WriteProbe
 from mcpyard.transport.system import raise_limit
@@ -97,7 +97,7 @@ class Runtime:
         """What a hub that stays does unasked, and one that lives for a command does not."""
         self.audit.keep_bounded()
         if lists_own:
-            self._background.spawn(self.dispatcher.open(self.dispatcher.own_key))
+            self._background.spawn(self.dispatcher.open())
         if takes_queue:
             self.agents.take_queue()
 

@@ -58,12 +58,13 @@ class RowFormatter:
         kind, notes = KINDS.get(method), tuple(exchange.notes[exchange.earlier_notes :])
         asked = bytes(as_raw(params.get("name", params.get("uri")) if kind else call.method))
         client = str(caller.info.get("name", "")) if caller.info else ""
+        label = caller.client.label if caller.client else None
         if self._known is not self._masker.literals:
             self._known = self._masker.literals
             self._cached.cache_clear()
         describe = self._cached if len(asked) + len(client) < _TEXT_LENGTH else self._describe
         principal, client, server, name, details = describe(
-            kind, caller.identity, client, asked, exchange.server, exchange.target, notes
+            kind, caller.identity, client, label, asked, exchange.server, exchange.target, notes
         )
         row = AuditRow(
             int(exchange.round_began * 1e6),
@@ -87,6 +88,7 @@ class RowFormatter:
         kind: str | None,
         identity: Identity,
         client: str,
+        label: str | None,
         asked: bytes,
         server: str | None,
         target: str | None,
@@ -98,7 +100,12 @@ class RowFormatter:
             name = called = msgspec.json.decode(asked, type=str)
         if kind and target:
             name = target if kind == "resource" else f"{server}{methods.SEPARATOR}{target}"
-        given = {"calledAs": called != name and called, "bundle": identity.bundle, "notes": notes}
+        given = {
+            "calledAs": called != name and called,
+            "bundle": identity.bundle,
+            "clientId": label,
+            "notes": notes,
+        }
         details = self._details({key: value for key, value in given.items() if value})
         return *map(self.text, (identity.principal, client, server or "", name)), details
 

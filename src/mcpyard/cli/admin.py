@@ -11,11 +11,11 @@ from msgspec import Struct
 
 from mcpyard.app.reload import ConfigSource
 from mcpyard.audit.format import AdminChange, recording
-from mcpyard.cli.connect import command, served_file
+from mcpyard.cli.running import command, served_file
 from mcpyard.cli.terminal import log_to_stderr, show, show_json
 from mcpyard.config.home import Home
 from mcpyard.core.call import OWNER
-from mcpyard.hub.dispatcher import ServerStatus
+from mcpyard.hub.status import ServerStatus
 from mcpyard.registry.bundles import Bundles
 from mcpyard.registry.enable import Enabler
 from mcpyard.registry.entries import Entries

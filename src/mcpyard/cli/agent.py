@@ -20,8 +20,8 @@ from mcpyard.app.agents import AgentHost
 from mcpyard.app.hub import Hub
 from mcpyard.app.reload import ConfigSource, joined
 from mcpyard.cli.admin import AdminContext, one_line, report, with_admin_context
-from mcpyard.cli.connect import command, served_file
 from mcpyard.cli.options import Prompter, read_line
+from mcpyard.cli.running import command, served_file
 from mcpyard.cli.terminal import (
     ProgressDisplay,
     json_option,

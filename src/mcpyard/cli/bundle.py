@@ -12,7 +12,7 @@ import msgspec
 from mcpyard.app.hub import Hub
 from mcpyard.app.reload import ConfigSource
 from mcpyard.cli.admin import AdminContext, one_line, report, with_admin_context
-from mcpyard.cli.connect import command, served_file
+from mcpyard.cli.running import command, served_file
 from mcpyard.cli.terminal import (
     ProgressDisplay,
     gist,

@@ -1,112 +1,37 @@
-"""`mcpyard connect`, `status` and `stop`: finding the user's one shared hub, and talking to it."""
+"""`mcpyard connect` in full, `start`, `status` and `stop`."""
 
-import asyncio
-import os
-import subprocess
-import sys
-import time
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 import msgspec
-from filelock import AsyncFileLock, Timeout
 
+from mcpyard.cli.running import (
+    command,
+    ensure_newest_hub,
+    reach,
+    replace_when_idle,
+    served_file,
+    stop_hub,
+)
 from mcpyard.cli.terminal import NO_DIRECTORY, json_option, log_to_stderr, say, show, show_json
 from mcpyard.config.home import Home
 from mcpyard.config.running import running_hub
-from mcpyard.transport.control import ControlRequest, Purpose, StdioProxy, Streams, open_control
+from mcpyard.connect import describe_window
+from mcpyard.transport.control import ControlRequest, Streams
+from mcpyard.transport.relay import StdioProxy
 from mcpyard.transport.stdio import claim_stdio
-from mcpyard.transport.system import DISOWNED, run_main
+from mcpyard.transport.system import run_main
 from mcpyard.wire.errors import MCPError
 
-_START_SECONDS = 60
-_POLL_SECONDS = 0.05
-
-
-async def _reach(
-    home: Home, purpose: Purpose, bundle: str | None = None
-) -> tuple[bytes, Streams] | None:
-    """The hub's reply and the connection, or None if no hub is running."""
-    hub = running_hub(home)
-    if hub is None:
-        return None
-    try:
-        project = os.getcwdb() if purpose == "join" else None
-    except OSError:
-        raise MCPError(NO_DIRECTORY) from None
-    try:
-        reply, reader, writer = await open_control(
-            hub.control_port, ControlRequest(hub.secret, purpose, project, bundle)
-        )
-    except TimeoutError:
-        raise MCPError(f"The hub does not answer. End its process, {hub.pid}.") from None
-    except OSError:
-        return None  # It is on its way out.
-    return reply, (reader, writer)
-
-
-async def command(home: Home, purpose: Purpose) -> Any:
-    reached = await _reach(home, purpose)
-    if reached is None:
-        return None
-    reply, (_, writer) = reached
-    writer.close()
-    return msgspec.json.decode(reply)
-
-
-def served_file(status: dict[str, Any] | None) -> Path | None:
-    """The running hub's configuration. None stands for the user's own."""
-    return Path(status["config"]) if status and status["config"] else None
-
-
-async def _join(home: Home, bundle: str | None, may_start: bool) -> Streams | None:
-    reached = await _reach(home, "join", bundle)
-    if reached is None and may_start:
-        try:
-            home.state.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # Of several that come at once, one starts the hub and the others then find it.
-            async with AsyncFileLock(home.start_lock, timeout=2 * _START_SECONDS):
-                reached = await _reach(home, "join", bundle) or await _start_and_join(home, bundle)
-        except (OSError, Timeout) as error:
-            raise MCPError(f"The hub cannot be started: {error}") from None
-    return reached[1] if reached else None
-
-
-async def _start_and_join(home: Home, bundle: str | None) -> tuple[bytes, Streams]:
-    deadline, hub = time.monotonic() + _START_SECONDS, None
-    while time.monotonic() < deadline:
-        if reached := await _reach(home, "join", bundle):
-            return reached
-        if hub is None and running_hub(home) is None:
-            written, hub = _spawn(home)
-        elif hub is not None and hub.poll():
-            output = home.log_file.read_bytes()[written:][-2000:].decode(errors="replace")
-            raise MCPError(f"The hub did not start. {output.strip().removeprefix('Error: ')}")
-        await asyncio.sleep(_POLL_SECONDS)
-    raise MCPError(f"The hub did not start within {_START_SECONDS} s. See {home.log_file}.")
-
-
-def _spawn(home: Home) -> tuple[int, "subprocess.Popen[bytes]"]:
-    """The hub, and where its lines in the log begin."""
-    detached = getattr(subprocess, "DETACHED_PROCESS", 0)
-    own_home = {"MCPYARD_HOME": str(home.state)} if os.environ.get("MCPYARD_HOME") else {}
-    with open(os.open(home.log_file, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as log:
-        return log.tell(), subprocess.Popen(
-            [sys.executable, "-P", "-m", "mcpyard", "serve", "--background"],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            cwd=os.path.expanduser("~") if os.path.isdir(os.path.expanduser("~")) else home.state,
-            env=os.environ | own_home | DISOWNED,
-            start_new_session=True,
-            creationflags=detached,
-        )
+if TYPE_CHECKING:
+    from mcpyard.hub.status import ProcessStatus, ServerStatus
 
 
 @click.command()
+@click.option("--server", metavar="NAME", help="Offer only this server, under its own names.")
 @click.option("--bundle", metavar="NAME", help="Offer only this bundle.")
-def connect(bundle: str | None) -> None:
+@click.option("--linger", is_flag=True, hidden=True)  # How `list` and `call` run it.
+def connect(server: str | None, bundle: str | None, linger: bool) -> None:
     """Join your shared hub on stdio, starting it if need be. This is what editors launch.
 
     The working directory is the project that servers are started in.
@@ -114,18 +39,57 @@ def connect(bundle: str | None) -> None:
     claim_stdio()
     log_to_stderr()
     home = Home.find()
+    try:
+        fields = describe_window(server, bundle, lingers=linger)
+    except OSError:
+        raise MCPError(NO_DIRECTORY) from None
+    request = msgspec.convert(fields | {"secret": ""}, ControlRequest)
 
-    async def main() -> None:
-        await StdioProxy(lambda may_start: _join(home, bundle, may_start)).run()
+    async def join(may_start: bool) -> Streams | None:
+        if may_start:
+            await ensure_newest_hub(home)
+        reached = await reach(home, request)
+        if may_start and not reached:
+            raise MCPError("The hub is stopping. Try again.")
+        return reached[1] if reached else None
 
-    run_main(main())
+    async def relay() -> None:
+        await StdioProxy(join).run()
+
+    run_main(ensure_newest_hub(home))
+    if (hub := running_hub(home)) and not hub.build:
+        _serve_alone(home, request)
+    else:
+        run_main(relay())
+
+
+def _serve_alone(home: Home, request: ControlRequest) -> None:
+    """The running hub knows neither windows nor projects, so this window gets one of its own."""
+    from mcpyard.app.hub import Hub
+    from mcpyard.app.reload import ConfigSource
+    from mcpyard.web.serve import run_on_stdio
+
+    hub = Hub(
+        ConfigSource(served_file(run_main(command(home, "status"))), home, hosts_registry=True)
+    )
+    run_main(run_on_stdio(hub, request.identity(), request.client(sees_hub=True)))
+
+
+@click.command()
+@click.option("--wait", is_flag=True, hidden=True)
+def start(wait: bool) -> None:
+    """Start your shared hub in the background. Editors and `call` do this by themselves.
+
+    A background hub of an older version is replaced, once its calls have finished.
+    """
+    run_main((replace_when_idle if wait else ensure_newest_hub)(Home.find()))
 
 
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Show the running hub and its servers. The exit code is 1 if none is running."""
-    from mcpyard.hub.dispatcher import ServerStatus
+    """Show the running hub, its servers and their clients. The exit code is 1 if none runs."""
+    from mcpyard.hub.status import ServerStatus
 
     report = run_main(command(Home.find(), "status"))
     if as_json:
@@ -140,40 +104,39 @@ def status(as_json: bool) -> None:
     show(f"Configuration: {report['config'] or 'none, so the built-in server'}")
     if report["configError"]:
         show(f"Its latest edit is not in force. {report['configError']}")
-    for fault in filter(None, (report["databaseError"], report["auditError"])):
+    for fault in filter(None, (report["databaseError"], report.get("auditError"))):
         show(fault)
     if report["log"]:
         show(f"Log: {report['log']}")
     show(f"Clients joined by `connect`: {report['joined']}\n")
     for server in msgspec.convert(report["servers"], list[ServerStatus]):
-        show(str(server))
-        if server.project:
-            show(f"  Project: {server.project}")
-        if server.history:
-            marks = "".join("x" if check.error else "+" for check in server.history)
-            latency = "" if server.latency_ms is None else f", last in {server.latency_ms:g} ms"
-            show(f"  Checks: {marks}{latency}")
-        if server.last_error and not server.error:
-            show(f"  Last error, at {server.last_error.at}: {server.last_error.error}")
+        _show_server(server)
+
+
+def _show_server(server: "ServerStatus") -> None:
+    show(str(server))
+    for process in server.processes:
+        show(f"  {_described(process, server)}")
+        for client in process.clients:
+            show(f"    {' '.join(str(client).split())}")
+    if server.history:
+        marks = "".join("x" if check.error else "+" for check in server.history)
+        latency = "" if server.latency_ms is None else f", last in {server.latency_ms:g} ms"
+        show(f"  Checks: {marks}{latency}")
+    if server.last_error and not server.error:
+        show(f"  Last error, at {server.last_error.at}: {server.last_error.error}")
+
+
+def _described(process: "ProcessStatus", server: "ServerStatus") -> str:
+    noun = "Process" if server.transport == "stdio" else "Session"
+    name = f"{noun} {process.pid}" if process.pid else noun
+    place = f"in {process.project}" if process.project else "for all projects"
+    calls = f", {process.calls} call{'s' * (process.calls != 1)} open" * bool(process.calls)
+    error = f". {process.error}" if process.error and process.error != server.error else ""
+    return f"{name} {place}: {process.state}{calls}{error}"
 
 
 @click.command()
 def stop() -> None:
     """Stop the running hub, once its calls have finished. An editor's next request starts it."""
-    say("The hub has stopped." if stop_hub(Home.find()) else "No hub is running.")
-
-
-def stop_hub(home: Home) -> bool:
-    """Whether one was running."""
-    hub = running_hub(home)
-    if hub is None:
-        return False
-    run_main(command(home, "stop"))
-    deadline = time.monotonic() + _START_SECONDS
-    while running_hub(home) == hub:
-        if time.monotonic() > deadline:
-            raise MCPError(
-                f"The hub (process {hub.pid}) has not stopped within {_START_SECONDS} s."
-            )
-        time.sleep(_POLL_SECONDS)
-    return True
+    say("The hub has stopped." if run_main(stop_hub(Home.find())) else "No hub is running.")

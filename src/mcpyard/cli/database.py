@@ -10,7 +10,7 @@ import click
 from filelock import FileLock
 
 from mcpyard.cli.admin import AdminContext, report, with_admin_context
-from mcpyard.cli.connect import command, served_file, stop_hub
+from mcpyard.cli.running import command, served_file, stop_hub
 from mcpyard.cli.terminal import ProgressDisplay, json_option, local_time, say
 from mcpyard.config.home import Home
 from mcpyard.store import backup as backups
@@ -94,7 +94,7 @@ def restore(file: Path, config: Path | None, as_json: bool) -> None:
     def without_hub() -> Iterator[None]:
         nonlocal was_stopped
         with FileLock(home.start_lock, timeout=_START_SECONDS):  # No editor starts another.
-            if was_stopped := stop_hub(home):
+            if was_stopped := run_main(stop_hub(home)):
                 say("The hub has stopped.")
             yield
 

@@ -17,6 +17,7 @@ _COMMANDS = {
     "serve": "serve:serve",
     "connect": "connect:connect",
     "status": "connect:status",
+    "start": "connect:start",
     "stop": "connect:stop",
     "doctor": "doctor:doctor",
     "run": "run:run",

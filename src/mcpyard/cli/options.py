@@ -52,7 +52,7 @@ _OPTIONS = [
         "--server",
         metavar="TARGET",
         help="A URL, a command in quotes, a Python file or an mcpServers file. "
-        "The default is the running hub.",
+        "The default is your hub, which is started if need be.",
     ),
     header_option,
     protocol_option,
@@ -158,11 +158,11 @@ class ServerOptions(Struct):
 
     def client(self, **callbacks: Any) -> Client:
         home = Home.find()
-        target: str | list[str] = self.server or f"{_hub_origin(home)}/mcp"
+        target = self.server or _own_hub(home)
         if self.server:
             refuse_a_slip(self.server)
         headers = dict(map(parse_header, self.headers))
-        env = typed_commands_environment()
+        env = typed_commands_environment() if self.server else dict(os.environ)
         if self.server and names_config(self.server):
             read_config(Path(self.server))  # Its mistakes read better from here than from a child.
             target = [sys.executable, "-P", "-m", "mcpyard", "serve", "--stdio", self.server]
@@ -217,11 +217,11 @@ def refuse_a_slip(target: str) -> None:
         raise MCPError(f"There is no file {os.path.abspath(target)}.")
 
 
-def _hub_origin(home: Home) -> str:
-    hub = running_hub(home)
-    if hub is None:
-        raise MCPError("No hub is running. Start one with `mcpyard serve`, or name a --server.")
-    return hub.origin
+def _own_hub(home: Home) -> str | list[str]:
+    """The background hub has no project or variables of its own, so it is joined as editors do."""
+    if (hub := running_hub(home)) and not hub.is_background:
+        return f"{hub.origin}/mcp"
+    return [sys.executable, "-P", "-m", "mcpyard", "connect", "--linger"]
 
 
 def _is_own_hub(url: str, home: Home) -> bool:

@@ -17,7 +17,6 @@ from msgspec.structs import replace
 from mcpyard.app.hub import Hub
 from mcpyard.app.reload import ConfigSource
 from mcpyard.auth.tokens import owner_token
-from mcpyard.cli.connect import command
 from mcpyard.cli.options import (
     header_option,
     names_config,
@@ -33,6 +32,7 @@ from mcpyard.cli.run import (
     tls_cert_option,
     tls_key_option,
 )
+from mcpyard.cli.running import command
 from mcpyard.cli.terminal import (
     json_option,
     log_to_file,
@@ -46,6 +46,7 @@ from mcpyard.config.home import Home, write_private
 from mcpyard.config.launch import REFERENCE
 from mcpyard.config.model import Config, ServerEntry, legal
 from mcpyard.config.running import DEFAULT_PORT, running_hub
+from mcpyard.core.call import OWNER
 from mcpyard.transport.dial import Address, Command
 from mcpyard.transport.http.asgi import SiteGuard, is_loopback
 from mcpyard.transport.stdio import claim_stdio
@@ -118,7 +119,7 @@ def serve(
     hub = Hub(ConfigSource(config, home, hosts_registry=not stdio))
     if stdio:
         _describe(hub.config, home)
-        run_main(run_on_stdio(hub, bundle))
+        run_main(run_on_stdio(hub, replace(OWNER, project=os.getcwd(), bundle=bundle)))
         return
     greet = partial(_greet, hub, not no_auth, background)
     serve_http(
@@ -303,7 +304,9 @@ def _server_for(
         place = resolve(target, headers, {}, None, None, protocol).place
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="TARGET") from None
-    entry = ServerEntry(prefix="", protocol=protocol, keep_alive=True, validate=False)
+    entry = ServerEntry(
+        prefix="", protocol=protocol, isolation="project", keep_alive=True, validate=False
+    )
     if isinstance(place, Address):
         from mcpyard.auth.oauth.manager import stored_name
 

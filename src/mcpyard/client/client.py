@@ -18,7 +18,7 @@ from mcpyard.client.results import Change, ChangeStream, ResultCache, Task
 from mcpyard.config.home import Home
 from mcpyard.config.launch import Launch
 from mcpyard.config.load import read_config
-from mcpyard.config.model import ServerEntry
+from mcpyard.config.model import CALL_TIMEOUT, ServerEntry
 from mcpyard.core.background import Background, within
 from mcpyard.core.call import LOG_RANKS, Call, Caller, Emit, Question, read_list
 from mcpyard.core.questions import accepting_tasks, carry_through, converse, is_task
@@ -393,7 +393,11 @@ class ClientGroup(Mapping[str, Client]):
             log.warning("%s: only the hub hides and changes tools; a client sees them all.", key)
         try:
             roots = [root["uri"] for root in launch.roots()]
-            options = {"roots": roots, "timeout": entry.call_timeout, **self._options}
+            options = {
+                "roots": roots,
+                "timeout": entry.call_timeout or CALL_TIMEOUT,
+                **self._options,
+            }
             target = launch.target()
             options["auth"] = _auth(target, launch, entry, options.get("auth"))
             self._clients[key] = await Client(target, **options).__aenter__()

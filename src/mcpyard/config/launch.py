@@ -14,9 +14,11 @@ from mcpyard.config.documents import decoded, read_bytes
 from mcpyard.config.home import Home
 from mcpyard.config.model import Config, ServerEntry
 from mcpyard.config.sections import Sandbox
+from mcpyard.core.call import Window
 from mcpyard.core.masking import Masker
 from mcpyard.core.secrets import is_secret_name
 from mcpyard.transport.dial import Address, Command, Destination, Serving, is_url
+from mcpyard.transport.system import basics
 from mcpyard.wire.errors import ConfigError, ConnectionFailed
 from mcpyard.wire.fields import Fields, plain
 from mcpyard.wire.headers import TOKEN
@@ -48,9 +50,11 @@ class Launch:
         project: str,
         home: Home,
         masker: Masker | None = None,
+        window: Window | None = None,
     ) -> None:
         self.where = f'{source}: server "{key}"' if source else f'server "{key}"'
         self.source = source
+        self.window = window
         self._sources = [source] if source else []  # The files that settings came from.
         self._key = key
         self._entry = entry
@@ -130,7 +134,14 @@ class Launch:
         for name in self._entry.pass_env:
             if self._variable(name) is not None:
                 self._own[name] = self.expand(f"${{env:{name}}}", f"env.{name}")
-        self._own |= self.expand_all(self._entry.env, "env")
+        # The client has expanded what its own entry sets, as it would for the server itself.
+        given, env = self.window.own_variables if self.window else [], self._entry.env
+        self._own |= self.expand_all({k: v for k, v in env.items() if k not in given}, "env")
+        for name in given:
+            assert self.window
+            if name in self.window.variables and (name in env or not self._entry.sandbox):
+                self._own[name] = self.window.variables[name]
+                self._masker.learn_setting(name, self._own[name])
 
     def _command(self) -> Command:
         entry = self._entry
@@ -140,7 +151,15 @@ class Launch:
         arguments = [self.expand(argument, "args") for argument in entry.args]
         self._masker.learn_arguments(arguments)
         cwd = self._absolute(self.expand(entry.cwd or ".", "cwd"))
-        return Command((command, *arguments), self._own, cwd)
+        return Command((command, *arguments), self._own, cwd, self._inherited())
+
+    def _inherited(self) -> dict[str, str] | None:
+        if self.window is None:
+            return None
+        variables = self.window.variables
+        if self.window.server and not self._entry.sandbox:
+            return {k: v for k, v in variables.items() if not k.startswith("MCPYARD_")}
+        return basics(variables)
 
     def _address(self, url: str) -> Address:
         url = self.expand(url, "url")
@@ -201,10 +220,11 @@ class Launch:
             fault = f"the variable {name} is not set"
             if is_input:
                 fault = f"the hub cannot ask for ${{input:{rest}}}, and {fault}"
+            starter = "the client" if self.window else "mcpyard"
             for_a_shell = " If the program expands it, write $${ for ${." * (key == "args")
             raise ConfigError(
                 f'{self.where}, key "{key}": {fault}. Set it in {variables_file(self._home)} or '
-                f"where mcpyard starts, or give a default as ${{{reference}:-default}}."
+                f"where {starter} starts, or give a default as ${{{reference}:-default}}."
                 + for_a_shell
             )
         is_private = name not in self._entry.env
@@ -214,8 +234,12 @@ class Launch:
     def _variable(self, name: str) -> str | None:
         if name in self._own:
             return self._own[name]
+        if self.window and name in self.window.variables:
+            return self.window.variables[name]
         if name in self._kept:
             return self._kept[name]
+        if self.window and not self.window.sees_hub:
+            return None
         if name in os.environ:
             self.inherited.add(name)
         return os.environ.get(name)

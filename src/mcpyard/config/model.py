@@ -37,12 +37,12 @@ from mcpyard.config.sections import (
     about,
 )
 from mcpyard.core.faults import Invalid, NotFound
-from mcpyard.core.parking import QUESTION_TIMEOUT
 from mcpyard.era.revisions import REVISIONS
 from mcpyard.transport.dial import START_TIMEOUT
 from mcpyard.wire.errors import ConfigError
 from mcpyard.wire.methods import SEPARATOR
 
+CALL_TIMEOUT = 600
 COMMENT_MARKS = ("//", "_", "$")  # How keys that are only remarks begin.
 _ILLEGAL = re.compile(r"[^A-Za-z0-9_-]+")
 _WHERE_GUARDS_GO = 'Its own "sandbox" goes in a server\'s entry, and "policy" beside "mcpServers".'
@@ -96,11 +96,15 @@ class ServerEntry(Struct, rename="camel", omit_defaults=True, kw_only=True):
     start_timeout: Annotated[Seconds, about("Seconds that the server has to start.")] = (
         START_TIMEOUT
     )
-    call_timeout: Annotated[Seconds, about("Seconds that a call may go without progress.")] = 600
-    question_timeout: Annotated[Seconds, about("Seconds that a question waits for an answer.")] = (
-        QUESTION_TIMEOUT
-    )
-    idle_timeout: Annotated[Seconds, about("Seconds without use before the server stops.")] = 900
+    call_timeout: Annotated[
+        Seconds | None, about("Seconds that a call may go without progress.")
+    ] = None
+    question_timeout: Annotated[
+        Seconds | None, about("Seconds that a question waits for an answer.")
+    ] = None
+    idle_timeout: Annotated[
+        Seconds | None, about("Seconds without use before the server stops.")
+    ] = None
     keep_alive: Annotated[bool, about("The server is never stopped for being idle.")] = False
     health_interval: Annotated[Seconds, about("Seconds between checks of a running server.")] = 30
     max_calls: Annotated[int, about("The most calls in flight at once.", ge=1)] = 128

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from mcpyard.config.model import Config, ServerEntry
+from mcpyard.config.model import Config, ServerEntry, suggestion
+from mcpyard.wire.errors import ConfigError
 
 
 def is_offered_in(entry: ServerEntry, folder: str) -> bool:
@@ -25,6 +26,11 @@ def is_offered_in(entry: ServerEntry, folder: str) -> bool:
         if os.path.exists(place / ".git"):
             return _main_worktree(place) in own
     return False
+
+
+def folder_for(entry: ServerEntry, usual: str) -> str:
+    """One in which it is offered."""
+    return usual if is_offered_in(entry, usual) else os.path.expanduser(entry.projects[0])
 
 
 def _main_worktree(folder: Path) -> Path | None:
@@ -46,6 +52,24 @@ def in_project(config: Config, folder: str, hidden: Collection[str] = ()) -> Con
     for key in sorted(offered, key=lambda key: -_depth(offered[key])):
         owners.setdefault(config.prefix_of(key) or f"\0{key}", key)
     return only(config, set(owners.values()).difference(hidden))
+
+
+def alone(config: Config, name: str, folder: str) -> Config:
+    """With only this server, under its own names. Raises ConfigError if it is not for there."""
+    known = {key: entry for key, entry in config.servers.items() if is_offered_in(entry, folder)}
+    namesakes = (key for key in known if config.prefix_of(key) == name)
+    if key := name if name in known else next(namesakes, None):
+        servers = only(config, [key]).servers | {key: replace(known[key], prefix="")}
+        return replace(config, servers=servers)
+    if name in config.servers:
+        raise ConfigError(
+            f'The server "{name}" belongs to another project. To use it in {folder}, add that '
+            f'folder to its "projects" in {config.path}.'
+        )
+    raise ConfigError(
+        f'The hub has no server "{name}".{suggestion(name, known)} Add it with `mcpyard add`, or '
+        "restore the client's entry with `mcpyard install CLIENT --undo`."
+    )
 
 
 def _depth(entry: ServerEntry) -> int:

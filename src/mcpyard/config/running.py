@@ -28,6 +28,9 @@ class RunningHub(Struct):
     pid: int
     control_port: int = field(name="door")  # The name by which every release finds it.
     secret: str  # What the control server asks for.
+    socket: str | None = None  # Where it takes an editor's pipes.
+    build: list[int] = []  # See `connect.build`. The first release has none.
+    is_background: bool = False
 
 
 def _lock(home: Home) -> FileLock:

@@ -6,6 +6,7 @@ log, the traffic capture, metrics and replay all read that one record.
 
 import asyncio
 import logging
+import os
 from collections.abc import Awaitable, Callable, Sequence
 from time import perf_counter, time
 from typing import Any, Literal, Protocol, get_args
@@ -25,6 +26,11 @@ Result = Fields
 Emit = Callable[[str, Fields], None]
 Answers = dict[str, Fields | MCPError]
 """By question key. A client with a session can answer with an error."""
+
+Roots = tuple[tuple[str, str | None], ...]
+"""Each with its URI and its name."""
+Presence = Literal["present", "silent", "gone"]
+"""A client that is `silent` or `gone` has a session that it may never come back to."""
 
 Verdict = Literal["running", "ok", "error", "failed", "refused", "asked", "cancelled"]
 """`error` is a tool's own, `failed` a protocol error, and `refused` what was not forwarded."""
@@ -60,11 +66,53 @@ class Identity(Struct, frozen=True):
 OWNER = Identity("owner", local=True)
 
 
+class Window(Struct):
+    """What `mcpyard connect` tells of the editor that launched it."""
+
+    variables: dict[str, str]
+    server: str | None = None  # It stands in for this one server.
+    lingers: bool = False  # It is a command, whose processes are kept for the next like it.
+    sees_hub: bool = False  # A variable that it lacks may come from the hub's own environment.
+    on_stderr: Callable[[str], None] | None = None
+
+    @property
+    def own_variables(self) -> list[str]:
+        """Those that the client's entry for the server sets."""
+        return self.variables.get("MCPYARD_OWN_VARIABLES", "").split() if self.server else []
+
+    def __repr__(self) -> str:
+        return f"Window(server={self.server!r})"  # The variables hold secrets.
+
+
+class ClientHandle:
+    """Stands for one session, or one stream of messages, for as long as it lasts."""
+
+    def __init__(self, window: Window | None = None, label: str | None = None) -> None:
+        self.id = os.urandom(6).hex()
+        self.label = label or f"session {self.id}"  # For people. A window's are all the same.
+        self.window = window
+        self.has_session = False
+        self.is_closed = False
+        self.presence: Callable[[], Presence] = lambda: "present"
+
+
 class Caller(Struct, frozen=True):
     identity: Identity = OWNER
     capabilities: dict[str, Any] = {}
     info: dict[str, Any] | None = None  # The client's own, unverified, name and version.
-    roots: tuple[tuple[str, str | None], ...] = ()  # URI and name, where known ahead of the call.
+    roots: Roots | None = None  # Where they are known ahead of the call.
+    client: ClientHandle | None = None  # A stateless request over HTTP has none.
+
+    @property
+    def client_key(self) -> str:
+        """Equal for two calls that count as one client's."""
+        if self.client:
+            return self.client.id
+        return f"{self.identity.principal}\n{self.info.get('name') if self.info else ''}"
+
+    @property
+    def has_session(self) -> bool:
+        return self.client is not None and self.client.has_session
 
     @property
     def principal(self) -> str:

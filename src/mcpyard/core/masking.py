@@ -8,7 +8,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
@@ -89,9 +89,9 @@ class Masker(logging.Filter):
                 is_option = before.startswith("-") and "=" not in before
                 self.learn_setting(before if is_option else "", argument)
 
-    def learn_environment(self) -> None:
+    def learn_environment(self, variables: Mapping[str, str] = os.environ) -> None:
         """A child inherits some of it, such as a proxy's password."""
-        for name, value in os.environ.items():
+        for name, value in variables.items():
             if is_secret_name(name) or "://" in value:
                 self.learn_setting(name, value)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from mcpyard.core.call import Question
@@ -15,7 +15,7 @@ from mcpyard.era.revisions import NEWEST, REVISIONS, WITH_SESSIONS
 from mcpyard.era.translate import downgrade_result, upgrade_answer
 from mcpyard.wire import jsonrpc, methods
 from mcpyard.wire.errors import INVALID_PARAMS, MCPError
-from mcpyard.wire.fields import Fields, RawFields, field, plain
+from mcpyard.wire.fields import Fields, RawFields, as_raw, field, plain
 from mcpyard.wire.jsonrpc import ErrorObject, Incoming, Message, RequestId
 
 _PROTOCOL_META = frozenset(
@@ -155,16 +155,36 @@ def upgrade_recorded_answer(revision: str | None, question: Question, answer: Fi
     return upgrade_answer(REVISIONS.get(revision or "", NEWEST), question, answer)
 
 
+class SavedSession(Struct, omit_defaults=True):
+    """What a client has set up, and so expects of the next hub."""
+
+    setup: list[tuple[str, str | None, Raw]] = []  # A method, any URI, and the parameters.
+    listens: list[tuple[RequestId, Raw]] = []
+    acknowledged: list[RequestId] = []
+
+
 class SessionReplay:
     """Shown every message in both directions. It understands no more of them than it must."""
 
-    def __init__(self) -> None:
-        self._pending: dict[RequestId, Message] = {}
-        self._questions: set[RequestId] = set()
-        self._setup: dict[tuple[str, str | None], Fields] = {}  # In the order to send again.
-        self._listens: dict[RequestId, bytes] = {}
-        self._acknowledged: set[RequestId] = set()
+    def __init__(self, saved: SavedSession | None = None) -> None:
+        saved = saved or SavedSession()
+        self.pending: dict[RequestId, Message] = {}
+        self.questions: set[RequestId] = set()
+        # In the order to send again.
+        self._setup: dict[tuple[str, str | None], Fields] = {
+            (method, uri): plain(params) for method, uri, params in saved.setup
+        }
+        self._listens = {request_id: bytes(data) for request_id, data in saved.listens}
+        self._acknowledged = set(saved.acknowledged)
         self._own_ids = f"replay-{os.urandom(4).hex()}-"
+
+    @property
+    def saved(self) -> SavedSession:
+        return SavedSession(
+            [(method, uri, as_raw(params)) for (method, uri), params in self._setup.items()],
+            [(request_id, Raw(data)) for request_id, data in self._listens.items()],
+            [*self._acknowledged],
+        )
 
     def needs_a_hub(self, incoming: Incoming) -> bool:
         """Whether this is worth starting one for. A ping must not undo `mcpyard stop`."""
@@ -191,15 +211,15 @@ class SessionReplay:
         for message in _messages(incoming):
             request_id = message.request_id
             if message.method is None:
-                self._questions.discard(request_id or 0)
+                self.questions.discard(request_id or 0)
             elif message.method == methods.LISTEN and request_id is not None:
                 self._listens[request_id] = data
             elif request_id is not None:
                 keep = message.method in revisions.SESSION_ONLY_METHODS
-                self._pending[request_id] = message if keep else Message("2.0")
+                self.pending[request_id] = message if keep else Message("2.0")
             elif message.method == methods.CANCELLED:
                 cancelled = jsonrpc.id_in(message.params, "requestId")
-                self._pending.pop(cancelled, None)
+                self.pending.pop(cancelled, None)
                 self._listens.pop(cancelled, None)
                 self._acknowledged.discard(cancelled)
 
@@ -210,18 +230,18 @@ class SessionReplay:
             if message.method == methods.ACKNOWLEDGED:
                 return self._acknowledgement(message.params or {})
             if message.method == methods.CANCELLED:
-                self._questions.discard(jsonrpc.id_in(message.params, "requestId"))
+                self.questions.discard(jsonrpc.id_in(message.params, "requestId"))
             elif request_id is None:
                 continue
             elif message.method is not None:
-                self._questions.add(request_id)
+                self.questions.add(request_id)
             elif str(request_id).startswith(self._own_ids):
                 return []
             elif request_id in self._listens:
                 if message.error is None:
                     return []  # The hub is stopping; the next one takes the listen over.
                 del self._listens[request_id]
-            elif (request := self._pending.pop(request_id, None)) and message.error is None:
+            elif (request := self.pending.pop(request_id, None)) and message.error is None:
                 self._took_effect(request)
         return None
 
@@ -245,13 +265,13 @@ class SessionReplay:
 
     def lost(self, reason: str) -> list[bytes]:
         """For the client: an error for each open request, and the end of each open question."""
-        errors = [jsonrpc.encode_error(key, MCPError(reason)) for key in self._pending]
+        errors = [jsonrpc.encode_error(key, MCPError(reason)) for key in self.pending]
         withdrawals = [
             jsonrpc.encode_notification(methods.CANCELLED, {"requestId": key})
-            for key in self._questions
+            for key in self.questions
         ]
-        self._pending.clear()
-        self._questions.clear()
+        self.pending.clear()
+        self.questions.clear()
         return withdrawals + errors
 
     def rejoined(self) -> tuple[list[bytes], list[bytes]]:

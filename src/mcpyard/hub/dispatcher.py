@@ -1,6 +1,7 @@
-"""Finding each caller's workspace, over one pool of servers, and keeping them all up to date."""
+"""Finding each client's workspace, over one pool of servers, and keeping them all up to date."""
 
 import asyncio
+import itertools
 import logging
 import os
 import time
@@ -9,108 +10,40 @@ from contextlib import suppress
 from functools import partial
 from typing import Self
 
-from msgspec import Struct
+from msgspec.structs import replace
 
 from mcpyard.config.home import Home
-from mcpyard.config.model import BundleEntry, Config, ServerEntry
+from mcpyard.config.model import BundleEntry, Config
+from mcpyard.config.projects import alone, folder_for, in_project, only
 from mcpyard.core.background import Background
-from mcpyard.core.call import OWNER, Caller, Event, Identity
+from mcpyard.core.call import OWNER, Caller, ClientHandle, Event, Identity, Roots, Window
 from mcpyard.core.masking import Masker
 from mcpyard.core.sealing import Sealer, new_replica_id
+from mcpyard.editors.entries import own_servers
 from mcpyard.hub.catalogue.bundles import Bundles, Selection, unknown_bundle
 from mcpyard.hub.catalogue.merge import SharedParts
 from mcpyard.hub.catalogue.pins import Pins
 from mcpyard.hub.catalogue.section import Note
 from mcpyard.hub.catalogue.view import View
-from mcpyard.hub.upstream.health import Check
-from mcpyard.hub.upstream.pool import InstanceKey, Pool, WorkspaceKey
+from mcpyard.hub.keys import RELAYED, Traits, WorkspaceKey, is_per_client, traits_of, workspace_key
+from mcpyard.hub.status import ServerStatus, status_of, statuses
+from mcpyard.hub.upstream.pool import Pool
 from mcpyard.hub.upstream.supervisor import Upstream
-from mcpyard.hub.workspace import BundleEndpoint, Workspace
+from mcpyard.hub.workspace import BundleEndpoint, Common, HubClient, Workspace
 from mcpyard.store.approvals import withdraw_all
 from mcpyard.store.changes import ChangeFeed
 from mcpyard.store.database import Database, StoreError, shared_key
 from mcpyard.transport.dial import Serving
-from mcpyard.wire.errors import MCPError
+from mcpyard.wire.errors import ConfigError, ConnectionFailed, MCPError
 from mcpyard.wire.fields import Fields
-from mcpyard.wire.methods import PROMPTS, RESOURCES, TEMPLATES, TOOLS
 
 state_log = logging.getLogger("mcpyard.servers")
 note_log = logging.getLogger("mcpyard.catalogue")
 
-MAX_WORKSPACES = 256
+MAX_WORKSPACES = 4096
+_FEW_WORKSPACES = 256  # Past these, those that hold nothing are dropped.
 _MAX_NOTES = 10_000
 _LINGER_SECONDS = 2.0  # Some clients open a session for each request.
-_NOUNS = {"tool": TOOLS, "prompt": PROMPTS, "resource": RESOURCES, "template": TEMPLATES}
-
-
-class ServerStatus(Struct, rename="camel", omit_defaults=True):
-    server: str
-    state: str
-    project: str | None = None
-    revision: str | None = None
-    offers: dict[str, int] | None = None
-    calls: int = 0
-    error: str | None = None  # Why it is failed or unhealthy now.
-    latency_ms: float | None = None
-    last_error: Check | None = None
-    history: list[Check] = []  # Oldest first.
-    transport: str | None = None  # None for a URL that has yet to be reached.
-
-    def __str__(self) -> str:
-        line = f"{self.server}: {self.state}"
-        if self.error:
-            return f"{line}. {self.error}"
-        if self.offers is None or self.state == "starting":
-            return line
-        counts = [
-            f"{n} {noun}{'s' * (n != 1)}" for noun, n in self.offers.items() if n or noun == "tool"
-        ]
-        when = f"MCP {self.revision}" if self.state == "ready" else "starts on first use"
-        return f"{line} ({', '.join(counts)}; {when})"
-
-
-def status_of(upstream: Upstream, key: InstanceKey | None = None) -> ServerStatus:
-    listing, health, latest = upstream.listing, upstream.health, upstream.latest
-    failing = upstream.state == "failed" or (upstream.state == "ready" and health.failures_in_a_row)
-    error = (
-        health.last_error.error
-        if health.last_error and failing
-        else upstream.list_errors.get(TOOLS)
-    )
-    detected = None
-    if latest and upstream.entry.url:
-        detected = "sse" if latest.link.channel.predates_stateless else "http"
-    return ServerStatus(
-        upstream.key,
-        "unhealthy" if error and upstream.state == "ready" else upstream.state,
-        None
-        if key is None or upstream.entry.shared
-        else os.fsencode(key.project).decode(errors="replace"),
-        latest.revision.name if latest else None,
-        {noun: listing.items(kind).count for noun, kind in _NOUNS.items()} if listing else None,
-        upstream.calls,
-        error,
-        health.history[-1].latency_ms if health.history else None,
-        health.last_error,
-        list(health.history),
-        _transport(upstream.entry, detected),
-    )
-
-
-def _transport(entry: ServerEntry, detected: str | None = None) -> str | None:
-    return "builtin" if entry.builtin else "stdio" if entry.command else entry.type or detected
-
-
-def statuses(config: Config, pool: Pool) -> list[ServerStatus]:
-    """One for each instance that is not idle, and one for each server that has no such instance."""
-    found = []
-    for key, entry in config.servers.items():
-        instances = [*pool.instances(key).items()]
-        active = [status_of(u, place) for place, u in instances if u.state != "idle"]
-        dormant = [status_of(u) for _, u in instances[:1]]
-        state = "disabled" if entry.disabled else "idle"
-        found += active or dormant or [ServerStatus(key, state, transport=_transport(entry))]
-    return found
 
 
 class Dispatcher:
@@ -133,7 +66,15 @@ class Dispatcher:
         self.workspaces: dict[WorkspaceKey, Workspace] = {}
         self.pool = Pool(home, self.own_key, self.database, self.changes, masker, builtins, self)
         self._pins = Pins(self.database, self.changes, announce, lambda: self.config, self._changed)
-        self._shared = SharedParts()
+        self._common = Common(
+            lambda: self.config, self._pins, SharedParts(), self.replica_id, self._report
+        )
+        self._clients: dict[ClientHandle | WorkspaceKey, HubClient] = {}
+        # The roots that a stateless client of the owner's has given. None once they have differed.
+        self._usual_roots: dict[Traits, Roots | None] = {}
+        self._vacant: dict[Workspace, None] = {}  # With processes whose session has ended.
+        self._seats = itertools.count(1)
+        self._tidy_at = _FEW_WORKSPACES
         self._changing = asyncio.Lock()
         self._sweeping = Background()
         self._reported: set[Note] = set()
@@ -157,22 +98,133 @@ class Dispatcher:
             await self._pins.close()
             await self.database.close()
 
-    def workspace_key(self, caller: Caller) -> WorkspaceKey:
-        identity, project = caller.identity, self.own_key.project
-        if identity.local:
-            return WorkspaceKey(identity.principal, identity.project or project, caller.roots)
-        return WorkspaceKey(identity.principal, project)
+    @property
+    def has_project(self) -> bool:
+        """Whether it was started for its folder, and not for the user's work in general."""
+        is_general = self.own_key.project in (os.path.expanduser("~"), os.sep)
+        return not is_general and self.config.path != self.home.config_file
 
     async def endpoint(self, caller: Caller) -> BundleEndpoint:
         """What the hub shows this caller."""
-        identity, key = caller.identity, self.workspace_key(caller)
+        identity, name = caller.identity, caller.client or self._stateless_key(caller)
         bundles = identity.granted if identity.bundle is None else self._chosen(identity)
-        workspace = self.workspaces.get(key)
-        if workspace is None or bundles not in workspace.endpoints:
+        client = self._clients.get(name)
+        if (
+            client
+            and bundles in client.endpoints
+            and (not caller.client or client.is_still(caller))
+        ):
+            return client.endpoints[bundles]
+        async with self._changing:
+            client = await self._admit(name, caller)
             # Others than the owner start no server that lies outside their bundles.
-            workspace = await self.open(key, None if key.principal == OWNER.principal else bundles)
-        workspace.left_at = None
-        return workspace.endpoint(bundles)
+            is_owner = identity.principal == OWNER.principal
+            await self._widen(client.workspace, None if is_owner else bundles)
+            if caller.client and caller.client.is_closed:
+                self.client_left(caller.client)
+            return client.endpoint(bundles)
+
+    def _stateless_key(self, caller: Caller) -> WorkspaceKey:
+        """A list cannot ask for roots. It is given those that such clients have always had."""
+        roots = caller.roots
+        if caller.identity.local and (self._usual_roots or roots is not None):
+            traits = traits_of(caller)
+            if roots is None:
+                roots = self._usual_roots.get(traits)
+            elif traits in self._usual_roots or len(self._usual_roots) < _FEW_WORKSPACES:
+                is_usual = self._usual_roots.get(traits, roots) == roots
+                self._usual_roots[traits] = roots if is_usual else None
+        return workspace_key(caller, roots, self.own_key.project)
+
+    async def _admit(self, name: ClientHandle | WorkspaceKey, caller: Caller) -> HubClient:
+        """A client may have told more of itself since it came, such as its roots."""
+        client, key = self._clients.get(name), name
+        if not isinstance(key, WorkspaceKey):
+            if client and caller.roots is None:
+                caller = replace(caller, roots=client.caller.roots)
+            key = workspace_key(caller, caller.roots, self.own_key.project)
+        window = caller.client.window if caller.client else None
+        if client is None:
+            workspace = self._take_vacant(key) or await self._open(key, window)
+            client, workspace.left_at = HubClient(caller, key, workspace), None
+            self._clients[name] = client
+        elif client.key != key:
+            before = client.workspace
+            if client.has_called and before.key.seat and before.key.project == key.project:
+                del self.workspaces[before.key]  # It keeps its processes, which are told.
+                before.key = replace(key, seat=before.key.seat)
+                self.workspaces[before.key] = before
+                await self._provide(before, before.reach)
+            else:
+                workspace = self._take_vacant(key) or await self._open(key, window)
+                await self._widen(workspace, before.reach)
+                self._move(client, workspace)
+        client.caller, client.key = caller, key
+        return client
+
+    async def claim(self, client: HubClient, server: str) -> Upstream:
+        """The instance that takes this client's calls. It starts with the first of them."""
+        async with self._changing:
+            if _must_claim(client.workspace, server) and not client.workspace.key.seat:
+                reach = client.workspace.reach
+                self._move(client, self._take_vacant(client.key) or await self._fork(client))
+                await self._widen(client.workspace, reach)
+            workspace = client.workspace
+            if server not in workspace.upstreams:
+                raise ConnectionFailed(f"{server} is no longer configured.", sent=False)
+            upstream = workspace.upstreams[server]
+            if _must_claim(workspace, server):
+                others = [other for other in self._users_of(upstream) if other is not workspace]
+                substitute = self.pool.claim(upstream, workspace.key.seat)
+                for other in others:
+                    other.upstreams[server] = substitute
+                workspace.claimed.add(server)
+            client.has_called = True
+            upstream.clients.add(client)
+            return upstream
+
+    async def _fork(self, client: HubClient) -> Workspace:
+        await self._make_room()
+        own = client.workspace.fork(replace(client.key, seat=next(self._seats)))
+        self.workspaces[own.key] = own
+        return own
+
+    def _take_vacant(self, key: WorkspaceKey) -> Workspace | None:
+        for workspace in reversed(self._vacant):
+            if replace(workspace.key, seat=0) == key:
+                del self._vacant[workspace]
+                workspace.left_at = None
+                for upstream in _own(workspace):
+                    upstream.hand_over()
+                return workspace
+        return None
+
+    def _move(self, client: HubClient, workspace: Workspace) -> None:
+        before, workspace.left_at = client.workspace, None
+        if before is not workspace:
+            client.move_to(workspace)
+            self._left(client, before)
+
+    def client_left(self, handle: ClientHandle) -> None:
+        if client := self._clients.pop(handle, None):
+            client.workspace.clients.discard(client)
+            self._left(client, client.workspace)
+
+    def _left(self, client: HubClient, workspace: Workspace) -> None:
+        """A workspace goes as soon as nobody uses it and nothing in it would be lost."""
+        kept = client.workspace.upstreams.values() if client.workspace is not workspace else ()
+        for upstream in set(workspace.upstreams.values()).difference(kept):
+            upstream.clients.discard(client)
+        if workspace.clients or workspace.key == self.own_key:
+            return
+        workspace.left_at = time.monotonic()
+        if workspace.window and not workspace.window.lingers:
+            for upstream in _own(workspace):  # They end with their window, as they would directly.
+                upstream.halt("its client has gone")
+        elif workspace.key.seat:
+            self._vacant[workspace] = None
+        if not self._sweeping:
+            self._sweeping.spawn(self._sweep())
 
     def _chosen(self, identity: Identity) -> Bundles:
         name, defined = identity.bundle or "", self.config.settings.bundles.keys()
@@ -188,7 +240,7 @@ class Dispatcher:
 
     async def view(self, bundle: str | None) -> View:
         """What a client in the hub's own project would be shown."""
-        endpoint = await self.endpoint(Caller(Identity(OWNER.principal, bundle=bundle)))
+        endpoint = await self.endpoint(Caller(Identity(OWNER.principal, bundle=bundle), RELAYED))
         await endpoint.settle()
         return endpoint.view
 
@@ -198,27 +250,52 @@ class Dispatcher:
     def statuses(self) -> list[ServerStatus]:
         return statuses(self.config, self.pool)
 
-    async def open(self, key: WorkspaceKey, reach: Bundles = None) -> Workspace:
-        """Of its servers, those with no stored catalogue start now."""
+    async def open(self, server: str | None = None) -> Workspace:
+        """The hub's own, in a project that has this server. Those with no stored listing start."""
+        project = self.own_key.project
+        if server:
+            project = folder_for(self.config.servers[server], project)
         async with self._changing:
-            workspace = self.workspaces.get(key)
-            if workspace is None:
-                if len(self.workspaces) >= MAX_WORKSPACES:
-                    await self._make_room()
-                workspace = Workspace(
-                    key, self.config, self._pins, self._shared, self.replica_id, self._report
-                )
-            reach = None if reach is None or workspace.reach is None else reach | workspace.reach
-            if reach != workspace.reach:
-                await self._provide(workspace, reach)
-            self.workspaces[key] = workspace
+            workspace = await self._open(replace(self.own_key, project=project), None)
+            await self._widen(workspace, None)
             return workspace
 
+    async def _open(self, key: WorkspaceKey, window: Window | None) -> Workspace:
+        if key not in self.workspaces:
+            await self._make_room()
+            self.workspaces[key] = Workspace(key, window, self.config, self._common)
+            if window:
+                self.masker.learn_environment(window.variables)
+        return self.workspaces[key]
+
+    async def _widen(self, workspace: Workspace, reach: Bundles) -> None:
+        before = workspace.reach
+        wider = None if reach is None or before is None else reach | before
+        if wider != before:
+            await self._provide(workspace, wider)
+
     async def _provide(self, workspace: Workspace, reach: Bundles) -> None:
-        config = self.config
+        try:
+            config, workspace.fault = await self._scoped(workspace), None
+        except ConfigError as error:
+            config, workspace.fault = only(self.config, ()), error
         is_wanted = bool if reach is None else Selection(reach, config).may_use
-        workspace.reconfigure(config, await self.pool.provide(config, workspace.key, is_wanted))
+        servers = list(filter(is_wanted, config.enabled))
+        workspace.claimed &= {name for name in servers if is_per_client(config.servers[name])}
+        user = workspace.key, workspace.window
+        upstreams = await self.pool.provide(self.config, *user, servers, workspace.claimed)
+        workspace.reconfigure(config, upstreams)
         workspace.reach = reach
+
+    async def _scoped(self, workspace: Workspace) -> Config:
+        config, window, project = self.config, workspace.window, workspace.key.project
+        if window and window.server:
+            return alone(config, window.server, project)
+        hidden: frozenset[str] = frozenset()
+        if window:
+            find = partial(own_servers, window.variables, project, config, self.home)
+            hidden = await asyncio.to_thread(find)
+        return in_project(config, project, hidden)
 
     async def reconfigure(self, config: Config) -> None:
         async with self._changing:
@@ -228,21 +305,24 @@ class Dispatcher:
                 await asyncio.sleep(0)  # With many workspaces, calls get their turn in between.
             await self._drop([])
 
+    async def restart(self, server: str) -> None:
+        """Each of its instances that is in use or, if none is, one that lists it anew."""
+        instances = [*self.pool.instances(server).values()]
+        chosen = [upstream for upstream in instances if upstream.state != "idle"]
+        if not chosen and server in self.config.enabled:
+            chosen = instances[-1:] or [(await self.open(server)).upstreams[server]]
+        for upstream in instances:
+            upstream.unconfirmed = True  # Its code may be new.
+        for upstream in chosen:
+            upstream.restart()
+        await asyncio.gather(*(upstream.settled() for upstream in chosen))
+
     async def dismiss(self, principal: str) -> None:
         """Leave nothing of the principal's running, and nothing for a later one of that name."""
         async with self._changing:
-            await self._drop([key for key in self.workspaces if key.principal == principal])
+            await self._drop([w for w in self.workspaces.values() if w.key.principal == principal])
         with suppress(StoreError):  # They expire by themselves.
             await self.database.run(partial(withdraw_all, principal=principal))
-
-    def client_left(self, identity: Identity) -> None:
-        """Its workspaces go as soon as nobody uses them and nothing in them would be lost."""
-        own = self.workspace_key(Caller(identity))
-        for key, workspace in self.workspaces.items():
-            if (key.principal, key.project) == (own.principal, own.project) and key != self.own_key:
-                workspace.left_at = time.monotonic()
-                if not self._sweeping:
-                    self._sweeping.spawn(self._sweep())
 
     async def _sweep(self) -> None:
         while any(workspace.left_at for workspace in self.workspaces.values()):
@@ -250,19 +330,30 @@ class Dispatcher:
             async with self._changing:
                 before = time.monotonic() - _LINGER_SECONDS
                 left = [w for w in self.workspaces.values() if w.left_at and w.left_at < before]
-                if unused := [w.key for w in left if not (w.is_busy or w.holds_state)]:
+                if unused := [workspace for workspace in left if not workspace.holds_state]:
                     await self._drop(unused)
 
     async def _make_room(self) -> None:
-        """Those that hold nothing go first; failing that, the oldest that nobody is using."""
+        """Those that hold nothing go first; at the limit, the oldest that nobody is using."""
+        if len(self.workspaces) < self._tidy_at:
+            return
         unused = [workspace for workspace in self.workspaces.values() if not workspace.is_busy]
-        await self._drop([w.key for w in [w for w in unused if not w.holds_state] or unused[:1]])
+        oldest = unused[:1] if len(self.workspaces) >= MAX_WORKSPACES else []
+        await self._drop([workspace for workspace in unused if not workspace.holds_state] or oldest)
+        self._tidy_at = min(len(self.workspaces) + _FEW_WORKSPACES, MAX_WORKSPACES)
         if len(self.workspaces) >= MAX_WORKSPACES:
-            raise MCPError(f"{MAX_WORKSPACES} users and projects are active, which is the limit.")
+            raise MCPError(
+                f"{MAX_WORKSPACES} clients and projects are active, which is the limit. Clients "
+                'that are alike count as one if their servers have "isolation": "project".'
+            )
 
-    async def _drop(self, keys: list[WorkspaceKey]) -> None:
+    async def _drop(self, dropped: list[Workspace]) -> None:
         """With them goes each instance that no workspace has any longer."""
-        dropped = [self.workspaces.pop(key) for key in keys]
+        for workspace in dropped:
+            del self.workspaces[workspace.key]
+            self._vacant.pop(workspace, None)
+            for client in workspace.clients:
+                self._clients.pop(client.caller.client or client.key, None)
         self.pool.keep_only({u for w in self.workspaces.values() for u in w.upstreams.values()})
         await asyncio.gather(*(workspace.close() for workspace in dropped))
 
@@ -285,18 +376,28 @@ class Dispatcher:
         line, is_retry = str(status_of(upstream)), upstream.state == "starting" and upstream.failure
         if not is_retry and self._states.get(upstream.key) != line:
             self._states[upstream.key] = line
-            state_log.log(
-                logging.WARNING if upstream.state == "failed" else logging.INFO, "%s", line
-            )
+            level = logging.WARNING if upstream.state == "failed" else logging.INFO
+            state_log.log(level, "%s", line)
 
     def notified(self, upstream: Upstream, served: set[str], method: str, params: Fields) -> None:
-        users = self._users_of(upstream)
-        if len({workspace.key.principal for workspace in users} | served) == 1:
-            for workspace in users:
-                workspace.relay(upstream.key, method, self.masker.known_in(params))
+        clients = [client for workspace in self._users_of(upstream) for client in workspace.clients]
+        if served:  # It may be about a call.
+            clients = [client for client in clients if served == {client.caller.client_key}]
+        if len({client.principal for client in clients}) == 1:
+            for client in clients:
+                client.relay(upstream.key, method, self.masker.known_in(params))
 
     def _report(self, notes: Iterable[Note]) -> None:
         for note in notes:
             if note not in self._reported and len(self._reported) < _MAX_NOTES:
                 self._reported.add(note)
                 note_log.warning("%s", note)
+
+
+def _must_claim(workspace: Workspace, server: str) -> bool:
+    upstream = workspace.upstreams.get(server)
+    return bool(upstream and is_per_client(upstream.entry) and server not in workspace.claimed)
+
+
+def _own(workspace: Workspace) -> list[Upstream]:
+    return [workspace.upstreams[server] for server in workspace.claimed]

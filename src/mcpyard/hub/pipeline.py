@@ -12,6 +12,7 @@ from mcpyard.hub.middleware.questions import Sampler, questions
 from mcpyard.hub.middleware.rate_limit import RateLimits
 from mcpyard.hub.middleware.record import Observer, Recorder
 from mcpyard.hub.middleware.resolve import Resolver
+from mcpyard.hub.middleware.roots import RootsFirst
 from mcpyard.hub.middleware.search import Search
 from mcpyard.hub.middleware.strict_audit import strict_audit
 from mcpyard.hub.middleware.upstream import upstream
@@ -33,6 +34,7 @@ def build_pipeline(
 ) -> Handler:
     """A request goes down this list, and its outcome comes back up."""
     stages: list[Middleware] = [
+        partial(RootsFirst, dispatcher=dispatcher),
         partial(Recorder, tap=tap, observers=observers, masker=dispatcher.masker),
         partial(Search, dispatcher=dispatcher, engine=search_engine),
         partial(ClientProfiles, dispatcher=dispatcher),

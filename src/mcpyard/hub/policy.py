@@ -106,12 +106,13 @@ def _explained(rule: Rule, omitted: list[str]) -> Rule:
 
 
 class Policy:
-    def __init__(self, config: Config, principal: str) -> None:
+    def __init__(self, config: Config, principal: str, client: str = "") -> None:
         self.patterns = [Pattern(rule.match, config.servers) for rule in config.settings.policy]
         self.rules = [
             (number, rule, self.patterns[number - 1])
             for number, rule in enumerate(config.settings.policy, 1)
             if any(glob(pattern).match(principal) for pattern in rule.principals)
+            and any(glob(pattern, re.IGNORECASE).match(client) for pattern in rule.clients)
         ]
         # Equal for two policies that decide alike.
         self.basis = encode([(number, rule, p.server) for number, rule, p in self.rules])

@@ -1,11 +1,14 @@
-"""The servers as one principal sees them in one project, and the endpoints that show them."""
+"""The servers as some clients see them, each client that does, and its endpoints."""
 
 import asyncio
 import time
 from collections.abc import Callable, Iterable
 
+from msgspec import Struct
+
 from mcpyard.config.model import Config, Settings
 from mcpyard.core.background import within
+from mcpyard.core.call import Caller, Presence, Window
 from mcpyard.core.subscriptions import Broadcast
 from mcpyard.hub.catalogue.bundles import Bundles, Selection
 from mcpyard.hub.catalogue.merge import Catalogue, Links, SharedParts
@@ -13,89 +16,116 @@ from mcpyard.hub.catalogue.pins import Pins
 from mcpyard.hub.catalogue.section import Note
 from mcpyard.hub.catalogue.view import View
 from mcpyard.hub.compat.results import Handles, Previews
+from mcpyard.hub.keys import WorkspaceKey
 from mcpyard.hub.policy import Policy
-from mcpyard.hub.upstream.pool import WorkspaceKey
 from mcpyard.hub.upstream.supervisor import Upstream
+from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields
 from mcpyard.wire.methods import TOOLS, ListKind
 
 FIRST_LIST_SECONDS = 4.0
 _REFRESH_SECONDS = 1.0
+_SILENT_SECONDS = 60.0
+
+
+class Common(Struct):
+    """What all the workspaces of a hub use."""
+
+    config: Callable[[], Config]
+    pins: Pins
+    parts: SharedParts
+    replica_id: str
+    report: Callable[[Iterable[Note]], None]
 
 
 class Workspace:
+    """Like clients share one, until a call gives one of them a process of its own."""
+
     def __init__(
-        self,
-        key: WorkspaceKey,
-        config: Config,
-        pins: Pins,
-        shared: SharedParts,
-        replica_id: str,
-        report: Callable[[Iterable[Note]], None],
+        self, key: WorkspaceKey, window: Window | None, config: Config, common: Common
     ) -> None:
         self.key = key
-        self.config = config
-        self.replica_id = replica_id
-        self.report = report
+        self.window = window
+        self.config = config  # With the servers that are not for these clients disabled.
+        self.common = common
+        self.fault: MCPError | None = None  # Why it offers nothing.
         self.upstreams: dict[str, Upstream] = {}
-        self.endpoints: dict[Bundles, BundleEndpoint] = {}
+        self.claimed: set[str] = set()  # The servers of which it has its own instances.
+        self.clients: set[HubClient] = set()
         self.reach: Bundles = frozenset()  # It has only the servers that these bundles may use.
-        self.calls = 0  # Those in progress, whose server may be one that others share.
-        self.left_at: float | None = None  # When a client left, if none has come since.
-        self._pins = pins
-        self._shared = shared
+        self.left_at: float | None = None  # When its last client left, if none has come since.
+        self.is_direct = bool(window and window.server)
+        self._results: dict[Bundles, tuple[Previews, Handles]] = {}
+        self._views: dict[Bundles, View] = {}
         self._links = Links()
-        self._catalogue = Catalogue(config, {}, self._links, pins, shared)
+        self._catalogue = Catalogue(config, {}, self._links, common.pins, common.parts)
         self._is_current = True  # An outdated catalogue is kept, so that the next shares its parts.
         self._deadlines: dict[str, float] = {}
+
+    def fork(self, key: WorkspaceKey) -> "Workspace":
+        own = Workspace(key, self.window, self.config, self.common)
+        own.upstreams, own.reach, own._results = dict(self.upstreams), self.reach, self._results
+        own._links.update(self._links)
+        own._is_current = False
+        return own
 
     @property
     def catalogue(self) -> Catalogue:
         if not self._is_current:
             listings = {key: upstream.listing for key, upstream in self.upstreams.items()}
-            catalogue = Catalogue(self.config, listings, self._links, self._pins, self._shared)
+            pins, parts = self.common.pins, self.common.parts
+            catalogue = Catalogue(self.config, listings, self._links, pins, parts, self.is_direct)
             self._catalogue, self._is_current = catalogue, True
-            self.report(catalogue.unreported())
+            self.common.report(catalogue.unreported())
         return self._catalogue
+
+    def view(self, bundles: Bundles) -> View:
+        if bundles not in self._views:
+            config = self.config
+            selection = None if bundles is None else Selection(bundles, config)
+            policy = Policy(config, self.key.principal, self.key.traits.name)
+            view = self._views[bundles] = View(self.catalogue, selection, policy)
+            self.common.report(view.notes(self.common.config().enabled))
+        return self._views[bundles]
+
+    def results(self, bundles: Bundles) -> tuple[Previews, Handles]:
+        """Shared among like clients, since some open a session for each call."""
+        if bundles not in self._results:
+            replica_id = self.common.replica_id
+            self._results[bundles] = Previews(replica_id), Handles(replica_id)
+        return self._results[bundles]
+
+    @property
+    def endpoints(self) -> list["BundleEndpoint"]:
+        return [endpoint for client in self.clients for endpoint in client.endpoints.values()]
 
     @property
     def is_busy(self) -> bool:
-        return self.calls > 0 or any(endpoint.broadcast for endpoint in self.endpoints.values())
+        return any(client.is_busy for client in self.clients)
 
     @property
     def holds_state(self) -> bool:
         """Whether dropping it would lose anything that a client could come back for."""
         own = (upstream for upstream in self.upstreams.values() if not upstream.entry.shared)
-        return any(u.used and u.state in ("starting", "ready") for u in own) or any(
-            endpoint.previews or endpoint.handles for endpoint in self.endpoints.values()
-        )
-
-    def endpoint(self, bundles: Bundles) -> "BundleEndpoint":
-        if bundles not in self.endpoints:
-            self.endpoints[bundles] = BundleEndpoint(self, bundles)
-        return self.endpoints[bundles]
+        return any(u.used and u.is_running for u in own) or any(map(any, self._results.values()))
 
     def reconfigure(self, config: Config, upstreams: dict[str, Upstream]) -> None:
         before, self.config, self.upstreams = self.config.settings, config, upstreams
         self._deadlines.clear()
         for upstream in upstreams.values():
             if upstream.entry.pin:
-                self._pins.notice(upstream)
+                self.common.pins.notice(upstream)
         self.changed()
-        for bundles, endpoint in list(self.endpoints.items()):
+        for endpoint in self.endpoints:
+            bundles = endpoint.bundles
             if _presentation(before, bundles) != _presentation(config.settings, bundles):
                 endpoint.broadcast.publish(TOOLS.changed, {})
 
     def changed(self) -> None:
         self._is_current = False
-        for endpoint in self.endpoints.values():
+        self._views.clear()
+        for endpoint in self.endpoints:
             endpoint.changed()
-
-    def relay(self, key: str, method: str, params: Fields) -> None:
-        """Pass on what a server said outside any call."""
-        for endpoint in self.endpoints.values():
-            if endpoint.broadcast and key in endpoint.view.heard:
-                endpoint.broadcast.publish(method, params)
 
     async def settle(self, keys: list[str], kind: ListKind | None) -> None:
         """Wait, but not for long, for those of these servers whose listing is on its way.
@@ -103,13 +133,17 @@ class Workspace:
         Each server's allowance runs from the first request that waits for it, and is not given
         again, so a hung server delays a client once, not once for each list.
         """
+        if self.fault:
+            raise MCPError(self.fault.message)
         now, waits = time.monotonic(), {}
         for key in keys:
             upstream = self.upstreams[key]
-            if kind:
-                upstream.refresh_if_stale(kind)
+            if self.is_direct and upstream.unconfirmed:  # Its client has no other to go on with.
+                await upstream.ready()
+            upstream.refresh_if_stale(kind)
             if upstream.unsettled:
                 allowance = FIRST_LIST_SECONDS if upstream.state == "starting" else _REFRESH_SECONDS
+                allowance = upstream.entry.start_timeout if self.is_direct else allowance
                 if (remaining := self._deadlines.setdefault(key, now + allowance) - now) > 0:
                     waits[upstream] = remaining
             else:
@@ -120,8 +154,9 @@ class Workspace:
 
     async def reviewed(self) -> None:
         """Wait until it is known which definitions of pinned servers may be offered."""
-        if self._pins.is_reviewing and any(u.entry.pin for u in self.upstreams.values()):
-            await self._pins.settled()
+        pins = self.common.pins
+        if pins.is_reviewing and any(upstream.entry.pin for upstream in self.upstreams.values()):
+            await pins.settled()
 
     async def _wait_for(self, upstream: Upstream, seconds: float) -> None:
         try:
@@ -131,8 +166,8 @@ class Workspace:
         self._deadlines.pop(upstream.key, None)
 
     async def close(self) -> None:
-        await asyncio.gather(*(endpoint.handles.close() for endpoint in self.endpoints.values()))
-        self.endpoints.clear()  # They refer back to it, and would keep its catalogue alive.
+        self.clients.clear()  # They refer back to it, and would keep its catalogue alive.
+        await asyncio.gather(*(handles.close() for _, handles in self._results.values()))
 
 
 def _presentation(settings: Settings, bundles: Bundles) -> object:
@@ -141,27 +176,95 @@ def _presentation(settings: Settings, bundles: Bundles) -> object:
     return settings.clients, [entry and (entry.search, entry.pinned) for entry in entries]
 
 
-class BundleEndpoint:
-    """A workspace as some bundles show it: the current view, and the clients that follow it."""
+class HubClient:
+    """An editor's `connect`, a session, or all the stateless requests that look alike."""
 
-    def __init__(self, workspace: Workspace, bundles: Bundles) -> None:
+    def __init__(self, caller: Caller, key: WorkspaceKey, workspace: Workspace) -> None:
+        self.caller = caller  # As it last described itself.
+        self.key = key
         self.workspace = workspace
+        self.endpoints: dict[Bundles, BundleEndpoint] = {}
+        self.has_called = False
+        self.calls = 0  # Those in progress.
+        self.last_seen = time.monotonic()
+        workspace.clients.add(self)
+
+    @property
+    def principal(self) -> str:
+        return self.key.principal
+
+    @property
+    def name(self) -> str:
+        return self.key.traits.name
+
+    @property
+    def label(self) -> str | None:
+        return self.caller.client.label if self.caller.client else None
+
+    @property
+    def is_busy(self) -> bool:
+        return self.calls > 0 or any(endpoint.broadcast for endpoint in self.endpoints.values())
+
+    def presence(self) -> Presence:
+        if self.caller.client:
+            return self.caller.client.presence()
+        is_recent = time.monotonic() - self.last_seen < _SILENT_SECONDS
+        return "present" if self.is_busy or is_recent else "gone"
+
+    def is_still(self, caller: Caller) -> bool:
+        known = self.caller
+        return caller is known or (
+            caller.roots in (None, known.roots)
+            and (caller.info, caller.capabilities) == (known.info, known.capabilities)
+        )
+
+    def endpoint(self, bundles: Bundles) -> "BundleEndpoint":
+        if bundles not in self.endpoints:
+            self.endpoints[bundles] = BundleEndpoint(self, bundles)
+        return self.endpoints[bundles]
+
+    def move_to(self, workspace: Workspace) -> None:
+        """Its open streams come along, and are told of whatever is different there."""
+        self.workspace.clients.discard(self)
+        self.workspace = workspace
+        workspace.clients.add(self)
+        for endpoint in self.endpoints.values():
+            endpoint.changed()
+
+    def relay(self, server: str, method: str, params: Fields) -> None:
+        """Pass on what a server said outside any call."""
+        for endpoint in self.endpoints.values():
+            if endpoint.broadcast and server in endpoint.view.heard:
+                endpoint.broadcast.publish(method, params)
+
+
+class BundleEndpoint:
+    """A client's workspace as some bundles show it, and the client's streams that follow it."""
+
+    def __init__(self, client: HubClient, bundles: Bundles) -> None:
+        self.client = client
+        self.bundles = bundles
         self.broadcast = Broadcast()
-        self.previews = Previews(workspace.replica_id)
-        self.handles = Handles(workspace.replica_id)
-        self._bundles = bundles
         self._view: View | None = None
         self._announced: View | None = None
 
     @property
+    def workspace(self) -> Workspace:
+        return self.client.workspace
+
+    @property
+    def previews(self) -> Previews:
+        return self.workspace.results(self.bundles)[0]
+
+    @property
+    def handles(self) -> Handles:
+        return self.workspace.results(self.bundles)[1]
+
+    @property
     def view(self) -> View:
         if self._view is None:
-            config = self.workspace.config
-            selection = None if self._bundles is None else Selection(self._bundles, config)
-            policy = Policy(config, self.workspace.key.principal)
-            self._view = View(self.workspace.catalogue, selection, policy)
+            self._view = self.workspace.view(self.bundles)
             self._announced = self._announced or self._view
-            self.workspace.report(self._view.notes(config.enabled))
         return self._view
 
     def changed(self) -> None:
@@ -181,11 +284,10 @@ class BundleEndpoint:
     async def settle(self, kind: ListKind | None = None) -> None:
         await self.workspace.settle(self.view.servers, kind)
 
-    async def locate(self, uri: str) -> list[tuple[Upstream, str]]:
+    async def locate(self, uri: str) -> list[tuple[str, str]]:
         """The servers to ask for a resource, likeliest first, each with its spelling of the URI."""
         places = self.view.catalogue.owners(uri)
         if not places:
             await self.settle()
             places = self.view.catalogue.owners(uri) or self.view.catalogue.guesses(uri)
-        allowed = (place for place in places if self.view.in_bundle(*place))
-        return [(self.workspace.upstreams[key], own_uri) for key, own_uri in allowed]
+        return [place for place in places if self.view.in_bundle(*place)]

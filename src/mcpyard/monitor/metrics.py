@@ -15,7 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 
-from mcpyard.hub.dispatcher import ServerStatus
+from mcpyard.hub.status import ServerStatus
 from mcpyard.monitor.statistics import BOUNDS, Tallies
 from mcpyard.version import VERSION
 
@@ -64,12 +64,10 @@ def _server_metrics(servers: list[ServerStatus]) -> Iterator[Metric]:
     running = GaugeMetricFamily(
         "mcpyard_server_requests_running", "Requests that a server has now.", labels=["server"]
     )
-    states, calls = Counter((s.server, s.state) for s in servers), Counter[str]()
     for status in servers:
-        calls[status.server] += status.calls
-    for key, count in calls.items():
-        running.add_metric([key], count)
+        running.add_metric([status.server], status.calls)
+        states = Counter([process.state for process in status.processes] or [status.state])
         for state in _STATES:
-            instances.add_metric([key, state], states[key, state])
+            instances.add_metric([status.server, state], states[state])
     yield instances
     yield running

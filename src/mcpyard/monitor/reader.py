@@ -305,23 +305,30 @@ async def trace_lines(
                 yield line
 
 
-async def _traced_server(hub: Dispatcher, key: str | None, bundle: str | None) -> TracedServer:
-    """As the owner's latest project has it, since the shared hub has no project of its own."""
+async def _offered(hub: Dispatcher, key: str | None, bundle: str | None) -> TracedServer:
+    """As the owner's latest client has it, since the shared hub has no project of its own."""
     if key is not None and key not in hub.config.enabled:
         known = ", ".join(hub.config.enabled)
         raise NotFound(f"The hub has no server {key!r}. Its servers are: {known}.")
     if bundle is not None:
         hub.bundle(bundle)
-    owned = [each for each in hub.workspaces if each.principal == OWNER.principal]
-    workspace = await hub.open(owned[-1] if owned else hub.own_key)
+    used = [
+        workspace
+        for workspace in hub.workspaces.values()
+        if workspace.key.principal == OWNER.principal
+        and workspace.reach is None
+        and (key in workspace.upstreams if key else not workspace.is_direct)
+    ]
+    workspace = used[-1] if used else await hub.open(key)
     if key is None:
-        endpoint = workspace.endpoint(None if bundle is None else frozenset([bundle]))
-        await endpoint.settle()
-        lists = {kind.key: plain(offers.page) for kind, offers in endpoint.view.offers.items()}
-        if endpoint.view.selection and endpoint.view.selection.searches:
+        bundles = None if bundle is None else frozenset([bundle])
+        await workspace.settle(workspace.view(bundles).servers, None)
+        view = workspace.view(bundles)
+        lists = {kind.key: plain(offers.page) for kind, offers in view.offers.items()}
+        if view.selection and view.selection.searches:
             tools = {tool["name"]: tool for tool in lists[TOOLS.key]}
-            lists[TOOLS.key] = search_list(endpoint.view, tools)
-        discovery = plain(endpoint.view.discovery)
+            lists[TOOLS.key] = search_list(view, tools)
+        discovery = plain(view.discovery)
         return TracedServer(FORMAT_VERSION, None, bundle, lists=lists, **discovery)
     upstream = workspace.upstreams[key]
     if upstream.listing is None:

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from mcpyard.config.model import BundleEntry, Config, legal
 from mcpyard.core.faults import Conflict, Invalid, NotFound
-from mcpyard.hub.dispatcher import ServerStatus
+from mcpyard.hub.status import ServerStatus
 from mcpyard.registry.bundles import check_nesting, check_room
 from mcpyard.registry.document import PublishedBundle, ServerJson, check_key, read_document
 from mcpyard.registry.entries import History

@@ -73,7 +73,9 @@ def confined(command: Command, rules: Confinement, owner: str) -> Command:
     if sys.platform != "linux":
         raise ConfigError('A sandbox needs Linux. Run the hub there, or take out "sandbox".')
     cwd = Path(command.cwd or "").absolute()
-    program, env = locate(command.argv[0], _inherited(rules.network) | command.env, str(cwd))
+    program, env = locate(
+        command.argv[0], _inherited(rules.network, command.inherited) | command.env, str(cwd)
+    )
     argv = [program, *command.argv[1:]]
     plan: dict[str, Any] = {"bwrap": _bubblewrap(rules)}
     if dependencies.uses_cache(program):
@@ -93,10 +95,10 @@ def confined(command: Command, rules: Confinement, owner: str) -> Command:
     return Command(launcher, own_env | {_VARIABLE: json.dumps(plan)}, command.cwd)
 
 
-def _inherited(network: bool) -> dict[str, str]:
+def _inherited(network: bool, given: dict[str, str] | None = None) -> dict[str, str]:
     return {
         name: value
-        for name, value in child_environment({}).items()
+        for name, value in child_environment({}, given).items()
         if not name.startswith(_HOST_ONLY) and (network or not name.upper().endswith("_PROXY"))
     }
 

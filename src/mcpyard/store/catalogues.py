@@ -1,7 +1,6 @@
 """What each server offered when it last ran, so that it can be listed without being started."""
 
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import sqlalchemy as sa
 from msgspec import Struct, structs
@@ -40,15 +39,14 @@ class Catalogues:
 
         return await self._database.read(read)
 
-    async def put(self, listings: Mapping[CacheKey, bytes]) -> None:
+    async def put(self, listings: Iterable[StoredCatalogue]) -> None:
         def write(connection: sa.Connection) -> None:
             begin_writing(connection)
-            for cache_key, listing in listings.items():
-                key = structs.asdict(cache_key)
+            for stored in listings:
+                key = structs.asdict(stored.cache_key)
                 connection.execute(catalogues.delete().filter_by(**key))
-                connection.execute(
-                    catalogues.insert().values(listing=listing, stored_at=time.time(), **key)
-                )
+                row = {"listing": stored.listing, "stored_at": stored.stored_at, **key}
+                connection.execute(catalogues.insert().values(row))
             age = catalogues.c.stored_at
             cutoff = sa.select(age).order_by(age.desc()).offset(MAX_ROWS).limit(1)
             connection.execute(catalogues.delete().where(age <= cutoff.scalar_subquery()))

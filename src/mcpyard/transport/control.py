@@ -1,66 +1,95 @@
-"""How this machine's `mcpyard` commands reach a running hub, and relay an editor's stdio to it.
+"""How this machine's `mcpyard` commands reach a running hub, and give it an editor's stdio.
 
-It is a socket on loopback with the framing of stdio, so that `connect` can copy bytes and needs no
-HTTP library. The first line must carry a secret that only the hub's owner can read.
+The first line on a connection is a request, with a secret that only the hub's owner can read. On
+the Unix socket it comes with the editor's pipes. On the loopback port, which serves the commands
+and every system without such sockets, an editor's messages follow it.
 """
 
 import asyncio
 import hmac
-import logging
 import os
+import shutil
+import socket
+import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal, cast
 
 import msgspec
 from msgspec import Struct
 
 from mcpyard.core.background import Background, within
-from mcpyard.core.call import OWNER
+from mcpyard.core.call import OWNER, ClientHandle, Identity, Window
 from mcpyard.era.inbound.duplex import Duplex
 from mcpyard.era.inbound.service import Service
-from mcpyard.era.transcripts import SessionReplay
-from mcpyard.transport.stdio import DRAIN_SECONDS, MAX_UNREAD_BYTES, LineWriter, Stdio
-from mcpyard.wire.errors import MCPError
+from mcpyard.transport.handover import Handover
+from mcpyard.transport.stdio import DRAIN_SECONDS, MAX_UNREAD_BYTES, LineWriter
 from mcpyard.wire.fields import encode
 from mcpyard.wire.framing import LineSplitter
-from mcpyard.wire.jsonrpc import Malformed, decode, encode_error
+from mcpyard.wire.jsonrpc import decode
 
-log = logging.getLogger("mcpyard")
-
-_MAX_REQUEST_BYTES = 64 * 1024
+_MAX_REQUEST_BYTES = 1024 * 1024
+_MAX_UNREAD_STDERR = 256 * 1024
+_MAX_SOCKET_PATH = 100
 _REQUEST_SECONDS = 5
 _MAX_CONNECTIONS = 1024
-_POLL_SECONDS = 1.0
-_MAX_WAITING_LINES = 256
-_LOST = "The hub stopped during this call, which may or may not have had its effect."
 
 Purpose = Literal["join", "status", "refresh", "stop", "link"]
+Commands = dict[str, Callable[[], Awaitable[Any]]]
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-Join = Callable[[bool], Awaitable[Streams | None]]
-"""Takes whether a hub may be started. Gives None if none is running and none may be."""
 
 
-class ControlRequest(Struct):
+class ControlRequest(Struct, omit_defaults=True):
+    """Paths and variables are bytes, since they need not be text."""
+
     secret: str
     purpose: Purpose
-    project: bytes | None = None  # A path need not be text.
+    project: bytes | None = None
     bundle: str | None = None
+    server: str | None = None
+    environment: bytes | None = None  # Each NAME=VALUE, with NUL between them.
+    parent: int = 0  # The editor's process.
+    lingers: bool = False
+
+    def identity(self) -> Identity:
+        project = os.fsdecode(self.project) if self.project else None
+        return msgspec.structs.replace(OWNER, project=project, bundle=self.bundle)
+
+    def client(self, *, sees_hub: bool) -> ClientHandle:
+        if self.environment is None:
+            return ClientHandle()
+        pairs = (os.fsdecode(pair).partition("=") for pair in self.environment.split(b"\0") if pair)
+        variables = {name: value for name, _, value in pairs}
+        window = Window(variables, self.server, self.lingers, sees_hub)
+        return ClientHandle(window, "command line" if self.lingers else f"window {self.parent}")
 
 
 class ControlServer:
-    """`commands` answers the purposes other than joining."""
+    """`commands` answers the purposes other than joining.
 
-    def __init__(self, service: Service, commands: dict[str, Callable[[], Awaitable[Any]]]) -> None:
+    A hub that `is_background` has the variables of whichever window started it, and so lends none.
+    """
+
+    def __init__(
+        self,
+        service: Service,
+        commands: Commands,
+        *,
+        is_background: bool,
+    ) -> None:
         self.secret = os.urandom(32).hex()
         self.service = service
         self.commands = commands
+        self.is_background = is_background
         self.connections: set[_ControlConnection] = set()
         self.background = Background()
+        self._handovers: set[Handover] = set()
+        self._accepting = Background()
 
     @property
     def joined(self) -> int:
-        return sum(connection.duplex is not None for connection in self.connections)
+        return len(self._handovers) + sum(c.duplex is not None for c in self.connections)
 
     async def open(self) -> int:
         """Returns the port."""
@@ -69,10 +98,150 @@ class ControlServer:
         port: int = self._server.sockets[0].getsockname()[1]
         return port
 
+    def accept_pipes(self, listening: socket.socket) -> None:
+        async def accept() -> None:
+            while True:
+                try:
+                    connection, _ = await asyncio.get_running_loop().sock_accept(listening)
+                except OSError:  # Out of descriptors, for now.
+                    await asyncio.sleep(1)
+                else:
+                    self.background.spawn(self._take_pipes(connection))
+
+        self._accepting.spawn(accept())
+
+    def admitted(self, line: bytes) -> ControlRequest | None:
+        with suppress(ValueError, RecursionError):
+            request = msgspec.json.decode(line, type=ControlRequest)
+            if hmac.compare_digest(request.secret.encode(), self.secret.encode()):
+                return request
+        return None
+
+    async def _take_pipes(self, connection: socket.socket) -> None:
+        descriptors: list[int] = []
+        with connection, suppress(OSError, TimeoutError, ValueError):
+            try:
+                line = await within(_REQUEST_SECONDS, _read_request(connection, descriptors))
+                request = self.admitted(line)
+                if request is None or len(descriptors) != 3 or self.service.draining:
+                    return
+                streams = await asyncio.open_unix_connection(sock=connection.dup())
+                pipes, descriptors = descriptors, []
+                await self._serve_pipes(request, pipes, *streams)
+            finally:
+                for descriptor in descriptors:
+                    os.close(descriptor)
+
+    async def _serve_pipes(
+        self,
+        request: ControlRequest,
+        descriptors: list[int],
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        """`connect` is told in lines: "+" for taken, "!" before stderr, and "." for finished."""
+
+        def tell(line: str) -> None:
+            if not writer.is_closing():
+                writer.write(line.encode(errors="replace") + b"\n")
+
+        def on_stderr(text: str) -> None:
+            if (
+                not writer.is_closing()
+                and writer.transport.get_write_buffer_size() < _MAX_UNREAD_STDERR
+            ):
+                tell("!" + text.replace("\n", "\n!"))
+
+        async def watch() -> None:
+            """A byte asks for an orderly end. The end of input means that `connect` was killed."""
+            with suppress(OSError):
+                if await reader.read(1):
+                    handover.finish(DRAIN_SECONDS, is_final=True)
+                    await reader.read(1)
+            handover.finish(0, is_final=True)
+
+        client = request.client(sees_hub=not self.is_background)
+        if client.window:
+            client.window.on_stderr = on_stderr
+        handover = Handover(self.service, request.identity(), client, descriptors)
+        self._handovers.add(handover)
+        watching = asyncio.create_task(watch())
+        try:
+            tell("+")
+            if await handover.serve():
+                tell(".")
+        finally:
+            self._handovers.discard(handover)
+            watching.cancel()
+            writer.close()
+
     async def drain(self, seconds: float) -> None:
         self._server.close()
+        await self._accepting.close()
+        for handover in self._handovers:
+            handover.finish(seconds)
         await asyncio.gather(*(connection.drain(seconds) for connection in list(self.connections)))
         await self.background.join()
+
+
+class PipeSocket:
+    """The Unix socket, if one can be made here. Only its owner can reach it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.path: str | None = None
+        self.listening: socket.socket | None = None
+        self._scratch: str | None = None
+        if not hasattr(socket, "recv_fds"):
+            return
+        name = f"hub-{os.getpid()}.sock"
+        with suppress(OSError):
+            if len(os.fsencode(folder / name)) > _MAX_SOCKET_PATH or not str(folder).isascii():
+                self._scratch = tempfile.mkdtemp(prefix="mcpyard-")
+            path = Path(self._scratch or folder, name)
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)
+            listening = socket.socket(socket.AF_UNIX)
+            listening.bind(str(path))
+            path.chmod(0o600)
+            listening.listen(_MAX_CONNECTIONS)
+            listening.setblocking(False)
+            self.path, self.listening = str(path), listening
+
+    def remove_stale(self) -> None:
+        """Those that killed hubs have left beside it. Only the home's one hub may do this."""
+        for other in Path(self.path).parent.glob("hub-*.sock") if self.path else ():
+            if str(other) != self.path:
+                other.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        if self.listening and self.path:
+            self.listening.close()
+            Path(self.path).unlink(missing_ok=True)
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+async def _read_request(connection: socket.socket, descriptors: list[int]) -> bytes:
+    """The event loop's own reads would drop the descriptors that come with it."""
+    loop, readable, data = asyncio.get_running_loop(), asyncio.Event(), b""
+    loop.add_reader(connection.fileno(), readable.set)
+    try:
+        while not data.endswith(b"\n") and len(data) < _MAX_REQUEST_BYTES:
+            try:
+                chunk, received, _, _ = socket.recv_fds(connection, 64 * 1024, 3)
+            except BlockingIOError:
+                readable.clear()
+                await readable.wait()
+                continue
+            descriptors += received
+            for descriptor in received:
+                os.set_inheritable(descriptor, False)
+            if not chunk:
+                break
+            data += chunk
+    finally:
+        loop.remove_reader(connection.fileno())
+    return data
 
 
 class _ControlConnection(asyncio.Protocol):
@@ -107,20 +276,14 @@ class _ControlConnection(asyncio.Protocol):
                 self.duplex.receive(decode(item) if isinstance(item, bytes) else item)
 
     def _greet(self, line: bytes) -> None:
-        try:
-            request = msgspec.json.decode(line, type=ControlRequest)
-        except (ValueError, RecursionError):
-            request = None
-        if not (
-            request and hmac.compare_digest(request.secret.encode(), self._control.secret.encode())
-        ):
+        request = self._control.admitted(line)
+        if request is None:
             self._socket.abort()
             return
         self._deadline.cancel()
         if request.purpose == "join":
-            project = os.fsdecode(request.project) if request.project else None
-            identity = msgspec.structs.replace(OWNER, project=project, bundle=request.bundle)
-            self.duplex = Duplex(self._control.service, identity, self)
+            client = request.client(sees_hub=not self._control.is_background)
+            self.duplex = Duplex(self._control.service, request.identity(), self, client)
             self._write(b"{}\n")
         else:
             self._socket.pause_reading()
@@ -174,97 +337,3 @@ async def open_control(
         writer.close()
         raise
     return reply, reader, writer
-
-
-class StdioProxy:
-    def __init__(self, join: Join) -> None:
-        self._join = join
-        self._replay = SessionReplay()
-        self._input = LineSplitter()
-        self._waiting: asyncio.Queue[bytes | None] = asyncio.Queue()  # Bounded by holding stdin.
-        self._stdio = Stdio(self._take_input)
-        self._hub: asyncio.StreamWriter | None = None
-        self._receiving: asyncio.Task[None] | None = None
-
-    async def run(self) -> None:
-        await self._attach(may_start=True)
-        await self._stdio.open()
-        sending = asyncio.create_task(self._send_all())
-        try:
-            await self._stdio.finished.wait()
-            self._waiting.put_nowait(None)
-            await asyncio.wait([sending], timeout=DRAIN_SECONDS + _POLL_SECONDS)
-        finally:
-            sending.cancel()
-            await self._stdio.close()
-
-    def _take_input(self, data: bytes) -> None:
-        for line in self._input.feed(data):
-            if isinstance(line, Malformed):
-                self._stdio.send(encode_error(line.request_id, line.error))
-            else:
-                self._waiting.put_nowait(line)
-        if self._waiting.qsize() > _MAX_WAITING_LINES:
-            self._stdio.hold_input(True)
-
-    async def _send_all(self) -> None:
-        while (line := await self._next_line()) is not None:
-            incoming = decode(line)
-            if self._hub is None and not self._replay.needs_a_hub(incoming):
-                self._tell_client(self._replay.answer_alone(incoming))
-                continue
-            try:
-                hub = self._hub or await self._attach(may_start=True)
-            except MCPError as error:
-                log.error("%s", error.message)
-                self._tell_client(self._replay.refuse(incoming, error))
-                continue
-            assert hub is not None
-            self._replay.from_client(incoming, line)
-            with suppress(OSError):  # The receiving side notices, and fails what was pending.
-                hub.write(line + b"\n")
-                await hub.drain()
-        if self._hub and self._receiving:
-            self._replay.closing()
-            with suppress(OSError):
-                self._hub.write_eof()
-            await self._receiving
-
-    async def _next_line(self) -> bytes | None:
-        """While there is no hub, keep an eye out for one that someone else starts."""
-        while self._waiting.empty():
-            self._stdio.hold_input(False)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_SECONDS):
-                    return await self._waiting.get()
-            if self._hub is None:
-                with suppress(MCPError):
-                    await self._attach(may_start=False)
-        return self._waiting.get_nowait()
-
-    async def _attach(self, *, may_start: bool) -> asyncio.StreamWriter | None:
-        if streams := await self._join(may_start):
-            reader, self._hub = streams
-            self._hub.transport.set_write_buffer_limits(MAX_UNREAD_BYTES)
-            to_hub, to_client = self._replay.rejoined()
-            self._hub.writelines(line + b"\n" for line in to_hub)
-            self._tell_client(to_client)
-            self._receiving = asyncio.create_task(self._receive_all(reader, self._hub))
-        return self._hub
-
-    async def _receive_all(self, reader: asyncio.StreamReader, hub: asyncio.StreamWriter) -> None:
-        lines = LineSplitter(limit=1 << 30)  # The hub has applied the limit, and added to the size.
-        with suppress(OSError):
-            while data := await reader.read(MAX_UNREAD_BYTES):
-                for line in lines.feed(data):
-                    if isinstance(line, bytes):
-                        replacement = self._replay.from_hub(decode(line))
-                        self._tell_client([line] if replacement is None else replacement)
-                await self._stdio.writable.wait()
-        self._hub = None
-        hub.close()
-        self._tell_client(self._replay.lost(_LOST))
-
-    def _tell_client(self, lines: list[bytes]) -> None:
-        for line in lines:
-            self._stdio.send(line)

@@ -26,6 +26,7 @@ from mcpyard.era.outbound.link import (
 )
 from mcpyard.era.outbound.negotiation import EraCache, Negotiation
 from mcpyard.transport.process import ProcessChannel
+from mcpyard.transport.system import child_environment
 from mcpyard.wire.errors import ConnectionFailed, MCPError
 from mcpyard.wire.jsonrpc import RequestId, decode
 
@@ -39,6 +40,7 @@ class Command(Struct, frozen=True):
     argv: tuple[str, ...]
     env: dict[str, str] = {}
     cwd: str | None = None
+    inherited: dict[str, str] | None = None  # By default, the basics of our own environment.
 
 
 class Address(Struct, frozen=True):
@@ -117,7 +119,8 @@ def _channels(target: Destination) -> dict[str, Callable[[], Channel]]:
     place, name = target.place, target.name
     if isinstance(place, Command):
         output = target.masker.text, target.on_stderr
-        return {"stdio": partial(ProcessChannel, name, place.argv, place.env, place.cwd, *output)}
+        env = child_environment(place.env, place.inherited)
+        return {"stdio": partial(ProcessChannel, name, place.argv, env, place.cwd, *output)}
     if not isinstance(place, Address):
         return {"memory": partial(MemoryChannel, place)}
     # aiohttp takes longer to import than all the rest, so only a URL pays for it.

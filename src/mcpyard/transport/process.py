@@ -15,7 +15,7 @@ from typing import cast
 from mcpyard.core.background import LONGEST_QUOTE, WarningLimiter, excerpt, within
 from mcpyard.era.outbound.link import Channel, HeaderMap, Link, ProcessEnded
 from mcpyard.transport.stdio import LineWriter, set_paused
-from mcpyard.transport.system import ProcessTree, child_environment, child_setup, locate, remedy_for
+from mcpyard.transport.system import ProcessTree, child_setup, locate, remedy_for
 from mcpyard.wire.errors import ConnectionFailed
 from mcpyard.wire.framing import LineSplitter
 from mcpyard.wire.jsonrpc import MAX_MESSAGE_BYTES, Malformed, RequestId, decode
@@ -180,7 +180,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
     ) -> None:
         self._name = name
         self._argv = argv
-        self._env = child_environment(env)
+        self._env = dict(env)
         self._cwd = cwd
         self.redact = redact
         self._lines = LineSplitter()
@@ -221,7 +221,8 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
             cast(asyncio.ReadTransport, self._process.get_pipe_transport(fd)) for fd in (1, 2)
         )
         self._stdout = PacedReader(stdout, self._read_stdout)
-        self._process_tree.begin(self._process.get_pid())
+        self.pid = self._process.get_pid()
+        self._process_tree.begin(self.pid)
 
     def send(self, data: bytes, request_id: RequestId | None, headers: HeaderMap | None) -> None:
         if self._stdin.get_write_buffer_size() <= 2 * MAX_MESSAGE_BYTES:

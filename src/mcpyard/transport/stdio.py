@@ -3,15 +3,15 @@
 import asyncio
 import os
 import signal
-import stat
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
+from mcpyard.connect import are_pipes
 from mcpyard.core.background import within
-from mcpyard.core.call import OWNER, Identity
+from mcpyard.core.call import OWNER, ClientHandle, Identity
 from mcpyard.era.inbound.duplex import Duplex
 from mcpyard.era.inbound.service import Service
 from mcpyard.wire.framing import LineSplitter
@@ -39,6 +39,10 @@ class LineWriter:
         self._size += len(data)
         if self._size > _FLUSH_BYTES:
             self.flush()
+
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._lines)
 
     def flush(self) -> None:
         if self._lines:
@@ -71,8 +75,13 @@ def claim_stdio() -> tuple[int, int]:
 class Stdio(asyncio.Protocol):
     """Lines in and out of the claimed descriptors. `finished` is set when either side ends."""
 
-    def __init__(self, on_data: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, on_data: Callable[[bytes], None], on_written: Callable[[], None] = lambda: None
+    ) -> None:
         self.congested = False
+        self.has_ended = False  # The other side has closed its input or its output.
+        self._on_written = on_written
+        self._is_closing = False
         self.writable = asyncio.Event()
         self.writable.set()
         self.finished = asyncio.Event()
@@ -86,15 +95,35 @@ class Stdio(asyncio.Protocol):
         self._writer = LineWriter(self._write)
         self.send = self._writer.send
 
+    @property
+    def unsent(self) -> int:
+        """The bytes that wait for room in the pipe."""
+        return (
+            self._pipe.get_write_buffer_size() if self._pipe and not self._flushed.is_set() else 0
+        )
+
+    @property
+    def is_flushed(self) -> bool:
+        return not (self._writer.is_holding or self.unsent)
+
+    async def attach(
+        self, source: int, sink: int, first: Callable[[], None] = lambda: None
+    ) -> None:
+        """Pipes or sockets, which it then owns. `first` may write before anything is read."""
+        loop, self._sink = asyncio.get_running_loop(), sink
+        self._pipe, _ = await loop.connect_write_pipe(
+            lambda: _Output(self), os.fdopen(sink, "wb", 0)
+        )
+        self._pipe.set_write_buffer_limits(MAX_UNREAD_BYTES)
+        first()
+        self._reader, _ = await loop.connect_read_pipe(lambda: self, os.fdopen(source, "rb", 0))
+
     async def open(self) -> None:
+        """On this process's own."""
         loop = asyncio.get_running_loop()
         source, self._sink = claim_stdio()
-        if _are_pipes(source, self._sink):
-            self._pipe, _ = await loop.connect_write_pipe(
-                lambda: _Output(self), os.fdopen(self._sink, "wb", 0)
-            )
-            self._pipe.set_write_buffer_limits(MAX_UNREAD_BYTES)
-            self._reader, _ = await loop.connect_read_pipe(lambda: self, os.fdopen(source, "rb", 0))
+        if are_pipes(source, self._sink):
+            await self.attach(source, self._sink)
         else:
             threading.Thread(target=self._read_blocking, args=(source, loop), daemon=True).start()
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -120,6 +149,9 @@ class Stdio(asyncio.Protocol):
         self._on_data(data)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        if self._is_closing:
+            return
+        self.has_ended = True
         self._on_data(b"\n")  # The last line may lack its line break.
         self.on_input_end()
         self.finished.set()
@@ -128,6 +160,7 @@ class Stdio(asyncio.Protocol):
         if self._pipe is not None:
             if not self._pipe.is_closing():
                 self._pipe.write(data)
+                self._on_written()
             return
         try:
             with open(self._sink, "wb", closefd=False) as sink:
@@ -146,11 +179,13 @@ class Stdio(asyncio.Protocol):
         set_paused(self._reader, held or self.congested)
 
     def output_closed(self) -> None:
+        self.has_ended = self.has_ended or not self._is_closing
         self._flushed.set()
         self.finished.set()
 
     async def close(self) -> None:
         self._writer.flush()
+        self._is_closing = True
         if self._reader:
             self._reader.close()
         if self._pipe:
@@ -173,14 +208,9 @@ class _Output(asyncio.Protocol):
         self._stdio.output_closed()
 
 
-def _are_pipes(source: int, sink: int) -> bool:
-    """Files, terminals and Windows handles cannot be watched by the event loop."""
-    modes = [os.fstat(descriptor).st_mode for descriptor in (source, sink)]
-    pipes = all(stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode) for mode in modes)
-    return os.name == "posix" and pipes and not os.path.sameopenfile(source, sink)
-
-
-async def serve_stdio(service: Service, identity: Identity = OWNER) -> None:
+async def serve_stdio(
+    service: Service, identity: Identity = OWNER, client: ClientHandle | None = None
+) -> None:
     """Serve until the input ends or a signal comes, then let running calls finish."""
     lines = LineSplitter()
 
@@ -189,7 +219,7 @@ async def serve_stdio(service: Service, identity: Identity = OWNER) -> None:
             duplex.receive(decode(line) if isinstance(line, bytes) else line)
 
     stdio = Stdio(on_data)
-    duplex = Duplex(service, identity, stdio)
+    duplex = Duplex(service, identity, stdio, client)
     stdio.on_input_end, stdio.on_hurry = duplex.end_input, lambda: duplex.stop_within(0)
     await stdio.open()
     try:

@@ -54,13 +54,19 @@ T = TypeVar("T")
 _numbers = itertools.count()
 
 
-def child_environment(own: Mapping[str, str]) -> dict[str, str]:
-    inherited = {
+def basics(variables: Mapping[str, str]) -> dict[str, str]:
+    """What any child inherits of these."""
+    return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in variables.items()
         if name.upper() in _INHERITED or name.startswith(_INHERITED_PREFIXES)
     }
-    return inherited | dict(own)
+
+
+def child_environment(
+    own: Mapping[str, str], inherited: Mapping[str, str] | None = None
+) -> dict[str, str]:
+    return {**(basics(os.environ) if inherited is None else inherited), **own}
 
 
 def locate(command: str, env: dict[str, str], cwd: str | None) -> tuple[str, dict[str, str]]:

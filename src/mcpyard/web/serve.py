@@ -4,19 +4,19 @@ import asyncio
 import os
 import socket
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from mcpyard.app.runtime import Runtime
 from mcpyard.config.running import RunningHub, announced
-from mcpyard.core.call import OWNER
+from mcpyard.connect import build
+from mcpyard.core.call import ClientHandle, Identity
 from mcpyard.era.inbound.service import Service
 from mcpyard.store.database import StoreError
-from mcpyard.transport.control import ControlServer
+from mcpyard.transport.control import Commands, ControlServer, PipeSocket
 from mcpyard.transport.http.asgi import Receive, Scope, Send, SiteGuard
 from mcpyard.transport.http.endpoint import Endpoint
 from mcpyard.transport.stdio import serve_stdio
@@ -63,12 +63,14 @@ class HubMount:
         await self._endpoint.drain(seconds)
 
 
-async def run_on_stdio(hub: Runtime, bundle: str | None) -> None:
+async def run_on_stdio(
+    hub: Runtime, identity: Identity, client: ClientHandle | None = None
+) -> None:
     async with hub.running():
-        if bundle is not None:
-            hub.dispatcher.bundle(bundle)
-        hub.begin_serving(lists_own=True, takes_queue=False)
-        await serve_stdio(hub.service, replace(OWNER, bundle=bundle))
+        if identity.bundle is not None:
+            hub.dispatcher.bundle(identity.bundle)
+        hub.begin_serving(lists_own=False, takes_queue=False)
+        await serve_stdio(hub.service, identity, client)
 
 
 async def run_on_http(hub: Runtime, site: Site, greet: Greet) -> None:
@@ -113,22 +115,32 @@ async def run_on_http(hub: Runtime, site: Site, greet: Greet) -> None:
     app = HubApp(hub, endpoint, site.guard, origin, is_open=site.is_open, peers=peers)
     app.page.target = site.inspected
     server: HttpServer = HttpServer(app, drain, site.certificate)
-    control: ControlServer = ControlServer(
-        hub.service, {"status": status, "refresh": refresh, "stop": stop, "link": link}
-    )
-    record = RunningHub(local_origin, os.getpid(), await control.open(), control.secret)
-    announcing = nullcontext(False) if is_private else announced(hub.home, record)
-    async with announcing as is_the_one:
+    commands: Commands = {"status": status, "refresh": refresh, "stop": stop, "link": link}
+    control: ControlServer = ControlServer(hub.service, commands, is_background=bool(site.log_file))
+    async with AsyncExitStack() as stack:
+        is_the_one, port = False, await control.open()
+        if not is_private:
+            pipes = stack.enter_context(closing(PipeSocket(hub.home.state)))
+            record = RunningHub(
+                local_origin,
+                os.getpid(),
+                port,
+                control.secret,
+                pipes.path,
+                build(),
+                bool(site.log_file),
+            )
+            is_the_one = await stack.enter_async_context(announced(hub.home, record))
         if site.log_file and not is_the_one:
             return
-        async with (
-            hub.running(),
-            peers.joined(site.advertised or _own_url(site)) if peers else nullcontext(),
-        ):
-            hub.begin_serving(lists_own=site.log_file is None, takes_queue=not is_private)
-            await server.serve_on(
-                site.listening, lambda: greet(origin, app.page, is_the_one), plain
-            )
+        await stack.enter_async_context(hub.running())
+        if peers:
+            await stack.enter_async_context(peers.joined(site.advertised or _own_url(site)))
+        hub.begin_serving(lists_own=site.log_file is None, takes_queue=not is_private)
+        if is_the_one and pipes.listening:
+            pipes.remove_stale()
+            control.accept_pipes(pipes.listening)
+        await server.serve_on(site.listening, lambda: greet(origin, app.page, is_the_one), plain)
 
 
 def _endpoint_settings(hub: Runtime) -> tuple[Service, Callable[[], float], Callable[[], None]]:

@@ -42,6 +42,11 @@ class LineSplitter:
             self._hold(chunk[start:], found)
         return found
 
+    @property
+    def rest(self) -> bytes:
+        """The start of a line that has yet to end."""
+        return b"".join(self._parts)
+
     def _hold(self, piece: bytes, found: list[bytes | Malformed]) -> None:
         self._size += len(piece)
         self._head += piece[: EDGE_BYTES - len(self._head)]

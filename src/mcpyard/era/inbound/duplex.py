@@ -5,7 +5,7 @@ import math
 import time
 
 from mcpyard.core.background import within
-from mcpyard.core.call import Identity
+from mcpyard.core.call import ClientHandle, Identity
 from mcpyard.era.inbound import stateless
 from mcpyard.era.inbound.service import CUT_SHORT, DRAIN_POLL_SECONDS, MessageSink, Service
 from mcpyard.era.inbound.session import Session
@@ -19,8 +19,14 @@ _RECENT_SECONDS = 0.25
 
 
 class Duplex:
-    def __init__(self, service: Service, identity: Identity, sink: MessageSink) -> None:
-        self.session = Session(service, identity, sink)
+    def __init__(
+        self,
+        service: Service,
+        identity: Identity,
+        sink: MessageSink,
+        client: ClientHandle | None = None,
+    ) -> None:
+        self.session = Session(service, identity, sink, client)
         self._sink = sink
         self._listens: set[RequestId] = set()
         self._recent: set[RequestId] = set()  # Those that started a moment ago.
@@ -66,8 +72,9 @@ class Duplex:
                 await self._wait_for_room()
             self._recent.add(request_id)
             if stateless.is_stateless(request):
+                who = session.caller.identity, session.client
                 response, _ = await stateless.respond(
-                    session.service, request_id, request, session.caller.identity, self._sink
+                    session.service, request_id, request, *who, self._sink
                 )
             else:
                 response = await session.respond(request_id, request, self._sink)

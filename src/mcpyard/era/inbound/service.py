@@ -9,7 +9,16 @@ from typing import Any, Protocol
 
 from msgspec import Raw, Struct
 
-from mcpyard.core.call import LOG_RANKS, Exchange, Handler, Identity, InputRequired, Tap, Waiting
+from mcpyard.core.call import (
+    LOG_RANKS,
+    ClientHandle,
+    Exchange,
+    Handler,
+    Identity,
+    InputRequired,
+    Tap,
+    Waiting,
+)
 from mcpyard.core.masking import wire_log
 from mcpyard.era.revisions import PROGRESS_TOKEN
 from mcpyard.wire import methods
@@ -61,7 +70,7 @@ class Service:
         info: dict[str, Any],
         *,
         wants_roots: bool = False,
-        on_leave: Callable[[Identity], None] = lambda identity: None,
+        on_leave: Callable[[ClientHandle], None] = lambda client: None,
     ) -> None:
         """With `wants_roots`, a local client with a session is asked for `Caller.roots`."""
         self.draining = False

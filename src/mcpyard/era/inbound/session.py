@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from mcpyard.core.call import (
     Call,
     Caller,
+    ClientHandle,
     Direction,
     Exchange,
     Identity,
@@ -48,15 +49,23 @@ from mcpyard.wire.types import Root
 
 MAX_RUNNING = 4096
 _ROOTS_SECONDS = 2
+_CALL_ROOTS_SECONDS = 5
 _STATELESS_ONLY = methods.TASK_METHODS | {methods.DISCOVER, methods.LISTEN}
 
 
 class Session:
     """It is itself the `MessageSink` for what belongs to no request, which goes to `standalone`."""
 
-    def __init__(self, service: Service, identity: Identity, standalone: MessageSink) -> None:
+    def __init__(
+        self,
+        service: Service,
+        identity: Identity,
+        standalone: MessageSink,
+        client: ClientHandle | None = None,
+    ) -> None:
         self.service = service
-        self.caller = Caller(identity)
+        self.client = client or ClientHandle()
+        self.caller = Caller(identity, client=self.client)
         self.revision: Revision | None = None
         self.running: dict[RequestId, asyncio.Task[Any]] = {}
         self._client: str | None = None
@@ -68,7 +77,7 @@ class Session:
         self._listens: dict[str | None, Subscription] = {}  # By URI; None is for list changes.
         self._roots_known = True
         self._roots_task: asyncio.Task[None] | None = None
-        self._roots_deadline = 0.0
+        self._roots_asked_at = 0.0
         self._has_forwarded = False
 
     def admit(self, request_id: RequestId, request: Message) -> MCPError | None:
@@ -158,7 +167,8 @@ class Session:
         self.stop_listening()
         while self.running:
             self.running.popitem()[1].cancel()
-        self.service.on_leave(self.caller.identity)
+        self.client.is_closed = True
+        self.service.on_leave(self.client)
 
     async def _manage(self, method: str, params: Fields, sink: MessageSink) -> Result:
         if method == revisions.PING:
@@ -191,8 +201,9 @@ class Session:
         capabilities.pop("tasks", None)
         if "extensions" in capabilities:
             capabilities["extensions"] = _extensions_but_tasks(capabilities)
-        self.caller = Caller(self.caller.identity, capabilities, field(params, "clientInfo", dict))
-        self._client = client_label(self.caller.info)
+        info, self.client.has_session = field(params, "clientInfo", dict), True
+        self.caller = Caller(self.caller.identity, capabilities, info, client=self.client)
+        self._client = client_label(info)
         if exchange:
             exchange.client, exchange.revision = self._client, revision.name
         discover = Call(methods.DISCOVER, {}, self.caller, exchange=exchange)
@@ -208,7 +219,7 @@ class Session:
         return present(
             protocolVersion=revision.name,
             capabilities=offered,
-            serverInfo=self.service.info,
+            serverInfo=field(found, "_meta", dict, {}).get(methods.SERVER_INFO, self.service.info),
             instructions=field(found, "instructions", str),
         )
 
@@ -216,7 +227,7 @@ class Session:
         if method in _STATELESS_ONLY:
             raise errors.unknown_method(method)
         if not self._roots_known or self._roots_task:
-            await self._await_roots(sink)
+            await self._await_roots(sink, is_call=method not in methods.LISTS)
         self._has_forwarded = True
         meta = token = None
         if "_meta" in params:
@@ -303,16 +314,17 @@ class Session:
         wanted = self.service.wants_roots and self.caller.identity.local
         return wanted and supports(self.caller, "roots")
 
-    async def _await_roots(self, sink: MessageSink) -> None:
-        """Requests wait a moment for the answer. One that comes later still counts."""
+    async def _await_roots(self, sink: MessageSink, *, is_call: bool = False) -> None:
+        """Lists wait a moment for the answer, and calls longer. A late one still counts."""
         if not self._roots_known:
             self._roots_known = True
             if self._roots_task:
                 self._roots_task.cancel()
             self._roots_task = asyncio.create_task(self._fetch_roots(sink))
-            self._roots_deadline = time.monotonic() + _ROOTS_SECONDS
+            self._roots_asked_at = time.monotonic()
         if self._roots_task and not self._roots_task.done():
-            await asyncio.wait([self._roots_task], timeout=self._roots_deadline - time.monotonic())
+            deadline = self._roots_asked_at + (_CALL_ROOTS_SECONDS if is_call else _ROOTS_SECONDS)
+            await asyncio.wait([self._roots_task], timeout=deadline - time.monotonic())
 
     async def _fetch_roots(self, sink: MessageSink) -> None:
         roots = self.caller.roots

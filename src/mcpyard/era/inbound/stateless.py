@@ -7,6 +7,7 @@ from typing import Any
 from mcpyard.core.call import (
     Call,
     Caller,
+    ClientHandle,
     Emit,
     Identity,
     InputRequired,
@@ -72,6 +73,7 @@ async def respond(
     request_id: RequestId,
     request: Message,
     identity: Identity,
+    client: ClientHandle | None,
     sink: MessageSink,
     headers: Mapping[str, str] | None = None,
 ) -> tuple[bytes, int]:
@@ -81,7 +83,7 @@ async def respond(
         exchange = service.tap.begin(identity, None, None, request.data)
         sink = TappedSink(sink, exchange)
     try:
-        call = _read_call(request_id, request, identity, sink, headers)
+        call = _read_call(request_id, request, identity, client, sink, headers)
         if call.state is not None:
             service.unanswered.resumed(call.state)
         outcome = await asking_for_urls(service.handler, call)
@@ -117,6 +119,7 @@ def _read_call(
     request_id: RequestId,
     request: Message,
     identity: Identity,
+    client: ClientHandle | None,
     sink: MessageSink,
     headers: Mapping[str, str] | None,
 ) -> Call:
@@ -150,7 +153,7 @@ def _read_call(
         level, emit = None, _tagging(Notifier(sink, None, None).emit, request_id)
     else:
         emit = _without_session_notices(Notifier(sink, token, level))
-    caller = Caller(identity, capabilities, info if isinstance(info, dict) else None)
+    caller = Caller(identity, capabilities, info if isinstance(info, dict) else None, None, client)
     call = Call(method, params, caller, meta or None, emit, level, param_headers=param_headers)
     call.exchange = exchange
     if "inputResponses" in params or "requestState" in params:
@@ -212,7 +215,9 @@ def _write_outcome(service: Service, call: Call, outcome: Outcome) -> Result:
     else:
         result = {"resultType": "complete", **outcome}
     if "_meta" in result:
-        result["_meta"] = field(result, "_meta", RawFields, {}) | {SERVER_INFO: service.info}
+        # A hub that stands in for one server introduces itself as that server.
+        meta, ours = field(result, "_meta", RawFields, {}), {SERVER_INFO: service.info}
+        result["_meta"] = {**ours, **meta} if call.method == DISCOVER else {**meta, **ours}
     else:
         result["_meta"] = service.result_meta
     return result

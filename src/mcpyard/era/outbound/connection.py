@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -39,6 +40,9 @@ class ClientOptions(Struct):
     roots: list[Fields] | None = None  # If given, we answer `roots/list` ourselves.
     # It outlives a connection, so that a retry after a crash learns what became of its call.
     parking: Parking = msgspec.field(default_factory=Parking)
+    follows_roots: bool = False  # They are a client's. They may change, and its word goes first.
+    expects_roots: bool = False  # The server is known to ask for them when it starts.
+    on_roots: Callable[[], None] = lambda: None  # It has asked for them outside any call.
 
 
 class Connection(ABC):
@@ -64,6 +68,17 @@ class Connection(ABC):
     def busy(self) -> bool:
         """Whether a call is open, parked ones included."""
         return bool(self.open_calls())
+
+    def change_roots(self, roots: list[Fields] | None) -> None:
+        if self._options.follows_roots and None not in (roots, self._options.roots):
+            self._options.roots = roots
+            self._announce_roots()
+
+    def _announce_roots(self) -> None:  # noqa: B027
+        """A server that has no session asks for them when it needs them."""
+
+    async def roots_settled(self) -> None:  # noqa: B027
+        """Wait until the server has taken up the roots, if it wants them."""
 
     async def probe(self, timeout: float) -> None:
         """Raises unless the server answers. An error of its own is an answer too."""
@@ -117,15 +132,15 @@ class Connection(ABC):
         return [r for r in self.link.pending.values() if r.call.method not in QUIET_METHODS]
 
     def _is_contested(self, calls: list[OpenRequest], related: RequestId | None) -> bool:
-        """Whether a message that came during these calls may be another user's than the first's."""
+        """Whether a message that came during these calls may be for any but the first's client."""
         if related is not None:
             return False
         if not calls:
             self.link.abandoned.renew_all()
             return False
-        principal = calls[0].call.caller.principal
-        others = any(request.call.caller.principal != principal for request in calls)
-        return others or self.link.abandoned.has_others_than(principal)
+        client = calls[0].call.caller.client_key
+        others = any(request.call.caller.client_key != client for request in calls)
+        return others or self.link.abandoned.has_others_than(client)
 
     def _relay_to_caller(
         self, method: str, params: Fields, related: RequestId | None, data: bytes
@@ -135,7 +150,7 @@ class Connection(ABC):
         contested = self._is_contested(calls, related)
         if not calls:
             return False
-        if contested or any(other.call.caller != calls[0].call.caller for other in calls):
+        if contested:
             log.debug(
                 "%s: %s is dropped, as several clients have calls open.", self.link.name, method
             )
@@ -176,7 +191,7 @@ class StatelessConnection(Connection):
 
     async def __call__(self, call: Call) -> Outcome:
         roots = self._options.roots
-        if roots is None:
+        if roots is None or (self._options.follows_roots and not call.caller.has_session):
             return await self._round(call)
         return await answering_roots(self._round, call, roots)
 

@@ -49,12 +49,12 @@ class ProcessEnded(ConnectionFailed):
         super().__init__(summary + last_output, sent=sent)
         self.summary = summary
         self.has_output = bool(last_output)
-        self.served: set[str] = set()  # The principals whose calls that output may quote.
+        self.served: set[str] = set()  # The clients whose calls that output may quote.
 
 
-def message_for(principal: str | None, error: MCPError) -> str:
+def message_for(client: str | None, error: MCPError) -> str:
     """What a caller may be told of a failure. None is for text that any caller may get to see."""
-    if isinstance(error, ProcessEnded) and error.has_output and error.served - {principal}:
+    if isinstance(error, ProcessEnded) and error.has_output and error.served - {client}:
         return f"{error.summary} Others use it too, so only an administrator sees its last output."
     return error.message
 
@@ -104,6 +104,7 @@ class Channel(ABC):
     stream_per_request = False  # Requests carry headers, and each reply has its own stream.
     predates_stateless = False  # No stateless server offers this transport, so probing is futile.
 
+    pid: int | None = None  # Of the server, if it is a child of ours.
     redact: Callable[[str], str] = staticmethod(str)  # Masks secrets in what the server says.
 
     @abstractmethod
@@ -134,7 +135,7 @@ class Channel(ABC):
 
 
 class _Abandoned(Struct):
-    principal: str | None  # None for the calls of several.
+    client: str | None  # None for the calls of several.
     timeout: float
     last_heard: float
 
@@ -149,16 +150,20 @@ class AbandonedCalls:
     def __init__(self) -> None:
         self._calls: dict[RequestId | None, _Abandoned] = {}  # None stands for all that overflowed.
 
-    def add(self, request_id: RequestId, principal: str, timeout: float | None) -> None:
+    def __bool__(self) -> bool:
         self._forget_silent()
-        call = _Abandoned(principal, max(timeout or 0, _SILENT_SECONDS), time.monotonic())
+        return bool(self._calls)
+
+    def add(self, request_id: RequestId, client: str, timeout: float | None) -> None:
+        self._forget_silent()
+        call = _Abandoned(client, max(timeout or 0, _SILENT_SECONDS), time.monotonic())
         if len(self._calls) < _MAX_ABANDONED:
             self._calls[request_id] = call
             return
         merged = self._calls.setdefault(None, call)
         merged.timeout, merged.last_heard = max(merged.timeout, call.timeout), call.last_heard
-        if merged.principal != principal:
-            merged.principal = None
+        if merged.client != client:
+            merged.client = None
 
     def answered(self, request_id: RequestId) -> None:
         self._calls.pop(request_id, None)
@@ -174,9 +179,9 @@ class AbandonedCalls:
         for call in self._calls.values():
             call.last_heard = now
 
-    def has_others_than(self, principal: str) -> bool:
+    def has_others_than(self, client: str) -> bool:
         self._forget_silent()
-        return any(call.principal != principal for call in self._calls.values())
+        return any(call.client != client for call in self._calls.values())
 
     def _forget_silent(self) -> None:
         if self._calls:
@@ -208,7 +213,7 @@ class Link:
         self.name = name
         self.pending: dict[RequestId, OpenRequest] = {}  # Oldest first.
         self.abandoned = AbandonedCalls()
-        self.served: set[str] = set()  # Principals. Two are enough to know that there are several.
+        self.served: set[str] = set()  # Clients. Two are enough to know that there are several.
         self.signs_of_life = 0  # Responses, even late ones, and the progress of open calls.
         self.ended: asyncio.Future[ConnectionFailed] = asyncio.get_running_loop().create_future()
         self.on_message: Callable[[Message, RequestId | None], None] = lambda message, related: None
@@ -240,9 +245,9 @@ class Link:
     def drop(self, request: OpenRequest) -> None:
         self.channel.drop(request.request_id)
 
-    def note_caller(self, principal: str) -> None:
+    def note_caller(self, client: str) -> None:
         if len(self.served) < 2:
-            self.served.add(principal)
+            self.served.add(client)
 
     def next_id(self) -> int:
         self._last_id += 1
@@ -257,7 +262,7 @@ class Link:
         if len(data) > jsonrpc.MAX_MESSAGE_BYTES:
             raise jsonrpc.too_large(b"").error
         if call.method not in QUIET_METHODS:
-            self.note_caller(call.caller.principal)
+            self.note_caller(call.caller.client_key)
         request = self.pending[request_id] = OpenRequest(call, lambda: self._cancel(request_id))
         request.request_id, request.timeout = request_id, call.timeout
         request.renew()
@@ -282,7 +287,7 @@ class Link:
 
     def _give_up(self, request: OpenRequest) -> None:
         if request.call.method not in QUIET_METHODS:
-            self.abandoned.add(request.request_id, request.call.caller.principal, request.timeout)
+            self.abandoned.add(request.request_id, request.call.caller.client_key, request.timeout)
 
     def _set_timer(self, when: float) -> None:
         """One timer serves every request, as setting one for each would cost more than the call."""
@@ -374,7 +379,7 @@ class Link:
     def ending_for(self, call: Call, *, sent: bool) -> ConnectionFailed:
         """Why the link ended, as this call's caller may know it."""
         ending = self.ended.result()
-        return type(ending)(message_for(call.caller.principal, ending), sent=sent)
+        return type(ending)(message_for(call.caller.client_key, ending), sent=sent)
 
     async def close(self) -> None:
         self.closed(ConnectionFailed(f"The connection to {self.name} was closed."))

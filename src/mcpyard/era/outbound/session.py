@@ -10,15 +10,16 @@ from msgspec.structs import replace
 
 from mcpyard.core.background import Background
 from mcpyard.core.call import LOG_RANKS, Call, Caller, Outcome, Question, Result
-from mcpyard.core.questions import refusal
+from mcpyard.core.questions import refusal, supports
 from mcpyard.core.subscriptions import ALL_CHANGES, Broadcast, Interests
 from mcpyard.era import revisions
 from mcpyard.era.outbound.connection import ClientOptions, Connection, strip_meta
 from mcpyard.era.outbound.link import Link, OpenRequest, SessionExpired
+from mcpyard.era.outbound.roots import RootsHandoff
 from mcpyard.era.revisions import WITH_SESSIONS, Revision
 from mcpyard.era.translate import downgrade_answer, usable_capabilities
 from mcpyard.wire import jsonrpc, methods
-from mcpyard.wire.errors import ConnectionFailed, MCPError, unknown_method
+from mcpyard.wire.errors import METHOD_NOT_FOUND, ConnectionFailed, MCPError, unknown_method
 from mcpyard.wire.fields import Fields, RawFields, as_raw, field, plain, present, required
 from mcpyard.wire.jsonrpc import Message, RequestId, id_in
 from mcpyard.wire.methods import ELICIT, LIST_ROOTS, SAMPLE
@@ -27,9 +28,10 @@ log = logging.getLogger("mcpyard")
 
 _REJECTED = -1  # The code that the specification's examples give to a refused sampling request.
 _CONTESTED = (
-    "several users have calls open or lately cancelled, "
+    "several clients have calls open or lately cancelled, "
     "and the server does not say whose question it is"
 )
+_UNSUPPORTED = "the client that made the call does not support it"
 _OWN_REQUEST_SECONDS = 30.0
 _TASK_NOTICE = "notifications/tasks/status"
 _OURSELVES = Caller()
@@ -53,6 +55,7 @@ class SessionConnection(Connection):
         self._expired = False
         self._renewal: asyncio.Task[MCPError | None] | None = None
         self._background = Background()
+        self._roots = RootsHandoff(link, self._background, is_wanted=options.expects_roots)
         link.on_message = self._receive
         link.on_expiry = self._expire
         link.ended.add_done_callback(self._end)
@@ -60,8 +63,8 @@ class SessionConnection(Connection):
     async def handshake(self, timeout: float | None = None) -> None:
         options = self._options
         declared = usable_capabilities(self.revision, options.capabilities)
-        if options.roots:
-            declared["roots"] = {}
+        if options.roots is not None:
+            declared["roots"] = {"listChanged": True} if options.follows_roots else {}
         params = {
             "protocolVersion": self.revision.name,
             "capabilities": declared,
@@ -91,6 +94,8 @@ class SessionConnection(Connection):
         initialized = jsonrpc.encode_notification(revisions.INITIALIZED, {})
         self.link.log_outgoing(initialized)
         await self.link.channel.establish(version, initialized)
+        if options.roots is not None:
+            self._roots.expect()
 
     async def __call__(self, call: Call) -> Outcome:
         if call.state is not None:
@@ -112,12 +117,22 @@ class SessionConnection(Connection):
             self._level_change = None
         if method not in methods.MAY_ASK:
             return await self._without_questions(call)
+        if self._roots.settling:
+            await self.roots_settled()
         if method == methods.CALL_TOOL:
             if self._may_have_task_tools:
                 await self._refresh_tools(call)
             if self._task_tools and field(call.params, "name", str) in self._task_tools:
                 return await self._run_as_task(call)
         return await self._parking.attend(self._start(call, call.params))
+
+    async def roots_settled(self) -> None:
+        while settling := self._roots.settling:
+            await asyncio.wait([settling])
+
+    def _announce_roots(self) -> None:
+        self.link.send(jsonrpc.encode_notification(revisions.ROOTS_CHANGED, {}))
+        self._roots.expect()
 
     async def _without_questions(self, call: Call) -> Result:
         if call.method == methods.DISCOVER:
@@ -300,15 +315,25 @@ class SessionConnection(Connection):
     def _receive_request(
         self, request_id: RequestId, question: Question, related: RequestId | None, data: bytes
     ) -> None:
-        roots = self._options.roots
+        roots, calls = self._options.roots, self.open_calls(related)
         if question.method == revisions.PING:
             self.link.send(jsonrpc.encode_result(request_id, {}))
-        elif question.method == methods.LIST_ROOTS and roots is not None:
+        elif question.method == LIST_ROOTS and roots is not None and not self._can_say(calls):
             self.link.send(jsonrpc.encode_result(request_id, {"roots": roots}))
+            if not calls:
+                self._roots.given()
+                self._options.on_roots()
         else:
-            calls = self.open_calls(related)
             contested = self._is_contested(calls, related)
             self._pushed.put(request_id, question, calls, self.revision, data, contested=contested)
+
+    def _can_say(self, calls: list[OpenRequest]) -> bool:
+        """Whether a call is open whose client has roots that we have only guessed at."""
+        callers = [request.call.caller for request in calls]
+        return self._options.follows_roots and any(
+            caller.roots is None and not caller.has_session and supports(caller, "roots")
+            for caller in callers
+        )
 
     def _end(self, ended: asyncio.Future[ConnectionFailed]) -> None:
         self._broadcast.close(ended.result())
@@ -347,7 +372,7 @@ class PushedQuestions:
     ) -> None:
         """Put the question to one of these calls, and send the server whatever comes of it.
 
-        One that is `contested` may be any of several users', so it is put to none.
+        One that is `contested` may be any of several clients', so it is put to none.
         """
         if question.method not in (ELICIT, SAMPLE, LIST_ROOTS):
             raise unknown_method(question.method)
@@ -402,10 +427,13 @@ def _choose(question: Question, calls: list[OpenRequest]) -> OpenRequest | str:
     for request in free + waiting:
         if refusal(request.call.caller, question) is None:
             return request
-    return "the client that made the call does not support it"
+    return _UNSUPPORTED
 
 
 def _declined(question_id: RequestId, question: Question, reason: str) -> bytes:
+    if question.method == ELICIT and reason == _UNSUPPORTED:  # No user has said anything.
+        error = MCPError("The client does not support elicitation.", METHOD_NOT_FOUND)
+        return jsonrpc.encode_error(question_id, error)
     if question.method == ELICIT:
         return jsonrpc.encode_result(question_id, {"action": "decline"})
     if question.method == LIST_ROOTS:

@@ -60,8 +60,11 @@ class Catalogue:
         links: Links,
         pins: Pins,
         shared: SharedParts,
+        is_direct: bool = False,
     ) -> None:
+        """One that `is_direct` has one server, and shows it as that server shows itself."""
         self.shared = shared
+        self.is_direct = is_direct
         self.prefixes = {key: config.prefix_of(key) for key in listings}
         self.markers = markers_for(list(listings))
         self.listings = {key: listing for key, listing in listings.items() if listing}
@@ -129,7 +132,7 @@ class Catalogue:
             self.listings[server].items(kind),
             prefix,
             self.markers[server],
-            self._config.settings.max_name_length,
+            None if self.is_direct else self._config.settings.max_name_length,
             encode((entry.tools, entry.include_tools, entry.validate)) if kind is TOOLS else b"",
             self._accepted(server),
             tuple(sorted(reserved, key=lambda item: -len(item[0]))),

@@ -18,13 +18,13 @@ _RESOURCE_BLOCK = re.compile(rb'"resource(?:_link)?"')
 Respell = Callable[[str], str]
 
 
-def public_name(prefix: str, name: str, limit: int) -> str:
+def public_name(prefix: str, name: str, limit: int | None) -> str:
     """`PREFIX__NAME` if that is legal and short enough, and otherwise repaired and given a digest.
 
     It depends on nothing but its arguments, so no other server or tool can change it.
     """
     head = prefix + SEPARATOR if prefix else ""
-    if name and legal(name) == name and len(head + name) <= limit:
+    if limit is None or (name and legal(name) == name and len(head + name) <= limit):
         return head + name
     digest = hashlib.sha256((head + name).encode()).hexdigest()[:_DIGEST_LENGTH]
     room = limit - _DIGEST_LENGTH - 1

@@ -86,7 +86,7 @@ class SectionKey(Struct, frozen=True):
     items: Items
     prefix: str
     marker: str  # What qualifies this server's URIs.
-    name_limit: int
+    name_limit: int | None  # None if names stay exactly as they are.
     settings: bytes  # The entry's keys that concern tools.
     accepted: frozenset[str] | None  # The ids of definitions, if the server is pinned.
     reserved: tuple[tuple[str, str], ...]  # Other servers' prefixes that its names could lie under.

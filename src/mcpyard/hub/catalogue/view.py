@@ -14,7 +14,14 @@ from mcpyard.hub.catalogue.section import Note, Offer, Section
 from mcpyard.hub.policy import MatchedRules, Policy
 from mcpyard.hub.tool_search import Searchable
 from mcpyard.wire.fields import present
-from mcpyard.wire.methods import BASIC_CAPABILITIES, RESOURCES, SEPARATOR, TEMPLATES, ListKind
+from mcpyard.wire.methods import (
+    BASIC_CAPABILITIES,
+    RESOURCES,
+    SEPARATOR,
+    SERVER_INFO,
+    TEMPLATES,
+    ListKind,
+)
 
 T = TypeVar("T")
 
@@ -187,6 +194,8 @@ class View:
     @cached_property
     def discovery(self) -> Result:
         """Servers come and go, so the basic capabilities are declared whoever is there now."""
+        if self.catalogue.is_direct and self.catalogue.listings:
+            return self._as_its_server()
         capabilities: dict[str, Any] = dict(BASIC_CAPABILITIES)
         heard = [key for key in self.catalogue.listings if key in self.heard]
         for key in reversed(heard):
@@ -196,6 +205,17 @@ class View:
                     capabilities[group] = capabilities.get(group, {}) | more
         instructions = "\n\n".join(filter(None, map(self._instructions, heard)))
         return present(capabilities=capabilities, instructions=instructions or None)
+
+    def _as_its_server(self) -> Result:
+        """Only that its lists can change, since they may have been stored or be reconfigured."""
+        [(key, listing)] = self.catalogue.listings.items()
+        capabilities = dict(listing.capabilities)
+        for kind, offers in self.offers.items():
+            if isinstance(own := capabilities.get(kind.capability, {} if offers else None), dict):
+                capabilities[kind.capability] = own | {"listChanged": True}
+        instructions = self.catalogue.instructions.get(key) if key in self.heard else None
+        meta = listing.info and {SERVER_INFO: listing.info}
+        return present(capabilities=capabilities, instructions=instructions, _meta=meta or None)
 
     def _instructions(self, key: str) -> str:
         text, prefix = self.catalogue.instructions.get(key, "").strip(), self.prefixes[key]

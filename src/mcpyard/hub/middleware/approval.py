@@ -83,8 +83,11 @@ class Approvals:
             if (rule and rule.admin) or asking.fingerprint != _fingerprint(call, route, False):
                 raise invalid_state()
             answer = (call.answers or {}).get(QUESTION_KEY)
-            agreed = isinstance(answer, dict) and field(answer, "action", str) == "accept"
-            if not await self._spend(call, asking, agreed, invalid_state()):
+            action = field(answer, "action", str) if isinstance(answer, dict) else None
+            if action not in ("accept", "decline"):  # Nobody has decided, as in a headless run.
+                if not await self._spend(call, asking, None, invalid_state()):
+                    raise _waiting(visible(f"{route.server}{SEPARATOR}{route.name}"), asking.id)
+            elif not await self._spend(call, asking, action == "accept", invalid_state()):
                 raise invalid_state()
             ticket, call = asking, replace(call, answers=None)
         else:
@@ -94,7 +97,7 @@ class Approvals:
             return outcome
         # A server that keeps no state would run the call again for each copy of a round.
         ticket = replace(ticket, claimant=os.urandom(12).hex())
-        seconds = route.upstream.entry.question_timeout
+        seconds = route.upstream.question_timeout
         await self._database.run(
             lambda db: approvals.await_round(db, ticket.id, ticket.claimant, seconds)
         )
@@ -144,10 +147,7 @@ class Approvals:
             while not await self._spend(call, ticket, None, gone):
                 waited = loop.time() - began
                 if waited >= seconds:
-                    raise Refusal(
-                        f"{name} has not run: it waits for approval. The hub's administrator can "
-                        f"give that with {command}. Then call it again with the same arguments."
-                    )
+                    raise _waiting(name, approval.id)
                 note = f"Waiting for approval: {command}"
                 # Below one, so that the server's own progress still rises from here.
                 call.emit(PROGRESS, {"progress": waited / seconds / 1000, "message": note})
@@ -180,6 +180,13 @@ class Approvals:
         return True
 
 
+def _waiting(name: str, approval_id: str) -> Refusal:
+    return Refusal(
+        f"{name} has not run: it waits for approval. The hub's administrator can give that with "
+        f"`mcpyard approvals approve {approval_id}`. Then call it again with the same arguments."
+    )
+
+
 def _params(call: Call) -> dict[str, object]:
     sent = encode(call.params)
     if len(sent) > MAX_ARGUMENT_BYTES:
@@ -189,7 +196,7 @@ def _params(call: Call) -> dict[str, object]:
 
 
 def _fingerprint(call: Call, route: Route, needs_admin: bool) -> str:
-    place = ascii((call.caller.identity.project, route.workspace.roots))
+    place = ascii((call.caller.identity.project, route.workspace.roots or ()))
     subject = call.caller.principal, place, route.server, call.method, needs_admin, _params(call)
     return hashlib.sha256(_canonical(subject)).hexdigest()
 

@@ -97,7 +97,7 @@ class Plugins:
 
         work: asyncio.Task[None] = self._following.spawn(follow())
         live = LiveCall(call, work.cancel)
-        self._tasks.timeout = route.upstream.entry.question_timeout
+        self._tasks.timeout = route.upstream.question_timeout
         return await self._tasks.attend(live)
 
 

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from mcpyard.core.call import Answers, Call, Handler, InputRequired, Outcome, Question
 from mcpyard.core.questions import MAX_ROUNDS, answer_all, for_the_wire, supports
+from mcpyard.hub.keys import RELAYED
 from mcpyard.hub.middleware.record import exchange_of
 from mcpyard.hub.router import route_of
-from mcpyard.hub.upstream.pool import RELAYED
 from mcpyard.hub.upstream.supervisor import Upstream
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import Fields, field

@@ -4,6 +4,7 @@ Requests for no single server, such as lists and listen calls, are answered here
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -22,10 +23,9 @@ from mcpyard.hub.middleware.approval import ApprovalNeeded
 from mcpyard.hub.middleware.record import exchange_of
 from mcpyard.hub.policy import Refusal
 from mcpyard.hub.router import Route, Router
-from mcpyard.hub.upstream.supervisor import Upstream
 from mcpyard.hub.workspace import BundleEndpoint
 from mcpyard.wire import errors, methods
-from mcpyard.wire.errors import ConnectionFailed, MCPError, ResourceNotFound
+from mcpyard.wire.errors import MCPError, ResourceNotFound
 from mcpyard.wire.fields import Fields, RawFields, encode, field, required
 from mcpyard.wire.methods import ACKNOWLEDGED, LISTEN, PROMPTS, RESOURCE_UPDATED, TOOLS, ListKind
 
@@ -49,7 +49,7 @@ class Resolver:
         self._dispatcher = dispatcher
         self._methods: dict[str, Callable[[BundleEndpoint, Call], Awaitable[Outcome]]] = {
             methods.DISCOVER: _discover,
-            methods.LISTEN: _listen,
+            methods.LISTEN: partial(_listen, dispatcher),
             methods.CALL_TOOL: partial(self._named, TOOLS),
             methods.GET_PROMPT: partial(self._named, PROMPTS),
             methods.READ_RESOURCE: self._read,
@@ -59,14 +59,15 @@ class Resolver:
         }
 
     async def __call__(self, call: Call) -> Outcome:
+        endpoint = await self._dispatcher.endpoint(call.caller)
         if not call.caller.identity.local:
             call = _without_roots(call)
-        endpoint = await self._dispatcher.endpoint(call.caller)
-        endpoint.workspace.calls += 1
+        client = endpoint.client
+        client.calls += 1
         try:
             return await self._methods.get(call.method, self._other)(endpoint, call)
         finally:
-            endpoint.workspace.calls -= 1
+            client.calls, client.last_seen = client.calls - 1, time.monotonic()
 
     async def _forward(self, route: Route, call: Call, before: _Continuation | None) -> Outcome:
         outcome = await self._inner(_resolved(route, call, before))
@@ -77,7 +78,7 @@ class Resolver:
         after = _Continuation(
             exchange.id, exchange.round, route.server, outcome.state, outcome.kept
         )
-        replica_id, seconds = self._dispatcher.replica_id, route.upstream.entry.question_timeout
+        replica_id, seconds = self._dispatcher.replica_id, route.upstream.question_timeout
         if isinstance(outcome, ApprovalNeeded):  # No server has seen it, so any replica may go on.
             replica_id, seconds = "", self._dispatcher.config.settings.approvals.expiry
         sealed = replica_id + self._dispatcher.sealer.seal(encode(after), call, seconds)
@@ -92,7 +93,7 @@ class Resolver:
         return before
 
     async def _named(self, kind: ListKind, endpoint: BundleEndpoint, call: Call) -> Outcome:
-        name, router = required(call.params, "name", str), Router(endpoint, self._dispatcher.sealer)
+        name, router = required(call.params, "name", str), Router(endpoint, self._dispatcher)
         if len(call.params) > 2 or "arguments" not in call.params:
             _check_spelling(call.params)
         try:
@@ -112,7 +113,7 @@ class Resolver:
     async def _read(self, endpoint: BundleEndpoint, call: Call) -> Outcome:
         uri = required(call.params, "uri", str)
         _check_spelling(call.params)
-        routes = await Router(endpoint, self._dispatcher.sealer).resource(uri, call.method)
+        routes = await Router(endpoint, self._dispatcher).resource(uri, call.method)
         # Of several candidates, only the one that asked may get the answer.
         if before := self._continuation(call):
             routes = [route for route in routes if route.server == before.server]
@@ -142,7 +143,7 @@ class Resolver:
         reference = required(call.params, "ref", dict)
         _check_spelling(call.params)
         _check_spelling(reference)
-        route = await Router(endpoint, self._dispatcher.sealer).completion(reference, call)
+        route = await Router(endpoint, self._dispatcher).completion(reference, call)
         try:
             return await self._forward(route, call, self._continuation(call))
         except MCPError as error:
@@ -153,8 +154,8 @@ class Resolver:
     async def _task(self, endpoint: BundleEndpoint, call: Call) -> Outcome:
         if not call.caller.has_extension(methods.TASKS_EXTENSION):
             raise errors.needs_tasks()
-        router = Router(endpoint, self._dispatcher.sealer)
-        route = router.task(required(call.params, "taskId", str), call.method)
+        router = Router(endpoint, self._dispatcher)
+        route = await router.task(required(call.params, "taskId", str), call.method)
         params = {k: v for k, v in call.params.items() if k == "taskId" or k.casefold() != "taskid"}
         call = replace(call, params=params)
         outcome = await self._forward(route, call, self._continuation(call))
@@ -166,7 +167,7 @@ class Resolver:
         return outcome
 
     async def _other(self, endpoint: BundleEndpoint, call: Call) -> Outcome:
-        route = Router(endpoint, self._dispatcher.sealer).other(call.method)
+        route = await Router(endpoint, self._dispatcher).other(call.method)
         # A prefix must not be a way round the checks on the methods that we do know.
         if route is None or route.method in self._methods or route.method in SESSION_ONLY_METHODS:
             raise errors.unknown_method(call.method)
@@ -223,23 +224,24 @@ def _without_roots(call: Call) -> Call:
     return replace(call, caller=caller, answers=call.answers and other_than_roots(call.answers))
 
 
-async def _listen(endpoint: BundleEndpoint, call: Call) -> Result:
+async def _listen(dispatcher: Dispatcher, endpoint: BundleEndpoint, call: Call) -> Result:
     """Servers are subscribed to first, so that the acknowledgement is true when it is sent."""
     wanted = Interests.of(call.params)
     relay = _Relay(call.emit)
     # Each own URI, with its public one.
-    spellings: dict[tuple[Upstream, bool], dict[str, str]] = {}
+    spellings: dict[tuple[str, bool], dict[str, str]] = {}
     for uri in wanted.uris:
-        for upstream, own_uri in (await endpoint.locate(uri))[:1]:
-            if endpoint.view.has_resource(upstream.key, own_uri):
-                spellings.setdefault((upstream, own_uri != uri), {})[own_uri] = uri
+        for server, own_uri in (await endpoint.locate(uri))[:1]:
+            if endpoint.view.has_resource(server, own_uri):
+                spellings.setdefault((server, own_uri != uri), {})[own_uri] = uri
     subscriptions: dict[Subscription, dict[str, str]] = {}
     try:
-        for (upstream, qualified), uris in spellings.items():
-            respell = partial(_public_uri, endpoint, upstream.key, qualified)
+        for (server, qualified), uris in spellings.items():
+            respell = partial(_public_uri, endpoint, server, qualified)
             params = Interests(uris=tuple(uris)).as_params()
             inner = Call(LISTEN, params, call.caller, None, partial(relay.updated, respell))
-            subscriptions[Subscription(partial(_watch, endpoint, upstream.key), inner)] = uris
+            watch = partial(_watch, Router(endpoint, dispatcher), server)
+            subscriptions[Subscription(watch, inner)] = uris
         accepted: set[str | None] = set()
         for subscription, uris in subscriptions.items():
             accepted.update(map(uris.get, await _accepted_uris(subscription)))
@@ -250,13 +252,11 @@ async def _listen(endpoint: BundleEndpoint, call: Call) -> Result:
             subscription.cancel()
 
 
-async def _watch(endpoint: BundleEndpoint, key: str, call: Call) -> Result:
+async def _watch(router: Router, key: str, call: Call) -> Result:
     """By the server's key, so that it outlasts the server being switched off and on again."""
 
     async def watch_current(attempt: Call) -> Result:
-        if key not in endpoint.workspace.upstreams:
-            raise ConnectionFailed(f"{key} is no longer configured.", sent=False)
-        return await endpoint.workspace.upstreams[key].watch(attempt)
+        return await (await router.upstream(key)).watch(attempt)
 
     return await keep_listening(watch_current, call, lambda: True)
 

@@ -19,7 +19,7 @@ async def upstream(masker: Masker, call: Call) -> Outcome:
     exchange.forwarded = call.method, call.params
     emit = partial(_emit, masker, call.emit)
     try:
-        outcome = await server(replace(call, emit=emit, timeout=server.entry.call_timeout))
+        outcome = await server(replace(call, emit=emit, timeout=server.call_timeout))
     except MCPError as error:
         raise masker.clean(error) from None
     finally:

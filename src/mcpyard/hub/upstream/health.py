@@ -37,12 +37,12 @@ class Health:
 
     async def watch(self, connection: Connection, interval: Callable[[], float]) -> None:
         """Ends the connection if the server hangs. A check keeps no server from going idle."""
-        silence = Silence(connection)
+        silence: Silence | None = None  # Some servers never answer one, and work all the same.
         while True:
             await self._probe(connection, interval())
             if not self.failures_in_a_row:
                 silence = Silence(connection)
-            elif silence.count_miss() >= _MISSED_CHECKS:
+            elif silence and silence.count_miss() >= _MISSED_CHECKS:
                 break
             await asyncio.sleep(interval())
         reason = f"failed {_MISSED_CHECKS} health checks in a row, so it is restarted."

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 from msgspec import Raw, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from mcpyard.core.background import Background, backoff
 from mcpyard.core.call import Call, Caller, WholeList, read_list
@@ -18,7 +18,7 @@ from mcpyard.era.outbound.connection import Connection
 from mcpyard.era.outbound.link import message_for
 from mcpyard.wire.errors import METHOD_NOT_FOUND, MCPError
 from mcpyard.wire.fields import encode, field
-from mcpyard.wire.methods import LISTS, TOOLS, ListKind
+from mcpyard.wire.methods import LISTS, SERVER_INFO, TOOLS, ListKind
 
 _LIST_SECONDS = 30.0
 _SHORTEST_LIFE = 5.0
@@ -54,25 +54,29 @@ class Listing(Struct, frozen=True):
     capabilities: dict[str, Any] = {}
     instructions: str | None = None
     lists: dict[str, Items] = {}  # By the key that holds them in a result.
+    info: dict[str, Any] | None = None
+    wants_roots: bool = False  # It asks for them outside any call.
 
     def items(self, kind: ListKind) -> Items:
         return self.lists.get(kind.key, _NO_ITEMS)
 
     def encoded(self) -> bytes:
         lists = {key: Raw(items.text) for key, items in self.lists.items()}
-        return encode(_StoredListing(self.capabilities, self.instructions, lists))
+        return encode(asdict(self) | {"lists": lists})
 
     @classmethod
     def decode(cls, data: bytes) -> "Listing":
         stored = msgspec.json.decode(data, type=_StoredListing)
         lists = {key: Items.of(bytes(raw)) for key, raw in stored.lists.items()}
-        return cls(stored.capabilities, stored.instructions, lists)
+        return cls(stored.capabilities, stored.instructions, lists, stored.info, stored.wants_roots)
 
 
 class _StoredListing(Struct):
     capabilities: dict[str, Any] = {}
     instructions: str | None = None
     lists: dict[str, Raw] = {}
+    info: dict[str, Any] | None = None
+    wants_roots: bool = False
 
 
 class Lister:
@@ -92,7 +96,11 @@ class Lister:
         # Some servers with tools forget to declare them.
         self._kinds = [k for k in LISTS.values() if k is TOOLS or k.capability in capabilities]
         kept = {k.key: earlier.items(k) for k in self._kinds} if earlier else {}
-        self.listing = Listing(capabilities, field(connection.discovery, "instructions", str), kept)
+        instructions = field(connection.discovery, "instructions", str)
+        info = field(connection.discovery, "_meta", dict, {}).get(SERVER_INFO)
+        self.listing = Listing(
+            capabilities, instructions, kept, info if type(info) is dict else None
+        )
         self.errors: dict[ListKind, str] = {}  # Why a list could not be read, the last time.
         self._unread = set(self._kinds)
         self._due: dict[ListKind, asyncio.Event] = {}

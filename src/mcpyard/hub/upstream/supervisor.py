@@ -12,16 +12,19 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Protocol
+from weakref import WeakSet
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from mcpyard.config.model import ServerEntry
+from mcpyard.config.model import CALL_TIMEOUT, ServerEntry
 from mcpyard.core.background import Background, backoff, within
-from mcpyard.core.call import Call, Caller, Outcome, Result
-from mcpyard.core.parking import Parking
+from mcpyard.core.call import Call, Caller, Outcome, Presence, Result
+from mcpyard.core.parking import QUESTION_TIMEOUT, Parking
 from mcpyard.core.subscriptions import ALL_CHANGES, Subscription, keep_listening
 from mcpyard.era.outbound.connection import Connection
 from mcpyard.era.outbound.link import LoginRequired, message_for
+from mcpyard.hub.keys import is_per_client
 from mcpyard.hub.upstream.health import Health
 from mcpyard.hub.upstream.listing import Lister, Listing
 from mcpyard.transport.supervisor import Supervisor
@@ -37,6 +40,9 @@ _LONGEST_BACKOFF = 60.0
 _CALLS_WAIT_SECONDS = 2.0  # A call waits for a restart that is this close.
 _ACKNOWLEDGE_SECONDS = 1.0
 _SLOW_LIST_SECONDS = 2.0
+_IDLE_SECONDS = 900.0
+_SPARE_SECONDS = 5.0  # For an instance that was started only to be listed.
+_PATIENT_SECONDS = 7 * 24 * 3600.0
 _IDLE_POLL_SECONDS = 10.0  # An edit may have shortened the wait.
 _DRAIN_POLL_SECONDS = 0.05
 
@@ -95,13 +101,26 @@ class ConcurrencyLimit:
                 turn.set_result(None)
 
 
+class UpstreamClient(Protocol):
+    @property
+    def principal(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def label(self) -> str | None: ...
+
+    def presence(self) -> Presence: ...
+
+
 class UpstreamListener(Protocol):
     def listing_read(self, upstream: "Upstream", *, changed: bool) -> None: ...
 
     def state_changed(self, upstream: "Upstream") -> None: ...
 
     def notified(self, upstream: "Upstream", served: set[str], method: str, params: Fields) -> None:
-        """A notification that belongs to no call may be about any principal that was served."""
+        """A notification that belongs to no call may be about any client that was served."""
 
 
 class _Attempt(Struct):
@@ -120,39 +139,49 @@ class Upstream(Supervisor):
     failure: MCPError | None
 
     def __init__(
-        self, key: str, entry: ServerEntry, caller: Caller, listener: UpstreamListener
+        self,
+        key: str,
+        entry: ServerEntry,
+        listener: UpstreamListener,
+        connect: Callable[["Upstream"], Awaitable[Connection]],
     ) -> None:
-        """`caller` is who the hub's own requests, such as lists, are made for."""
         super().__init__(key)
         self.key = key
         self.entry = entry
         self.listing: Listing | None = None
+        self.unconfirmed = True  # Whether the listing may be wrong, so that lists should wait.
         self.latest: Connection | None = None  # It still says what the server was like.
         self.used = False  # Otherwise it was started only to be listed.
+        self.seat = 0  # Set once it is one client's own.
+        self.last_used = 0.0
+        self.clients: WeakSet[UpstreamClient] = WeakSet()  # Those that have used it.
         self.parking = Parking()
         self.health = Health()
-        self._caller = caller
         self._listener = listener
+        self._connect = connect
         self._limit = ConcurrencyLimit(key, entry.max_calls)
         self._attempt = _Attempt(0.0, 0)
-        self._unconfirmed = True  # Whether lists should wait for it.
-        self._needed_until = 0.0
+        self._needed_until = 0.0  # By a task.
         self._watchers = 0
+        self._wants_roots = False
 
-    def configure(self, entry: ServerEntry, connect: Callable[[], Awaitable[Connection]]) -> None:
-        """Take settings that need no restart, and the way to make the next connection."""
-        self.entry = entry
-        self._connect = connect
+    def configure(self, entry: ServerEntry, caller: Caller, *, is_direct: bool) -> None:
+        """Take settings that need no restart. The hub's own requests are made for `caller`.
+
+        A client that has the server under its own entry has its own time limits too.
+        """
+        self.entry, self._caller, self.is_direct = entry, caller, is_direct
+        self.call_timeout = entry.call_timeout or (None if is_direct else CALL_TIMEOUT)
+        patience = _PATIENT_SECONDS if is_direct else QUESTION_TIMEOUT
+        self.question_timeout = self.parking.timeout = entry.question_timeout or patience
         self._limit.resize(entry.max_calls)
-        self.parking.timeout = entry.question_timeout
-        self._needed_until = min(self._needed_until, time.monotonic() + entry.idle_timeout)
 
     def relaunch(self, listing: Listing | None, is_stale: bool, drain_seconds: float) -> None:
         """Leave the present process, if any, to finish its calls. Start another only if needed."""
         was_needed = self._watchers or (self.state == "ready" and self.entry.keep_alive)
-        self.failure, self.used = None, False
+        self.failure, self.used, self._wants_roots = None, False, False
         # The old tools stay listed until the new ones are known, so that clients see no gap.
-        self.listing, self._unconfirmed = listing or self.listing, is_stale
+        self.listing, self.unconfirmed = listing or self.listing, is_stale
         self.drain(drain_seconds, "its configuration changed")
         if is_stale or was_needed:
             self.start()
@@ -161,9 +190,21 @@ class Upstream(Supervisor):
 
     def restart(self) -> None:
         """At once, and whatever the backoff: one reason to ask for this is that it hangs."""
-        self.failure, self._unconfirmed = None, True
+        self.failure, self.unconfirmed = None, True
         self.drain(0, "an administrator restarted it")
         self.start()
+
+    def halt(self, cause: str) -> None:
+        """End the process or session without waiting. The next call starts another."""
+        self.drain(0, cause)
+        self._fire("stop")
+
+    def hand_over(self) -> None:
+        """For a new client. Whatever still works for the last one could reach it, and so ends."""
+        if connection := self.connection:
+            if connection.busy or connection.link.abandoned:
+                self.halt("its client has gone")
+            connection.link.served.clear()
 
     def drain(self, seconds: float, cause: str) -> None:
         """Take no more calls on this connection, and close it when its own have had that long."""
@@ -192,10 +233,33 @@ class Upstream(Supervisor):
         return self._limit.inside
 
     @property
+    def is_running(self) -> bool:
+        return self.state in ("starting", "ready")
+
+    @property
+    def is_dispensable(self) -> bool:
+        """Whether it may be stopped to make room, since nobody is known to want it any more."""
+        is_wanted = any(client.presence() == "present" for client in self.clients)
+        return self.state == "ready" and not (is_wanted or self._is_working)
+
+    @property
+    def _is_working(self) -> bool:
+        is_busy = self._watchers or self._limit.inside or (self.connection and self.connection.busy)
+        return bool(is_busy) or time.monotonic() < self._needed_until
+
+    @property
+    def _seconds_left(self) -> float:
+        """Until it counts as idle, unless it is used again."""
+        is_spare = not self.used and is_per_client(self.entry)
+        seconds = self.entry.idle_timeout or _IDLE_SECONDS
+        seconds = min(seconds, _SPARE_SECONDS) if is_spare else seconds
+        return self.last_used + seconds - time.monotonic()
+
+    @property
     def unsettled(self) -> bool:
         """Whether its listing is about to arrive or to change."""
         if self.state == "starting":
-            return self._unconfirmed and self.failure is None
+            return self.unconfirmed and self.failure is None
         return bool(self._lister and self._lister.reading)
 
     async def settled(self) -> None:
@@ -209,9 +273,16 @@ class Upstream(Supervisor):
         await self.connected(caller or (None if self.entry.shared else self._caller))
         await self.settled()
 
-    def refresh_if_stale(self, kind: methods.ListKind) -> None:
-        if self._lister:
+    def refresh_if_stale(self, kind: methods.ListKind | None) -> None:
+        if self._lister and kind:
             self._lister.refresh_if_stale(kind)
+        elif self.unconfirmed and self.state == "idle":
+            self.start()
+
+    def note_roots_wanted(self) -> None:
+        self._wants_roots = True
+        if self._lister:
+            self._take_listing(self._lister.listing)
 
     def keep_for(self, seconds: float) -> None:
         self._needed_until = max(self._needed_until, time.monotonic() + seconds)
@@ -228,14 +299,14 @@ class Upstream(Supervisor):
             return await self.send(call)
         finally:
             self._limit.leave()
-            self.keep_for(self.entry.idle_timeout)
+            self.last_used = time.monotonic()
 
     async def watch(self, call: Call) -> Result:
         """A listen call that keeps the server running, and outlives its restarts."""
 
         async def listen_once(attempt: Call) -> Outcome:
             connection = await self.connected(attempt.caller)
-            connection.link.note_caller(attempt.caller.principal)  # Its output may name the URIs.
+            connection.link.note_caller(attempt.caller.client_key)  # Its output may name the URIs.
             return await connection(attempt)
 
         self.used = True
@@ -256,13 +327,13 @@ class Upstream(Supervisor):
                 self._attempt.hurry.set()
             return None
         retry = f" The next attempt is in {wait:.0f} s." if 1 <= wait <= _LONGEST_BACKOFF else ""
-        cause = self.failure and message_for(caller.principal if caller else None, self.failure)
+        cause = self.failure and message_for(caller.client_key if caller else None, self.failure)
         return ConnectionFailed(f"{self.key} is not running.{retry} {cause}", sent=False)
 
     def start(self) -> None:
         if self._task is None:
-            self._attempt = _Attempt(time.monotonic(), 0)
-            self.keep_for(self.entry.idle_timeout)
+            self.last_used = time.monotonic()
+            self._attempt = _Attempt(self.last_used, 0)
         super().start()
 
     async def _pause(self) -> bool:
@@ -273,7 +344,7 @@ class Upstream(Supervisor):
         attempt, now = self._attempt, time.monotonic()
         was_steady = self.state == "ready" and now - attempt.began > _STEADY_SECONDS
         failures = 1 if was_steady else attempt.failures + 1
-        is_unneeded = self.listing and not self._watchers and now > self._needed_until
+        is_unneeded = self.listing and not self._watchers and self._seconds_left <= 0
         if is_unneeded or isinstance(self.failure, ConfigError | LoginRequired):
             return await super()._pause()
         seconds = backoff(failures, longest=_LONGEST_BACKOFF)
@@ -290,7 +361,7 @@ class Upstream(Supervisor):
         attempt = self._attempt
         if self._leaving and self.entry.command:
             await asyncio.wait(self._leaving)  # An earlier process may hold a port or a lock.
-        connection = await self._connect()
+        connection = await self._connect(self)
         ended = connection.link.ended
         lister = Lister(connection, self._caller, self.listing, self._listing_changed)
         # Listening comes before listing, so that no change falls between the two.
@@ -306,8 +377,9 @@ class Upstream(Supervisor):
             await asyncio.wait(lister.reading, timeout=_SLOW_LIST_SECONDS)
             if not ended.done():
                 self.connection = self.latest = connection
-                attempt.lister, self._unconfirmed, self.health.failures_in_a_row = lister, False, 0
+                attempt.lister, self.unconfirmed, self.health.failures_in_a_row = lister, False, 0
                 self._take_listing(lister.listing)
+                self.last_used = self.last_used if attempt.failures else time.monotonic()
                 self._become_ready(connection)
             checking.spawn(self.health.watch(connection, lambda: self.entry.health_interval))
             await self._until_idle(connection)
@@ -321,11 +393,14 @@ class Upstream(Supervisor):
     async def _until_idle(self, connection: Connection) -> None:
         ended = connection.link.ended
         while not ended.done():
-            in_use = self._watchers or self._limit.inside or connection.busy
+            is_held = self.entry.idle_timeout is None and any(
+                client.presence() != "gone" for client in self.clients
+            )
             # Without its tools nobody would ever start it again, so it stays until it lists them.
-            if in_use or self.entry.keep_alive or methods.TOOLS in self.list_errors:
-                self.keep_for(self.entry.idle_timeout)
-            remaining = self._needed_until - time.monotonic()
+            is_kept = self.entry.keep_alive or methods.TOOLS in self.list_errors
+            if is_held or is_kept or self._is_working:
+                self.last_used = time.monotonic()
+            remaining = self._seconds_left
             if remaining <= 0:
                 return
             await asyncio.wait([ended], timeout=min(remaining, _IDLE_POLL_SECONDS))
@@ -349,6 +424,8 @@ class Upstream(Supervisor):
             self._take_listing(lister.listing)
 
     def _take_listing(self, listing: Listing) -> None:
+        if self._wants_roots or (self.listing and self.listing.wants_roots):
+            listing = replace(listing, wants_roots=True)
         changed, self.listing = listing != self.listing, listing
         self._listener.listing_read(self, changed=changed)
 

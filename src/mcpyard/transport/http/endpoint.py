@@ -111,7 +111,7 @@ class Endpoint:
         try:
             try:
                 response, status = await stateless.respond(
-                    self.service, request_id, message, identity, reply, request.headers
+                    self.service, request_id, message, identity, None, reply, request.headers
                 )
             except asyncio.CancelledError:
                 if task in self._stateless or task.uncancel():

@@ -10,7 +10,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from mcpyard.core.call import Identity
+from mcpyard.core.call import Identity, Presence
 from mcpyard.era.inbound.service import Service
 from mcpyard.era.inbound.session import Session
 from mcpyard.transport.http.asgi import HttpError, Lease, Request
@@ -18,6 +18,7 @@ from mcpyard.wire import framing
 
 MAX_SESSIONS = 10_000
 SESSION_TIMEOUT = 3600.0
+_SILENT_SECONDS = 60.0
 _SWEEP_SECONDS = 60.0
 
 _MIB = 1024 * 1024
@@ -110,6 +111,7 @@ class EventStream:
         self._cut_off = False  # Whether the last write is known not to have arrived whole.
         self._room = room
         self.ended = False
+        self.was_read = False
         self.unread_bytes = 0
         self._unread: deque[tuple[int, bytes]] = deque()
         self._history: deque[tuple[int, bytes]] = deque()
@@ -194,6 +196,7 @@ class EventStream:
         """Write until the stream ends, the client is `gone`, or a newer reader takes over."""
         loop = asyncio.get_running_loop()
         me = self._reader = object()
+        self.was_read = True
         self._notify()
         gone.add_done_callback(lambda _: self._notify())
         start = {"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]}
@@ -378,6 +381,16 @@ class HttpSession(Session):
         self._streams = {_STANDALONE: self.standalone}
         self._last_stream = 0
         self.on_close: Callable[[], None] = lambda: None
+        self.client.presence = self._presence
+
+    def _presence(self) -> Presence:
+        """Many clients never end their session, so only their streams show that they have left."""
+        if self.attached:
+            return "present"
+        if self.standalone.was_read:
+            return "gone"
+        is_active = self.running or time.monotonic() - self.last_used < _SILENT_SECONDS
+        return "present" if is_active else "silent"
 
     @property
     def attached(self) -> bool:
@@ -409,6 +422,7 @@ class HttpSession(Session):
             self._streams.popitem()[1].release()
         self.standalone.end()
         self.on_close()
+        self.client.presence = lambda: "gone"  # The handle may outlive the session.
 
 
 class Sessions:

@@ -1,6 +1,5 @@
 """The administrator's routes, and the application that has all the routes."""
 
-import asyncio
 import os
 from collections.abc import AsyncIterator
 from functools import partial
@@ -24,8 +23,9 @@ from mcpyard.audit.records import (
 from mcpyard.config.model import ServerEntry
 from mcpyard.core.call import Identity
 from mcpyard.core.faults import Conflict, NotFound
-from mcpyard.hub.dispatcher import ServerStatus
+from mcpyard.hub.status import ServerStatus, telling
 from mcpyard.hub.upstream.health import StderrLine
+from mcpyard.hub.upstream.listing import Listing
 from mcpyard.monitor.capture import TrafficDetail, TrafficFilter, TrafficPage
 from mcpyard.monitor.reader import CaptureReader, trace_lines
 from mcpyard.monitor.replay import TraceLine
@@ -39,8 +39,6 @@ from mcpyard.version import VERSION
 from mcpyard.web.api.registry import add_bundle_routes, add_enabling_routes, add_registry_routes
 from mcpyard.web.api.trial import add_trial_routes
 from mcpyard.web.routes import Api
-from mcpyard.wire.fields import field
-from mcpyard.wire.methods import SERVER_INFO
 
 
 class Submission(Struct, forbid_unknown_fields=True):
@@ -225,13 +223,7 @@ def add_server_routes(api: Api, hub: Runtime, inspected: str | None) -> None:
         """Restart each running instance, or start one. Its calls in flight fail."""
         if entry_of(key).disabled:
             raise Conflict(f'{key} is disabled. Remove its "disabled" from the configuration.')
-        running = [u for u in hub.dispatcher.pool.instances(key).values() if u.state != "idle"]
-        if not running:
-            own = (await hub.dispatcher.open(hub.dispatcher.own_key)).upstreams
-            running = [own[key]] if key in own else []
-        for upstream in running:
-            upstream.restart()
-        await asyncio.gather(*(upstream.settled() for upstream in running))
+        await hub.dispatcher.restart(key)
         return [status for status in hub.dispatcher.statuses() if status.server == key]
 
 
@@ -241,17 +233,11 @@ def _report(hub: Runtime, key: str) -> ServerReport:
     if not workspaces:
         status = next(status for status in hub.dispatcher.statuses() if status.server == key)
         return ServerReport(Diagnosis(status))
-    workspace = min(
-        workspaces, key=lambda w: (not w.upstreams[key].failure, w.upstreams[key].state == "idle")
-    )
-    upstream = workspace.upstreams[key]
+    upstream = telling([workspace.upstreams[key] for workspace in workspaces])
+    workspace = next(w for w in workspaces if w.upstreams[key] is upstream)
     finding = finding_of(upstream, workspace.catalogue)
-    discovery = upstream.latest.discovery if upstream.latest else {}
-    info = field(discovery, "_meta", dict, {}).get(SERVER_INFO)
-    report = ServerReport(finding, info if isinstance(info, dict) else {})
-    if listing := upstream.listing:
-        report.capabilities, report.instructions = listing.capabilities, listing.instructions
-    return report
+    listing = upstream.listing or Listing()
+    return ServerReport(finding, listing.info or {}, listing.capabilities, listing.instructions)
 
 
 class TrafficExport(TrafficFilter):

@@ -1,0 +1,139 @@
+"""Serving an editor on the very pipes that it gave `mcpyard connect`, which then only waits.
+
+The hub keeps a journal in a file that `connect` holds too. If the hub goes, even by SIGKILL,
+`connect` fails the requests that the journal lists, and gives it to the next hub. It is one line of
+JSON, followed by input that was read but not served. Hubs of different versions exchange it.
+"""
+
+import asyncio
+import os
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from mcpyard.core.call import ClientHandle, Identity
+from mcpyard.era.inbound.duplex import Duplex
+from mcpyard.era.inbound.service import Service
+from mcpyard.era.transcripts import SavedSession, SessionReplay
+from mcpyard.transport.stdio import DRAIN_SECONDS, Stdio
+from mcpyard.wire.fields import encode
+from mcpyard.wire.framing import LineSplitter
+from mcpyard.wire.jsonrpc import Incoming, Message, RequestId, decode
+
+_FLUSH_POLL_SECONDS = 0.02
+
+
+class Journal(Struct):
+    pending: list[RequestId] = []  # Requests whose response the client may not have.
+    questions: list[RequestId] = []
+    is_torn: bool = False  # The client may have only the start of the last message.
+    unread: int = 0  # The size of the input that follows.
+    session: SavedSession = msgspec.field(default_factory=SavedSession)
+
+
+class Handover:
+    """A `MessageSink`. It owns the descriptors: the client's input and output, and the journal."""
+
+    def __init__(
+        self, service: Service, identity: Identity, client: ClientHandle, descriptors: list[int]
+    ) -> None:
+        self._source, self._sink, self._file = descriptors
+        self._service = service
+        self._stdio = Stdio(self._receive, self._record)
+        self._duplex = Duplex(service, identity, self, client)
+        self._lines = LineSplitter()
+        self._replay = SessionReplay()
+        self._pending: set[RequestId] = set()
+        self._unread: list[bytes] = []
+        self._recheck: asyncio.TimerHandle | None = None
+        self._is_final = False  # The client is finished, not the hub.
+        self._is_closed = False
+
+    @property
+    def congested(self) -> bool:
+        return self._stdio.congested
+
+    async def serve(self) -> bool:
+        """Until the client or the hub is finished. Returns whether it was the client."""
+        stdio = self._stdio
+        stdio.on_input_end = self._duplex.end_input
+        try:
+            await stdio.attach(self._source, self._sink, self._resume)
+            await stdio.finished.wait()
+            self._is_final = self._is_final or stdio.has_ended
+            if self._is_final:
+                self._replay.closing()
+            await self._duplex.drain(DRAIN_SECONDS)
+        finally:
+            await self._duplex.close()
+            await stdio.close()
+            self._unread.append(self._lines.rest)
+            self._record(b"".join(self._unread))
+            self._is_closed = True
+            os.close(self._file)
+        return self._is_final or stdio.has_ended
+
+    def finish(self, seconds: float, *, is_final: bool = False) -> None:
+        """Give the open calls that long."""
+        self._is_final = self._is_final or is_final
+        self._duplex.stop_within(seconds)
+        self._stdio.finished.set()
+
+    def _resume(self) -> None:
+        """Bring the session to the state that it had with the last hub, if there was one."""
+        head, _, rest = os.pread(self._file, os.fstat(self._file).st_size, 0).partition(b"\n")
+        os.ftruncate(self._file, 0)
+        journal = msgspec.json.decode(head or b"{}", type=Journal)
+        self._replay = SessionReplay(journal.session)
+        to_hub, to_client = self._replay.rejoined()
+        for line in to_hub:
+            self._duplex.receive(decode(line))
+        for line in to_client:
+            self._stdio.send(line)
+        self._receive(rest[: journal.unread])
+
+    def _receive(self, data: bytes) -> None:
+        accepted: list[Incoming] = []
+        for line in self._lines.feed(data):
+            if not isinstance(line, bytes):
+                accepted.append(line)
+                continue
+            incoming = decode(line)
+            if self._is_for_next_hub(incoming):
+                self._unread.append(line + b"\n")
+            else:
+                self._replay.from_client(incoming, line)
+                accepted.append(incoming)
+        self._record()
+        for incoming in accepted:
+            self._duplex.receive(incoming)
+
+    def _is_for_next_hub(self, incoming: Incoming) -> bool:
+        if not (self._service.draining and isinstance(incoming, Message)):
+            return False
+        return self._replay.needs_a_hub(incoming) and self._service.refusal(incoming) is not None
+
+    def send(self, data: bytes) -> None:
+        replacement = self._replay.from_hub(decode(data))
+        for line in (data,) if replacement is None else replacement:
+            self._stdio.send(line)
+
+    def _record(self, unread: bytes = b"") -> None:
+        if self._is_closed:
+            return
+        if self._stdio.is_flushed:
+            self._pending.clear()
+        self._pending.update(self._replay.pending)
+        unread = unread or b"".join(self._unread)
+        is_torn = self._stdio.unsent > 0
+        replay = self._replay
+        journal = Journal([*self._pending], [*replay.questions], is_torn, len(unread), replay.saved)
+        with suppress(OSError):  # Only a crash would show it.
+            os.pwrite(self._file, b"%b\n%b" % (encode(journal), unread), 0)
+        if is_torn and self._recheck is None:
+            self._recheck = asyncio.get_running_loop().call_later(_FLUSH_POLL_SECONDS, self._again)
+
+    def _again(self) -> None:
+        self._recheck = None
+        self._record()
