@@ -367,6 +367,9 @@ class Dispatcher:
             for workspace in self._users_of(upstream):
                 workspace.changed()
 
+    def twins_of(self, upstream: Upstream) -> list[Upstream]:
+        return self.pool.twins_of(upstream)
+
     def _changed(self) -> None:
         for workspace in self.workspaces.values():
             workspace.changed()

@@ -139,7 +139,7 @@ class Workspace:
         for key in keys:
             upstream = self.upstreams[key]
             if self.is_direct and upstream.unconfirmed:  # Its client has no other to go on with.
-                await upstream.ready()
+                await upstream.confirmed()
             upstream.refresh_if_stale(kind)
             if upstream.unsettled:
                 allowance = FIRST_LIST_SECONDS if upstream.state == "starting" else _REFRESH_SECONDS

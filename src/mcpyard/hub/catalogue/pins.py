@@ -100,7 +100,7 @@ class Pins:
             snapshot = _Snapshot.of(upstream)
             try:
                 found: list[DefinitionChange] = []
-                if await self._database.read(partial(_has_news, key, snapshot)):
+                if await self._database.read(partial(_has_changes, key, snapshot)):
                     found = await self._database.run(partial(_review, key, snapshot))
                 if pinned:
                     await self._load()
@@ -153,7 +153,7 @@ class Pins:
                 self._on_change()
 
 
-def _has_news(key: str, snapshot: _Snapshot, connection: sa.Connection) -> bool:
+def _has_changes(key: str, snapshot: _Snapshot, connection: sa.Connection) -> bool:
     listed = _listed(snapshot)
     return approvals.needs_review(
         connection, key, listed, snapshot.complete, pinned=snapshot.pinned

@@ -178,10 +178,24 @@ class Pool:
         if origin.inherited and not (had_diverged and origin.has_diverged):
             key = origin.spec.cache_key
             self._cache.keep(key, origin.inherited, is_doubtful=origin.has_diverged)
-            for other in self.instances(upstream.key).values() if origin.has_diverged else ():
-                theirs = self._origins[other]
-                if theirs.key.traits and theirs.spec.cache_key == key and other.state == "idle":
-                    other.unconfirmed = True
+            for twin in self.twins_of(upstream):
+                if twin.state == "idle" and origin.has_diverged:
+                    twin.unconfirmed = True
+                elif twin.state == "idle":
+                    twin.adopt(origin.inherited)
+
+    def twins_of(self, upstream: Upstream) -> list[Upstream]:
+        """Those that list its server for other clients, under the same cache key."""
+        own = self._origins.get(upstream)
+        return [
+            other
+            for other, origin in self._origins.items()
+            if own
+            and origin.key.traits
+            and other is not upstream
+            and other.key == upstream.key
+            and origin.spec.cache_key == own.spec.cache_key
+        ]
 
     async def close(self) -> None:
         await asyncio.gather(*(upstream.close() for upstream in self.upstreams.values()))

@@ -119,6 +119,9 @@ class UpstreamListener(Protocol):
 
     def state_changed(self, upstream: "Upstream") -> None: ...
 
+    def twins_of(self, upstream: "Upstream") -> list["Upstream"]:
+        """The other instances that would list exactly the same."""
+
     def notified(self, upstream: "Upstream", served: set[str], method: str, params: Fields) -> None:
         """A notification that belongs to no call may be about any client that was served."""
 
@@ -130,6 +133,7 @@ class _Attempt(Struct):
     failures: int  # In a row, before it.
     lister: Lister | None = None  # Set only while it is ready.
     retry_at: float = 0.0
+    is_following: bool = False  # It waits for a twin's listing.
     hurry: asyncio.Event | None = None  # Ends the wait for a retry.
     drain_seconds: float = 0.0
     stop_cause: str = "the hub stopped"
@@ -273,6 +277,13 @@ class Upstream(Supervisor):
         await self.connected(caller or (None if self.entry.shared else self._caller))
         await self.settled()
 
+    async def confirmed(self) -> None:
+        """Wait until its listing is known to be right. Raises if it cannot be started."""
+        self.refresh_if_stale(None)
+        await self.settled()
+        if self.unconfirmed:
+            await self.ready()
+
     def refresh_if_stale(self, kind: methods.ListKind | None) -> None:
         if self._lister and kind:
             self._lister.refresh_if_stale(kind)
@@ -359,6 +370,10 @@ class Upstream(Supervisor):
 
     async def _run(self) -> None:
         attempt = self._attempt
+        if self.unconfirmed and not self.used and await self._follow_twin(attempt):
+            self._release()
+            self._fire("stop")
+            return
         if self._leaving and self.entry.command:
             await asyncio.wait(self._leaving)  # An earlier process may hold a port or a lock.
         connection = await self._connect(self)
@@ -389,6 +404,24 @@ class Upstream(Supervisor):
             attempt.lister = None
             closing = checking.close(), subscription.close(), lister.close()
             await asyncio.gather(*closing, self._retire(connection, attempt))
+
+    async def _follow_twin(self, attempt: _Attempt) -> bool:
+        """When several windows open at once, one process lists the server for all of them."""
+        twins = (t for t in self._listener.twins_of(self) if not t._attempt.is_following)
+        leader = next((twin for twin in twins if twin.is_running and not twin.failure), None)
+        if leader is None:
+            return False
+        attempt.is_following = True
+        await leader.settled()
+        attempt.is_following = False
+        if self.used or leader.used or not (leader.listing and leader.listed_in_full):
+            return False
+        self.adopt(leader.listing)
+        return True
+
+    def adopt(self, listing: Listing) -> None:
+        self.unconfirmed, self.failure = False, None
+        self._take_listing(listing)
 
     async def _until_idle(self, connection: Connection) -> None:
         ended = connection.link.ended

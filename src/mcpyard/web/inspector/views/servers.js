@@ -22,10 +22,7 @@ const CHECKS_KEPT = 20;
 /** @type {Record<string, string>} */
 const TRANSPORTS = { stdio: "stdio", http: "Streamable HTTP", sse: "HTTP+SSE", builtin: "Built in" };
 
-const instancesOf = (/** @type {string} */ key) => hub.servers.filter((status) => status.server === key);
-
-/** Of several instances, one in trouble stands for the server. @param {string} key */
-const worstOf = (key) => instancesOf(key).find((status) => status.error) ?? instancesOf(key)[0];
+const statusOf = (/** @type {string} */ key) => hub.servers.find((status) => status.server === key);
 
 /** @type {OpenView} */
 export function serversView(signal) {
@@ -49,8 +46,8 @@ export function serversView(signal) {
   const frame = split("Servers", null, h("div.filters", {}, search), servers.element, warnings);
 
   function update() {
-    const keys = [...new Set(hub.servers.map((status) => status.server))];
-    const found = keys.filter((key) => matches(key.toLowerCase())).flatMap((key) => worstOf(key) ?? []);
+    const keys = hub.servers.map((status) => status.server);
+    const found = hub.servers.filter((status) => matches(status.server.toLowerCase()));
     servers.show(found, keys.length ? "No server matches." : noServers());
     paintWarnings(hub.info?.warnings ?? []);
     const key = chosen || keys[0] || "";
@@ -85,18 +82,17 @@ function offersOf({ offers }) {
 
 /** @param {string} key @param {AbortSignal} signal */
 function detail(key, signal) {
-  const [state, instances, findings] = [h("span.tags"), h("div.stack.wide"), h("div.stack")];
+  const [state, summary, findings] = [h("span.tags"), h("div.stack.wide"), h("div.stack")];
   const paintState = painter(state, (/** @type {Status} */ status) => [
     stateBadge(status.state),
     status.state === "idle" && h("span.muted", {}, "It starts on first use."),
   ]);
-  const paintInstances = painter(instances, (/** @type {Status[]} */ all) =>
-    all.map((s) => instance(s, all.length > 1)),
-  );
+  const paintSummary = painter(summary, summaryOf);
   onLook(signal, () => {
-    const worst = worstOf(key);
-    if (worst) paintState(worst);
-    paintInstances(instancesOf(key));
+    const status = statusOf(key);
+    if (!status) return;
+    paintState(status);
+    paintSummary(status);
   });
 
   const paintReport = painter(findings, (/** @type {Schema<"ServerReport"> | Error} */ found) =>
@@ -120,26 +116,25 @@ function detail(key, signal) {
     examine();
   }
 
-  const actions = worstOf(key)?.state !== "disabled" && [
+  const actions = statusOf(key)?.state !== "disabled" && [
     button("Restart", restart, { icon: "restart" }),
     button("Try it", () => tryServer(key), { kind: "primary", icon: "try" }),
   ];
   return [
     heading(key, state, actions),
-    instances,
+    summary,
     section("Findings", findings),
-    worstOf(key)?.transport === "stdio" && stderrPanel(key, signal),
+    statusOf(key)?.transport === "stdio" && stderrPanel(key, signal),
   ];
 }
 
 /** Without what changes at each check, which would close the folds. @param {Status} status */
 const withoutChurn = ({ server, state, error, offers }) => ({ server, state, offers, error: error && "failing" });
 
-/** @param {Status} status @param {boolean} isOneOfMany */
-function instance(status, isOneOfMany) {
-  const { error, lastError, history = [] } = status;
+/** @param {Status} status */
+function summaryOf(status) {
+  const { error, lastError, history = [], processes = [] } = status;
   const values = facts({
-    Project: isOneOfMany && `${status.project ?? "Shared"} (${status.state})`,
     Transport: TRANSPORTS[status.transport ?? ""] ?? "Not yet known",
     Revision: status.revision ?? "–",
     Latency: duration(status.latencyMs),
@@ -147,7 +142,26 @@ function instance(status, isOneOfMany) {
     Offers: offersOf(status),
   });
   const past = !error && lastError && h("p.help", {}, `Last error, at ${moment(lastError.at)}: ${lastError.error}`);
-  return [error && notice("bad", error), values, history.length > 0 && section("Health", [checks(history), past])];
+  const title = status.transport === "stdio" ? "Processes" : "Sessions";
+  return [
+    error && notice("bad", error),
+    values,
+    processes.length > 0 && section(title, processes.map(processOf)),
+    history.length > 0 && section("Health", [checks(history), past]),
+  ];
+}
+
+/** @param {Schema<"ProcessStatus">} process */
+function processOf({ pid, state, project, clients = [] }) {
+  const names = clients.map(
+    ({ name, principal, id }) => `${name || "A client"} (${[principal, id ?? []].flat().join(", ")})`,
+  );
+  return facts({
+    ID: pid && String(pid),
+    State: state,
+    Project: project ?? "All",
+    Clients: names.join("; ") || "None",
+  });
 }
 
 /** @param {Schema<"Check">[]} history */

@@ -154,7 +154,7 @@ export function tryView(signal) {
 
 /** A server only narrows the list. A bundle is a way in, with its own rules. @param {() => void} onChange */
 function scopeChoice(onChange) {
-  const servers = [...new Set(hub.servers.map((status) => status.server))];
+  const servers = hub.servers.map((status) => status.server);
   const options = Object.fromEntries([
     ["", "All servers"],
     ...servers.map((key) => [`server ${key}`, key]),
