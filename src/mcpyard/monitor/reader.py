@@ -305,7 +305,7 @@ async def trace_lines(
                 yield line
 
 
-async def _offered(hub: Dispatcher, key: str | None, bundle: str | None) -> TracedServer:
+async def _traced_server(hub: Dispatcher, key: str | None, bundle: str | None) -> TracedServer:
     """As the owner's latest client has it, since the shared hub has no project of its own."""
     if key is not None and key not in hub.config.enabled:
         known = ", ".join(hub.config.enabled)
