@@ -13,7 +13,7 @@ export const hub = {
   servers: [],
   /** @type {Schema<"Approval">[]} */
   approvals: [],
-  /** @type {Schema<"Change">[]} */
+  /** @type {Schema<"DefinitionChange">[]} */
   withheld: [],
   /** Why the last look failed. @type {unknown} */
   fault: undefined,

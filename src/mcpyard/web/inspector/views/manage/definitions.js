@@ -8,7 +8,7 @@ import { empty, fold, loader, page, section } from "../../ui/blocks.js";
 import { button, toast } from "../../ui/controls.js";
 import { stateBadge } from "../../ui/verdicts.js";
 
-/** @typedef {Schema<"Change">} Change */
+/** @typedef {Schema<"DefinitionChange">} Change */
 
 /** @type {Record<string, Tone>} */
 const MARKS = { "+": "good", "-": "bad", "@": "plain" };

@@ -72,7 +72,7 @@ function enabledTable(all, changed) {
   });
 }
 
-/** @param {Schema<"Entry">[]} entries @param {() => unknown} changed */
+/** @param {Schema<"RegistryEntry">[]} entries @param {() => unknown} changed */
 function entryTable(entries, changed) {
   const rows = entries.map(({ server, _meta }) => ({
     server: /** @type {Json} */ (server),
