@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,8 @@ from mcpyard.wire.text import well_formed
 
 log = logging.getLogger("mcpyard")
 
+_CATCH_UP_SECONDS = STILL_SECONDS + 2
+_CATCH_UP_POLL_SECONDS = 0.02
 # A lead holds a place while it waits for its workers. Each agent bounds its own runs instead.
 _AGENTS = ServerEntry(builtin="agents", max_calls=100_000)
 
@@ -100,6 +103,7 @@ class ConfigSource:
         self._variables = b""  # The `.env` file as it was last taken up.
         self._files = [self.path, variables_file(home)]
         self._read_at = fingerprint(self._files)
+        self._is_reloading = False
         self._has_additions = hosts_registry or config is None
         self._additions = Additions()
         self._changing = asyncio.Lock()
@@ -144,8 +148,17 @@ class ConfigSource:
                 if self._additions != before:
                     await self._apply(apply, joined(self.file, before))
 
+        dispatcher.catch_up = self.catch_up
         if self._has_additions:
             dispatcher.changes.on(ADDITIONS, refresh)
+
+    async def catch_up(self) -> None:
+        """Wait until an edit that has been saved is in force or refused, but not for long."""
+        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        while self._is_reloading or fingerprint(self._files) != self._read_at:
+            if time.monotonic() > deadline:
+                return
+            await asyncio.sleep(_CATCH_UP_POLL_SECONDS)
 
     async def follow(self, prepare: Step, apply: Step, announce: Callable[[Event], None]) -> None:
         """`prepare` raises if a configuration cannot be put in force, and changes nothing."""
@@ -156,6 +169,7 @@ class ConfigSource:
 
         while True:
             await anext(edits(self._files, self._read_at))
+            self._is_reloading = True
             try:
                 if not await self._reload(prepare, apply, record):
                     continue
@@ -168,6 +182,8 @@ class ConfigSource:
             else:
                 self.fault = None
                 log.info("%s was reloaded.", self.path)
+            finally:
+                self._is_reloading = False
 
     async def _reload(self, prepare: Step, apply: Step, record: Callable[..., None]) -> bool:
         """False if another edit overtook this one."""

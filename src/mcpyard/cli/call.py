@@ -6,11 +6,14 @@ from typing import Any, TypeVar
 
 import click
 
+from mcpyard.cli.completion import prompt_names, resource_uris, tool_names
 from mcpyard.cli.options import Prompter, ServerOptions, parse_arguments, server_options
+from mcpyard.cli.running import command
 from mcpyard.cli.terminal import ProgressDisplay, gist, log_to_stderr, say, show, show_json
 from mcpyard.client import results
 from mcpyard.client.callbacks import typed
 from mcpyard.client.client import Client, OnProgress
+from mcpyard.config.home import Home
 from mcpyard.transport.system import run_main
 from mcpyard.wire import methods, types
 from mcpyard.wire.fields import encode, plain
@@ -22,6 +25,9 @@ def _perform(
     server: ServerOptions, label: str, work: Callable[[Client, OnProgress], Awaitable[T]]
 ) -> T:
     log_to_stderr(verbose=server.verbose)
+
+    if not server.server:  # An edit that was made a moment ago must be in force.
+        run_main(command(Home.find(), "refresh"))
 
     async def main() -> T:
         with ProgressDisplay(label) as display:
@@ -91,7 +97,7 @@ def _full_name(given: str, offered: Collection[str]) -> str:
 
 
 @click.command()
-@click.argument("tool")
+@click.argument("tool", shell_complete=tool_names)
 @click.argument("arguments", nargs=-1)
 @server_options
 def call(tool: str, arguments: tuple[str, ...], **options: Any) -> None:
@@ -122,7 +128,7 @@ def call(tool: str, arguments: tuple[str, ...], **options: Any) -> None:
 
 
 @click.command()
-@click.argument("uri")
+@click.argument("uri", shell_complete=resource_uris)
 @click.option("--lines", type=click.IntRange(0), metavar="N", help="Only the first N lines.")
 @server_options
 def read(uri: str, lines: int | None, **options: Any) -> None:
@@ -148,7 +154,7 @@ def read(uri: str, lines: int | None, **options: Any) -> None:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=prompt_names)
 @click.argument("arguments", nargs=-1)
 @server_options
 def prompt(name: str, arguments: tuple[str, ...], **options: Any) -> None:

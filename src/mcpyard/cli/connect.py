@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import click
 import msgspec
 
+from mcpyard.cli.completion import server_names
 from mcpyard.cli.running import (
     command,
     ensure_newest_hub,
@@ -28,7 +29,12 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.option("--server", metavar="NAME", help="Offer only this server, under its own names.")
+@click.option(
+    "--server",
+    metavar="NAME",
+    shell_complete=server_names,
+    help="Offer only this server, under its own names.",
+)
 @click.option("--bundle", metavar="NAME", help="Offer only this bundle.")
 @click.option("--linger", is_flag=True, hidden=True)  # How `list` and `call` run it.
 def connect(server: str | None, bundle: str | None, linger: bool) -> None:

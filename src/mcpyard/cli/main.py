@@ -13,36 +13,54 @@ from mcpyard.transport.system import raise_limit
 from mcpyard.version import VERSION
 from mcpyard.wire.errors import MCPError
 
-_COMMANDS = {
-    "serve": "serve:serve",
-    "connect": "connect:connect",
-    "status": "connect:status",
-    "start": "connect:start",
-    "stop": "connect:stop",
-    "doctor": "doctor:doctor",
-    "run": "run:run",
-    "list": "call:list_",
-    "call": "call:call",
-    "read": "call:read",
-    "prompt": "call:prompt",
-    "bundle": "bundle:bundle",
-    "registry": "registry:registry",
-    "search": "bundle:search",
-    "import": "editors:import_",
-    "install": "editors:install",
-    "add": "editors:add",
-    "remove": "editors:remove",
-    "schema": "editors:schema",
-    "token": "token:token",
-    "login": "login:login",
-    "approvals": "audit:approvals",
-    "audit": "audit:audit",
-    "inspect": "serve:inspect",
-    "trace": "trace:trace",
-    "replay": "trace:replay",
-    "agent": "agent:agent",
-    "database": "database:database",
+_GROUPS = {
+    "Setting up": {
+        "import": "editors:import_",
+        "install": "editors:install",
+        "add": "editors:add",
+        "remove": "editors:remove",
+        "enable": "servers:enable",
+        "disable": "servers:disable",
+        "login": "login:login",
+        "doctor": "doctor:doctor",
+    },
+    "Running the hub": {
+        "serve": "serve:serve",
+        "connect": "connect:connect",
+        "start": "connect:start",
+        "stop": "connect:stop",
+        "status": "connect:status",
+        "logs": "servers:logs",
+        "restart": "servers:restart",
+    },
+    "Using servers": {
+        "list": "call:list_",
+        "call": "call:call",
+        "read": "call:read",
+        "prompt": "call:prompt",
+        "search": "bundle:search",
+        "agent": "agent:agent",
+    },
+    "Writing and debugging servers": {
+        "run": "run:run",
+        "inspect": "serve:inspect",
+        "trace": "trace:trace",
+        "replay": "trace:replay",
+    },
+    "Administration": {
+        "token": "token:token",
+        "approvals": "audit:approvals",
+        "audit": "audit:audit",
+        "bundle": "bundle:bundle",
+        "registry": "registry:registry",
+        "database": "database:database",
+    },
+    "Other": {
+        "schema": "editors:schema",
+        "completion": "completion:completion",
+    },
 }
+_COMMANDS = {name: place for group in _GROUPS.values() for name, place in group.items()}
 
 
 class _Commands(click.Group):
@@ -55,6 +73,15 @@ class _Commands(click.Group):
         module, name = _COMMANDS[cmd_name].split(":")
         command: click.Command = getattr(import_module(f"mcpyard.cli.{module}"), name)
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _COMMANDS))
+        for title, names in _GROUPS.items():
+            commands = {name: self.get_command(ctx, name) for name in names}
+            room = formatter.width - width - 6
+            rows = [(n.ljust(width), c.get_short_help_str(room)) for n, c in commands.items() if c]
+            with formatter.section(title):
+                formatter.write_dl(rows)
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]

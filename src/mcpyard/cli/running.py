@@ -38,13 +38,21 @@ async def reach(home: Home, request: ControlRequest) -> tuple[bytes, Streams] | 
     return reply, (reader, writer)
 
 
-async def command(home: Home, purpose: Purpose) -> Any:
-    reached = await reach(home, ControlRequest("", purpose))
+async def command(home: Home, purpose: Purpose, server: str | None = None) -> Any:
+    """The hub's answer, or None if no hub is running."""
+    if server and (hub := running_hub(home)) and not hub.build:
+        raise MCPError(
+            "The running hub is too old for this. Run `mcpyard stop`, and start it again."
+        )
+    reached = await reach(home, ControlRequest("", purpose, server=server))
     if reached is None:
         return None
     reply, (_, writer) = reached
     writer.close()
-    return msgspec.json.decode(reply)
+    answer = msgspec.json.decode(reply)
+    if isinstance(answer, dict) and "refusal" in answer:
+        raise MCPError(answer["refusal"])
+    return answer
 
 
 def served_file(status: dict[str, Any] | None) -> Path | None:

@@ -87,10 +87,10 @@ def wait_until_still(path: Path) -> None:
             return
 
 
-def mark_as_finished(home: Home) -> None:
-    """Tell a hub that a command has saved the user's own file whole, so that it need not wait."""
+def mark_as_finished(home: Home, file: Path | None = None) -> None:
+    """Tell a hub that a command has saved its configuration whole, so that it need not wait."""
     with suppress(OSError):  # The edit then takes effect a little later.
-        _mark(home).write_text(str(fingerprint([home.config_file])))
+        _mark(home).write_text(str(fingerprint([file or home.config_file])))
 
 
 def is_marked_as_finished(home: Home, seen: Fingerprint) -> bool:

@@ -5,7 +5,7 @@ import itertools
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Self
@@ -13,10 +13,11 @@ from typing import Self
 from msgspec.structs import replace
 
 from mcpyard.config.home import Home
-from mcpyard.config.model import BundleEntry, Config
+from mcpyard.config.model import BundleEntry, Config, suggestion
 from mcpyard.config.projects import alone, folder_for, in_project, only
 from mcpyard.core.background import Background
 from mcpyard.core.call import OWNER, Caller, ClientHandle, Event, Identity, Roots, Window
+from mcpyard.core.faults import Conflict, NotFound
 from mcpyard.core.masking import Masker
 from mcpyard.core.sealing import Sealer, new_replica_id
 from mcpyard.editors.entries import own_servers
@@ -73,6 +74,7 @@ class Dispatcher:
         # The roots that a stateless client of the owner's has given. None once they have differed.
         self._usual_roots: dict[Traits, Roots | None] = {}
         self._vacant: dict[Workspace, None] = {}  # With processes whose session has ended.
+        self.catch_up: Callable[[], Awaitable[None]] = _nothing  # With edits of the configuration.
         self._seats = itertools.count(1)
         self._tidy_at = _FEW_WORKSPACES
         self._changing = asyncio.Lock()
@@ -115,6 +117,8 @@ class Dispatcher:
             and (not caller.client or client.is_still(caller))
         ):
             return client.endpoints[bundles]
+        if client is None and caller.client and caller.client.window:
+            await self.catch_up()
         async with self._changing:
             client = await self._admit(name, caller)
             # Others than the owner start no server that lies outside their bundles.
@@ -250,6 +254,12 @@ class Dispatcher:
     def statuses(self) -> list[ServerStatus]:
         return statuses(self.config, self.pool)
 
+    def status(self, server: str) -> ServerStatus:
+        if server not in self.config.servers:
+            remedy = suggestion(server, self.config.servers)
+            raise NotFound(f"The hub has no server {server[:200]!r}.{remedy}")
+        return next(status for status in self.statuses() if status.server == server)
+
     async def open(self, server: str | None = None) -> Workspace:
         """The hub's own, in a project that has this server. Those with no stored listing start."""
         project = self.own_key.project
@@ -305,17 +315,20 @@ class Dispatcher:
                 await asyncio.sleep(0)  # With many workspaces, calls get their turn in between.
             await self._drop([])
 
-    async def restart(self, server: str) -> None:
-        """Each of its instances that is in use or, if none is, one that lists it anew."""
+    async def restart(self, server: str) -> ServerStatus:
+        """Each of its instances that is running or, if none is, one that lists it anew."""
+        if self.status(server).state == "disabled":
+            raise Conflict(f'{server} is disabled. Run `mcpyard enable`, or remove its "disabled".')
         instances = [*self.pool.instances(server).values()]
-        chosen = [upstream for upstream in instances if upstream.state != "idle"]
-        if not chosen and server in self.config.enabled:
-            chosen = instances[-1:] or [(await self.open(server)).upstreams[server]]
+        chosen = [upstream for upstream in instances if upstream.state != "idle"] or instances[-1:]
+        if not chosen and (own := (await self.open(server)).upstreams.get(server)):
+            chosen = [own]
         for upstream in instances:
             upstream.unconfirmed = True  # Its code may be new.
         for upstream in chosen:
             upstream.restart()
         await asyncio.gather(*(upstream.settled() for upstream in chosen))
+        return self.status(server)
 
     async def dismiss(self, principal: str) -> None:
         """Leave nothing of the principal's running, and nothing for a later one of that name."""
@@ -395,6 +408,10 @@ class Dispatcher:
             if note not in self._reported and len(self._reported) < _MAX_NOTES:
                 self._reported.add(note)
                 note_log.warning("%s", note)
+
+
+async def _nothing() -> None:
+    pass
 
 
 def _must_claim(workspace: Workspace, server: str) -> bool:

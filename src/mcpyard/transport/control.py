@@ -25,6 +25,7 @@ from mcpyard.era.inbound.duplex import Duplex
 from mcpyard.era.inbound.service import Service
 from mcpyard.transport.handover import Handover
 from mcpyard.transport.stdio import DRAIN_SECONDS, MAX_UNREAD_BYTES, LineWriter
+from mcpyard.wire.errors import MCPError
 from mcpyard.wire.fields import encode
 from mcpyard.wire.framing import LineSplitter
 from mcpyard.wire.jsonrpc import decode
@@ -33,10 +34,12 @@ _MAX_REQUEST_BYTES = 1024 * 1024
 _MAX_UNREAD_STDERR = 256 * 1024
 _MAX_SOCKET_PATH = 100
 _REQUEST_SECONDS = 5
+_RESTART_SECONDS = 3600  # The server's own "startTimeout" ends it sooner.
 _MAX_CONNECTIONS = 1024
 
-Purpose = Literal["join", "status", "refresh", "stop", "link"]
-Commands = dict[str, Callable[[], Awaitable[Any]]]
+Purpose = Literal["join", "status", "refresh", "stop", "link", "logs", "restart"]
+Commands = dict[str, Callable[..., Awaitable[Any]]]
+"""By purpose. One that is about a server is given its key."""
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 
@@ -287,11 +290,15 @@ class _ControlConnection(asyncio.Protocol):
             self._write(b"{}\n")
         else:
             self._socket.pause_reading()
-            self._control.background.spawn(self._run_command(request.purpose))
+            self._control.background.spawn(self._run_command(request))
 
-    async def _run_command(self, purpose: str) -> None:
+    async def _run_command(self, request: ControlRequest) -> None:
+        command = self._control.commands[request.purpose]
         try:
-            self._write(encode(await self._control.commands[purpose]()) + b"\n")
+            answer = await (command() if request.server is None else command(request.server))
+            self._write(encode(answer) + b"\n")
+        except MCPError as error:
+            self._write(encode({"refusal": error.message}) + b"\n")
         finally:
             self._socket.close()
 
@@ -330,7 +337,8 @@ async def open_control(
     reader, writer = await asyncio.open_connection("127.0.0.1", port, limit=MAX_UNREAD_BYTES)
     try:
         writer.write(encode(request) + b"\n")
-        reply = await within(3 * _REQUEST_SECONDS, reader.readline())
+        patience = _RESTART_SECONDS if request.purpose == "restart" else 3 * _REQUEST_SECONDS
+        reply = await within(patience, reader.readline())
         if not reply:
             raise ConnectionResetError("The hub hung up.")
     except BaseException:

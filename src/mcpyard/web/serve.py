@@ -99,11 +99,17 @@ async def run_on_http(hub: Runtime, site: Site, greet: Greet) -> None:
         }
 
     async def refresh() -> None:
+        await source.catch_up()
         with suppress(StoreError):  # The command that asks has met it too, and reports it.
             await hub.changes.catch_up()
 
     async def stop() -> None:
         server.stop()
+
+    async def logs(key: str) -> dict[str, object]:
+        status = hub.dispatcher.status(key)
+        error = status.last_error and status.last_error.error
+        return {"lines": hub.dispatcher.pool.stderr.kept(key), "error": error}
 
     async def link() -> str:
         return app.page.link(local_origin)
@@ -115,7 +121,14 @@ async def run_on_http(hub: Runtime, site: Site, greet: Greet) -> None:
     app = HubApp(hub, endpoint, site.guard, origin, is_open=site.is_open, peers=peers)
     app.page.target = site.inspected
     server: HttpServer = HttpServer(app, drain, site.certificate)
-    commands: Commands = {"status": status, "refresh": refresh, "stop": stop, "link": link}
+    commands: Commands = {
+        "status": status,
+        "refresh": refresh,
+        "stop": stop,
+        "link": link,
+        "logs": logs,
+        "restart": hub.dispatcher.restart,
+    }
     control: ControlServer = ControlServer(hub.service, commands, is_background=bool(site.log_file))
     async with AsyncExitStack() as stack:
         is_the_one, port = False, await control.open()

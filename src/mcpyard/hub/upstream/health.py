@@ -111,9 +111,12 @@ class StderrTails:
             self._tails[key] = deque(maxlen=LINES)
         self._tails[key].append(StderrLine(next(self._numbers), time.time(), text))
 
+    def kept(self, key: str) -> list[StderrLine]:
+        return list(self._tails.get(key, ()))
+
     async def follow(self, key: str) -> AsyncGenerator[list[StderrLine], None]:
         """What is kept, then what comes. A flood costs a follower no more than a trickle."""
-        lines, seen = list(self._tails.get(key, ())), 0
+        lines, seen = self.kept(key), 0
         yield lines
         while True:
             seen = lines[-1].number if lines else seen

@@ -22,7 +22,7 @@ from mcpyard.audit.records import (
 )
 from mcpyard.config.model import ServerEntry
 from mcpyard.core.call import Identity
-from mcpyard.core.faults import Conflict, NotFound
+from mcpyard.core.faults import NotFound
 from mcpyard.hub.status import ServerStatus, telling
 from mcpyard.hub.upstream.health import StderrLine
 from mcpyard.hub.upstream.listing import Listing
@@ -221,18 +221,14 @@ def add_server_routes(api: Api, hub: Runtime, inspected: str | None) -> None:
     @api.route("POST", "/api/servers/{key:path}/restart")
     async def restart_server(key: str) -> list[ServerStatus]:
         """Restart each running instance, or start one. Its calls in flight fail."""
-        if entry_of(key).disabled:
-            raise Conflict(f'{key} is disabled. Remove its "disabled" from the configuration.')
-        await hub.dispatcher.restart(key)
-        return [status for status in hub.dispatcher.statuses() if status.server == key]
+        return [await hub.dispatcher.restart(key)]
 
 
 def _report(hub: Runtime, key: str) -> ServerReport:
     """Of several instances, the one in trouble is the one to report on."""
     workspaces = [w for w in hub.dispatcher.workspaces.values() if key in w.upstreams]
     if not workspaces:
-        status = next(status for status in hub.dispatcher.statuses() if status.server == key)
-        return ServerReport(Diagnosis(status))
+        return ServerReport(Diagnosis(hub.dispatcher.status(key)))
     upstream = telling([workspace.upstreams[key] for workspace in workspaces])
     workspace = next(w for w in workspaces if w.upstreams[key] is upstream)
     finding = finding_of(upstream, workspace.catalogue)
