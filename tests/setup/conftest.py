@@ -9,7 +9,8 @@ from mcpyard.cli.main import main
 @pytest.fixture(autouse=True)
 def user(tmp_path, monkeypatch):
     """An empty home folder, and a project to stand in."""
-    for name in ("XDG_CONFIG_HOME", "CODEX_HOME", "CLAUDE_CONFIG_DIR"):
+    folders = ("CODEX_HOME", "CLAUDE_CONFIG_DIR", "GEMINI_CLI_HOME", "COPILOT_HOME")
+    for name in ("XDG_CONFIG_HOME", *folders):
         monkeypatch.delenv(name, raising=False)
     for folder in ("user", "project"):
         (tmp_path / folder).mkdir()

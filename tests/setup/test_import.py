@@ -30,13 +30,13 @@ def preview(run):
     ("client", "theirs", "ours"),
     [
         ("claude-desktop", A | {"env": {"PORT": 80}}, A | {"env": {"PORT": "80"}}),
-        ("claude-code", A | {"type": "stdio", "timeout": 1500}, A | {"callTimeout": 1.5}),
+        ("claude-code", A | {"type": "stdio", "timeout": 1500}, A),
         ("claude-code", {"type": "streamable-http", "url": URL}, {"type": "http", "url": URL}),
         ("cursor", A | {"envFile": "~/.env"}, A | {"envFile": "~/.env"}),
         ("vscode", {"type": "http", "url": URL, "gallery": True}, {"url": URL}),
         ("vscode", A | {"args": ["${input:key}"]}, A | {"args": ["${input:key}"]}),
         ("windsurf", {"serverUrl": URL, "disabledTools": ["t"]}, {"url": URL, "tools": {"t": OFF}}),
-        ("cline", {"url": URL, "timeout": 60}, {"url": URL, "type": "sse", "callTimeout": 60}),
+        ("cline", {"url": URL, "timeout": 60}, {"url": URL, "type": "sse"}),
         (
             "cline",
             {"transport": {"type": "streamableHttp", "url": URL}},
@@ -45,29 +45,39 @@ def preview(run):
         ("cline", A | OFF | {"transportType": "stdio", "autoApprove": []}, A | OFF),
         ("zed", {"command": {"path": "a", "args": ["b"], "env": None}}, A | {"args": ["b"]}),
         ("zed", A | {"source": "custom", "enabled": False}, A | OFF),
-        ("zed", {"url": URL, "timeout": 5}, {"url": URL, "callTimeout": 5}),
+        ("zed", {"url": URL, "timeout": 5}, {"url": URL}),
         (
             "codex",
-            A | {"env_vars": ["V"], "args": ["${V}"], "startup_timeout_ms": 2000},
-            A | {"env": {"V": "${V}"}, "args": ["$${V}"], "startTimeout": 2},
+            A | {"env_vars": ["V", {"name": "W"}], "args": ["${V}"], "startup_timeout_ms": 90_000},
+            A | {"passEnv": ["V", "W"], "args": ["$${V}"], "startTimeout": 90},
         ),
+        ("codex", A | {"startup_timeout_sec": 2}, A),
+        (
+            "opencode",
+            {"type": "local", "command": ["a", "{file:~/k}", "${V}"], "enabled": False}
+            | {"environment": {"K": "x{env:K}"}},
+            A | OFF | {"args": ["${file:~/k}", "$${V}"], "env": {"K": "x${K}"}},
+        ),
+        ("opencode", {"type": "remote", "url": URL, "oauth": False}, {"url": URL}),
+        (
+            "copilot",
+            A | {"type": "local", "tools": ["*"], "env": {"K": "K", "L": "$M"}},
+            A | {"env": {"K": "${K}", "L": "${M}"}},
+        ),
+        ("copilot", {"url": URL, "tools": ["t"]}, {"url": URL, "includeTools": ["t"]}),
+        ("gemini", A | {"env": {"T": "$GITHUB_TOKEN"}}, A | {"env": {"T": "${GITHUB_TOKEN}"}}),
         (
             "codex",
             {"url": URL, "bearer_token_env_var": "T", "http_headers": {"A": "1"}}
             | {"env_http_headers": {"B": "V"}, "tool_timeout_sec": 9.5},
-            {"url": URL, "callTimeout": 9.5}
-            | {"headers": {"A": "1", "B": "${V}", "Authorization": "Bearer ${T}"}},
+            {"url": URL} | {"headers": {"A": "1", "B": "${V}", "Authorization": "Bearer ${T}"}},
         ),
         (
             "codex",
             A | {"enabled_tools": [], "disabled_tools": ["t"]},
             A | {"includeTools": [], "tools": {"t": OFF}},
         ),
-        (
-            "codex",
-            A | {"tools": {"t": {"approval_mode": "prompt"}, "u": {"approval_mode": "approve"}}},
-            A | {"tools": {"t": OFF}},
-        ),
+        ("codex", A | {"tools": {"u": {"approval_mode": "approve"}}}, A),
         (
             "claude-code",
             {"url": URL, "oauth": {"clientId": "c", "callbackPort": 8080, "scopes": "a b"}},
@@ -99,11 +109,10 @@ def preview(run):
         ("gemini", {"url": URL, "oauth": {"enabled": False, "clientId": "c"}}, {"url": URL}),
         ("cursor", A | {"sandbox": {}}, A | {"sandbox": {}}),
         ("vscode", A | {"sandbox": False, "sandboxEnabled": False}, A),
-        ("codex", A | {"default_tools_approval_mode": "prompt"}, A | OFF),
         (
             "gemini",
             {"httpUrl": URL, "url": "https://b", "timeout": 30000, "headers": {"A": "x $T ${U}"}},
-            {"url": URL, "type": "http", "callTimeout": 30, "headers": {"A": "x ${T} ${U}"}},
+            {"url": URL, "type": "http", "headers": {"A": "x ${T} ${U}"}},
         ),
         (
             "gemini",
@@ -126,7 +135,7 @@ def test_an_export_of_cherry_studio(preview, tmp_path):
     taken, report = preview(
         put(tmp_path / "a.json", {"mcpServers": servers}), "--from", "cherry-studio"
     )
-    assert taken == {"a": {"url": URL, "type": "sse", "callTimeout": 9} | OFF}
+    assert taken == {"a": {"url": URL, "type": "sse"} | OFF}
     assert "b: skipped. It is built into its client" in report
 
 
@@ -137,7 +146,12 @@ def test_a_timeout_of_unknown_unit_is_never_guessed_silently(preview, tmp_path):
     assert (taken["a"], taken["b"]["callTimeout"]) == (A, 60)
     assert '"timeout": 60 is not used' in report
     assert "is read as seconds" in report
-    assert preview(path, "--from", "gemini")[0]["a"]["callTimeout"] == 0.06
+
+
+@pytest.mark.parametrize(("client", "seconds"), [("gemini", 0.06), ("zed", 60), ("copilot", 0.06)])
+def test_a_file_that_is_served_keeps_its_timeouts(user, client, seconds):
+    path = client_file(user, client, {"a": A | {"timeout": 60}})
+    assert read_config(path).servers["a"].call_timeout == seconds
 
 
 def test_sign_in_settings_that_cannot_be_used_get_a_note_and_no_error(preview, user):
@@ -161,13 +175,63 @@ def test_switches_outside_the_entry(preview, user):
     assert [name for name, entry in preview()[0].items() if "disabled" not in entry] == ["a"]
 
 
-def test_claude_codes_local_servers_keep_their_folder(preview, user):
-    project = {"mcpServers": {"a": A, "b": {"url": URL}}, "disabledMcpServers": ["b", "c"]}
-    client_file(user, "claude-code", {"c": {"command": "c"}}, projects={"/shop": project})
-    taken, report = preview()
-    assert taken == {"c": {"command": "c"}, "a": A | {"cwd": "/shop"}, "b": {"url": URL} | OFF}
-    assert "It was limited to /shop" in report
-    assert "switched off in /shop" in report
+def test_copilot_keeps_its_switches_in_another_file(preview, user):
+    path = client_file(user, "copilot", {"a": A})
+    put(path.with_name("settings.json"), {"disabledMcpServers": ["a"]})
+    assert preview()[0] == {"a": A | OFF}
+
+
+def test_a_projects_server_is_offered_there_alone_under_its_own_name(run, user, own_servers):
+    def db(name):
+        return {"command": "db", "env": {"DB": name}}
+
+    projects = {
+        "/shop": {"mcpServers": {"db": db("shop"), "a": A, "b": {"url": URL}}},
+        "/blog": {"mcpServers": {"db": db("blog"), "a": A, "mine": db("general")}},
+    }
+    projects["/shop"]["disabledMcpServers"] = ["b"]
+    client_file(user, "claude-code", {}, projects=projects)
+    client_file(user, "cursor", {"db": db("general")})
+    assert "It is offered in /shop alone" in run("import").stdout
+    assert own_servers() == {
+        "db": db("general"),
+        "db-shop": db("shop") | {"prefix": "db", "projects": ["/shop"]},
+        "db-blog": db("blog") | {"prefix": "db", "projects": ["/blog"]},
+        "a": A | {"projects": ["/shop", "/blog"]},
+        "b": {"url": URL, "projects": ["/shop"]} | OFF,
+    }
+    assert "Nothing to add" in run("import").stdout
+
+
+def test_a_server_of_one_project_does_not_stand_for_another(run, user, own_servers):
+    for project in ("/shop", "/blog"):
+        client_file(user, "claude-code", {}, projects={project: {"mcpServers": {"a": A}}})
+        run("import")
+    assert [entry["projects"] for entry in own_servers().values()] == [["/shop"], ["/blog"]]
+
+
+def test_a_projects_file_may_only_switch_a_server_off(preview):
+    path = put(Path(".codex/config.toml"), "[mcp_servers.prod]\nenabled = false\n")
+    taken, report = preview(path)
+    assert (taken, read_config(path).servers) == ({}, {})
+    assert "prod: skipped. It only adjusts the entry of that name" in report
+
+
+@pytest.mark.parametrize(
+    ("file", "variable"),
+    [(".mcp.json", "CLAUDE_PLUGIN_ROOT"), ("gemini-extension.json", "extensionPath")],
+)
+def test_a_plugins_server_runs_in_the_users_project(run, preview, tmp_path, file, variable):
+    servers = {"a": A | {"args": [f"${{{variable}}}/a.js"]}}
+    path = put(tmp_path / "plugin" / file, {"mcpServers": servers})
+    assert preview(path)[0] == {"a": A | {"args": [f"{path.parent}/a.js"]}}
+    assert "belongs to a plugin" in run("install", "gemini", "--file", path, status=1).stderr
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "config"])
+def test_yaml_is_named_as_that(run, tmp_path, name):
+    path = put(tmp_path / name, "# Goose\nextensions:\n  git:\n    cmd: uvx\n")
+    assert "is YAML" in run("import", path, status=1).stderr
 
 
 def test_a_projects_file_is_read_only_when_named(preview):
@@ -178,8 +242,8 @@ def test_a_projects_file_is_read_only_when_named(preview):
     put(Path(".claude/settings.local.json"), {"disabledMcpjsonServers": ["b"]})
     assert preview()[0] == {}
     assert preview(".mcp.json")[0] == {
-        "a": A | {"args": [f"{project}/x"], "cwd": project},
-        "b": {"url": URL} | OFF,
+        "a": A | {"args": [f"{project}/x"], "projects": [project]},
+        "b": {"url": URL, "projects": [project]} | OFF,
     }
 
 
@@ -188,10 +252,24 @@ def test_duplicates_merge_and_what_either_closed_stays_closed(run, user, own_ser
     client_file(user, "codex", {"uno": A | {"env_vars": ["K"], "enabled_tools": ["t", "u"]}})
     closed = {"includeTools": ["u", "v"], "excludeTools": ["w"], "timeout": 5000}
     client_file(user, "gemini", {"one": A | {"env": {"K": "$K"}} | closed})
-    assert "What either has off is off" in run("import").stdout
-    [(name, entry)] = own_servers().items()
-    assert (name, entry["includeTools"], entry["tools"]) == ("one", ["u"], {"w": OFF})
-    assert entry["callTimeout"] == 5
+    assert '"one-all" has them all' in run("import").stdout
+    launch = A | {"env": {"K": "${env:K}"}}
+    assert own_servers() == {
+        "one": launch | {"includeTools": ["u"], "tools": {"w": OFF}},
+        "one-all": launch | {"prefix": "one"},
+    }
+    assert "Nothing to add" in run("import").stdout
+
+
+def test_a_twin_never_takes_the_place_of_its_server(run, user, home, own_servers):
+    client_file(user, "codex", {"a": A | {"default_tools_approval_mode": "prompt"}})
+    run("import")
+    servers = own_servers()
+    assert servers == {"a": A | {"includeTools": []}, "a-all": A | {"prefix": "a"}}
+    path = put(home / "mcp.json", {"mcpServers": servers | {"a": servers["a"] | OFF}})
+    assert read_config(path).enabled == {}
+    run("remove", "a")
+    assert own_servers() == {}
 
 
 def test_different_servers_with_one_name_or_prefix_are_all_kept(run, user, own_servers):

@@ -1,16 +1,15 @@
 import json
 import os
 import subprocess
-import tomllib
 
-import json5
 import pytest
 
-from mcpyard import Client
-from tests.setup.files import PATHS, SECTIONS, client_file, mode, put
-from tests.support.programs import mcpyard, scripted
+from tests.setup.files import PATHS, argv_of, client_file, env_of, mode, put, servers_in
 
 A = {"command": "a"}
+OLD_CLINE = (
+    ".config/Code/User/globalStorage/saoudrizwan.claude-dev/settings/cline_mcp_settings.json"
+)
 ZED = """\
 // Zed settings
 {
@@ -18,7 +17,7 @@ ZED = """\
 \t"context_servers": {
 \t\t// The first.
 \t\t"a": {"command": "a"}, // Handy.
-\t\t"b": {"url": "https://b/*"},
+\t\t"b": {"url": "https://b/*", "headers": {"Authorization": "c"}},
 \t},
 }
 """
@@ -38,19 +37,13 @@ trust_level = "trusted"
 """
 
 
-def servers_in(path, client):
-    text = path.read_text(encoding="utf-8-sig")
-    document = tomllib.loads(text) if client == "codex" else json5.loads(text)
-    return document.get(SECTIONS.get(client, "mcpServers"), {})
-
-
 @pytest.mark.parametrize("client", PATHS)
 def test_a_client_without_a_file_gets_one_until_undone(run, user, home, client):
     run("install", client)
     path = user / PATHS[client]
     entry = servers_in(path, client)["mcpyard"]
-    assert entry["args"][-1] == "connect"
-    assert entry["env"]["MCPYARD_HOME"] == str(home)
+    assert argv_of(entry)[-1] == "connect"
+    assert env_of(entry)["MCPYARD_HOME"] == str(home)
     assert mode(path) == 0o600
     run("install", client, "--undo")
     assert not path.exists()
@@ -97,7 +90,7 @@ def test_old_entries_stay_and_the_user_is_told(run, user):
     run("import")
     path = client_file(user, "cursor", {"a": A, "b": {"command": "b"}})
     output = run("install", "cursor").stdout
-    assert "twice: a." in output
+    assert "Still started by Cursor: a." in output
     assert "--replace" in output
     assert "left as they are: b." in output
     assert list(servers_in(path, "cursor")) == ["a", "b", "mcpyard"]
@@ -110,34 +103,13 @@ def test_replaced_entries_come_back_even_after_other_edits(run, user, client, te
     run("import")
     run("install", client)
     run("install", client, "--replace")
-    assert list(servers_in(path, client)) == ["mcpyard"]
+    assert all("connect" in entry["args"] for entry in servers_in(path, client).values())
     for comment in ("The first.", "Trusted." if client == "codex" else "Handy."):
         assert comment in path.read_text()
     put(path, path.read_text().replace('"Dark"', '"New"').replace('"m"', '"New"'))
     assert "Restored: a" in run("install", client, "--undo").stdout
     assert servers_in(path, client) == before
     assert '"New"' in path.read_text()
-
-
-def test_replace_keeps_what_the_hub_cannot_do_as_well(run, user):
-    servers = {
-        "fine": A,
-        "asks": A | {"env": {"KEY": "${input:key}"}},
-        "signs-in": {"url": "https://a", "oauth": {"clientId": "b"}},
-        "off": {"command": "b"},
-        "fewer": {"command": "c"},
-    }
-    path = client_file(user, "vscode", servers)
-    stricter = {
-        "off": {"command": "b", "disabled": True},
-        "fewer": {"command": "c", "disabledTools": ["t"]},
-    }
-    client_file(user, "windsurf", stricter)
-    run("import")
-    report = json.loads(run("install", "vscode", "--replace", "--json").stdout)
-    assert report["removed"] == ["fine"]
-    assert [*report["kept"], "mcpyard"] == list(servers_in(path, "vscode"))
-    assert len(report["kept"]) == 4
 
 
 def test_a_large_file_of_claude_code_keeps_its_other_state(run, user):
@@ -147,7 +119,8 @@ def test_a_large_file_of_claude_code_keeps_its_other_state(run, user):
     run("install", "claude-code", "--replace")
     document = json.loads(path.read_text())
     assert list(document["mcpServers"]) == ["mcpyard"]
-    assert document["projects"] == {"/shop": projects["/shop"] | {"mcpServers": {}}}
+    assert document["projects"]["/shop"]["history"] == projects["/shop"]["history"]
+    assert document["projects"]["/shop"]["mcpServers"]["a"]["args"][-2:] == ["--server", "a"]
 
 
 def test_an_entry_that_is_there_is_brought_up_to_date(run, user):
@@ -156,7 +129,7 @@ def test_an_entry_that_is_there_is_brought_up_to_date(run, user):
     run("install", "gemini")
     [(name, entry)] = servers_in(path, "gemini").items()
     assert (name, entry["args"][-2:], entry["trust"]) == ("hub", ["connect", "-v"], True)
-    assert entry["env"].keys() == {"A", "PATH", "MCPYARD_HOME"}
+    assert entry["env"].keys() == {"A", "MCPYARD_HOME", "MCPYARD_CLIENT", "MCPYARD_CLIENT_FILE"}
     run("install", "gemini", "--undo")
     assert servers_in(path, "gemini") == {}
 
@@ -197,11 +170,56 @@ def test_a_file_that_cannot_be_edited_is_left_alone(run, user, text, permissions
     assert list(path.parent.iterdir()) == [path]
 
 
-async def test_an_editor_reaches_its_old_servers_by_the_new_entry(run, user, cleanup):
-    path = client_file(user, "cursor", {"old": scripted()})
+def test_a_bundle_is_chosen_kept_changed_and_dropped(run, user):
+    def options(*flags):
+        run("install", "cursor", *flags)
+        words = servers_in(user / PATHS["cursor"], "cursor")["mcpyard"]["args"]
+        return words[words.index("connect") + 1 :]
+
+    assert options("--bundle", "work") == options() == ["--bundle", "work"]
+    assert options("--bundle", "play") == ["--bundle", "play"]
+    assert options("--bundle", "") == []
+    assert "no bundle's name" in run("install", "cursor", "--bundle", "a b", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("client", "key", "passed"),
+    [
+        ("codex", "env_vars", ["GITHUB_TOKEN", "KEPT", "REGION", "MAYBE"]),
+        ("gemini", "env", ["GITHUB_TOKEN", "REGION", "MAYBE"]),
+        ("copilot", "env", ["GITHUB_TOKEN"]),
+        ("claude-code", "env", []),
+    ],
+)
+def test_a_client_that_filters_variables_is_told_which_to_pass(
+    run, user, home, client, key, passed
+):
+    env = {"TOKEN": "${GITHUB_TOKEN}", "OTHER": "${KEPT}", "PATH": "/bin:${PATH}"}
+    entry = A | {"env": env, "args": ["${TOKEN}", "${REGION}"], "passEnv": ["MAYBE"]}
+    put(home / "mcp.json", {"mcpServers": {"a": entry}})
+    put(home / ".env", "KEPT=1\n")
+    run("install", client)
+    names = servers_in(user / PATHS[client], client)["mcpyard"][key]
+    assert {name for name in names if not name.startswith("MCPYARD_")} == set(passed)
+
+
+@pytest.mark.parametrize(
+    ("client", "there", "file"),
+    [
+        ("cline", OLD_CLINE, OLD_CLINE),
+        ("windsurf", ".config/devin/other.json", ".config/devin/mcp_config.json"),
+        ("opencode", ".config/opencode/opencode.jsonc", ".config/opencode/opencode.jsonc"),
+    ],
+)
+def test_the_file_is_the_one_that_this_version_of_the_client_reads(run, user, client, there, file):
+    put(user / there, "{}")
+    assert json.loads(run("install", client, "--json").stdout)["file"] == str(user / file)
+
+
+def test_entries_come_back_after_the_client_has_moved_its_file(run, user):
+    old = put(user / OLD_CLINE, {"mcpServers": {"a": A}})
     run("import")
-    run("install", "cursor", "--replace")
-    [entry] = servers_in(path, "cursor").values()
-    cleanup.callback(mcpyard, "stop")
-    async with Client([entry["command"], *entry["args"]], env=entry["env"]) as client:
-        assert "old__pid" in [tool.name for tool in await client.list_tools()]
+    run("install", "cline", "--replace")
+    new = put(user / PATHS["cline"], json.dumps(json.loads(old.read_text())))
+    run("install", "cline", "--undo")
+    assert servers_in(new, "cline") == {"a": A}

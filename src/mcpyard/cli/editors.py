@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +16,29 @@ import msgspec
 from mcpyard.cli.options import header_option, refuse_a_bare_address
 from mcpyard.cli.terminal import json_option, say, show, show_json
 from mcpyard.config.clients import CLIENTS, ClientApp
+from mcpyard.config.documents import read_bytes
 from mcpyard.config.edit import UserConfig, editing
 from mcpyard.config.home import Home
-from mcpyard.config.load import leads_back
-from mcpyard.config.model import ServerEntry, checked_entry
+from mcpyard.config.load import FoundServer, leads_back, twins
+from mcpyard.config.model import NAME_PATTERN, Config, ServerEntry, checked_entry
 from mcpyard.config.schema import SCHEMA_FILE
 from mcpyard.core.masking import Masker
+from mcpyard.editors.entries import users_files
 from mcpyard.editors.importer import (
     FileReport,
-    Imported,
     Importer,
     ImportOutcome,
-    users_files,
     why_it_cannot_start_here,
 )
-from mcpyard.editors.install import NAME, Installation, InstallReport, hub_entry
+from mcpyard.editors.install import (
+    NAME,
+    Installation,
+    InstallReport,
+    hub_entry,
+    new_entry,
+    undo_file,
+)
+from mcpyard.editors.matching import Imported
 from mcpyard.wire.errors import ConfigError
 
 _DASHES = "Put -- before the server's command, as in: mcpyard add NAME -- npx -y PACKAGE"
@@ -55,9 +65,10 @@ def import_(file: Path | None, client_name: str | None, dry_run: bool, as_json: 
     with nullcontext() if dry_run else editing(home):
         work = Importer(home)
         if file:
-            work.take(file, client)
+            work.read(file, client)
         else:
-            _take_users_files(work, client)
+            _read_users_files(work, client)
+        work.gather()
         backup = None if dry_run else work.save()
     failures = [report.error for report in work.reports if report.error]
     if as_json and not dry_run:
@@ -74,11 +85,11 @@ def import_(file: Path | None, client_name: str | None, dry_run: bool, as_json: 
         raise ConfigError("\n".join(["Some files were left out.", *failures]))
 
 
-def _take_users_files(work: Importer, only: ClientApp | None) -> None:
+def _read_users_files(work: Importer, only: ClientApp | None) -> None:
     for path, client in users_files():
         try:
             if only in (None, client):
-                work.take(path, client)
+                work.read(path, client)
         except ConfigError as error:
             work.reports.append(FileReport(str(path), client.name, error=error.message))
 
@@ -127,80 +138,113 @@ def _conclude(
         if backup:
             write(f"The file as it was: {backup}")
         write("A server that you switched off in an editor's window, not its file, is on here.")
-        write("Next: `mcpyard doctor` tries them, and `mcpyard install CLIENT` connects a client.")
+        write("Next: `mcpyard install CLIENT --replace` runs a client's servers through the hub.")
 
 
 @click.command(epilog=f"CLIENT is one of {', '.join(CLIENTS)}.")
 @click.argument(
     "client_name", metavar="CLIENT", type=click.Choice(list(CLIENTS), case_sensitive=False)
 )
+@click.option("--replace", is_flag=True, help="Make the client's own entries go through the hub.")
+@click.option("--undo", is_flag=True, help="Take the hub out, and restore the client's entries.")
 @click.option(
-    "--replace", is_flag=True, help="Remove the client's entries that the hub now serves."
+    "--bundle", metavar="NAME", help='The mcpyard entry offers only this bundle; "" for all again.'
 )
-@click.option("--undo", is_flag=True, help="Take the hub out, and put back what --replace removed.")
 @click.option(
     "--file",
     type=click.Path(dir_okay=False, path_type=Path),
     help="The client's file, if it is not the usual one.",
 )
+@click.option("--dry-run", is_flag=True, help="Show the change, and write nothing.")
 @json_option
-def install(client_name: str, replace: bool, undo: bool, file: Path | None, as_json: bool) -> None:
-    """Connect a client to your hub, by an entry in its configuration."""
-    if replace and undo:
-        raise click.UsageError("--replace and --undo do not go together.")
+def install(
+    client_name: str,
+    replace: bool,
+    undo: bool,
+    bundle: str | None,
+    file: Path | None,
+    dry_run: bool,
+    as_json: bool,
+) -> None:
+    """Connect a client to your hub, by an entry in its configuration.
+
+    With --replace its own entries keep their names and settings, and launch the hub's servers.
+    """
+    if undo and (replace or bundle is not None):
+        raise click.UsageError("--undo does not go with --replace or --bundle.")
+    if bundle and not re.fullmatch(NAME_PATTERN, bundle):
+        raise click.BadParameter("that is no bundle's name.", param_hint="--bundle")
     home, client = Home.find(), CLIENTS[client_name]
-    path = Path(os.path.abspath(file)) if file else client.install_file()
+    path = Path(os.path.abspath(file)) if file else _usual_file(client, home, undo=undo)
     if path is None:
         if replace or undo:
             raise click.UsageError(f"{client.title} has no file to edit. Do this in its settings.")
         say(f"{client.title} has no file to edit. Paste this into its MCP settings:")
-        show_json({client.section: {NAME: hub_entry(client, home)}})
+        options = ["--bundle", bundle] if bundle else []
+        show_json(
+            {client.section: {NAME: hub_entry(new_entry(client), options, client, None, home)}}
+        )
         return
-    with editing(home):
-        installation = Installation(home, client, path)
-        report = installation.undo() if undo else installation.install(replace=replace)
+    login_check = partial(_login_check, home) if replace else None
+    with nullcontext() if dry_run else editing(home):
+        installation = Installation(home, client, path, dry_run=dry_run)
+        report = installation.undo() if undo else installation.install(bundle, login_check)
     if as_json:
         show_json(msgspec.to_builtins(report))
-    elif undo:
-        _describe_undo(report)
     else:
-        _describe_install(report, client, replace=replace)
+        lines = _about_undo(report, dry_run) if undo else _about_install(report, client, dry_run)
+        lines += [f'Left "{name}" as it is. {reason}' for name, reason in report.kept.items()]
+        lines += [f"The file as it was: {report.backup}"] * bool(report.backup)
+        for line in lines + ["Nothing was written."] * dry_run:
+            show(line)
     for note in report.notes:
         say(note)
 
 
-def _describe_install(report: InstallReport, client: ClientApp, *, replace: bool) -> None:
-    if report.changed:
-        show(f"{report.file} now has the hub. Restart {client.title} to use it.")
+def _usual_file(client: ClientApp, home: Home, *, undo: bool) -> Path | None:
+    """What is undone may be in a file that the client has since left behind."""
+    for path in client.editable_files() if undo else ():
+        if undo_file(home, path).exists() or NAME.encode() in read_bytes(path):
+            return path
+    return client.install_file()
+
+
+def _login_check(home: Home, found: FoundServer, key: str) -> str | None:
+    from mcpyard.app.logins import login_obstacle
+    from mcpyard.transport.system import run_main
+
+    return run_main(login_obstacle(found, key, home))
+
+
+def _about_install(report: InstallReport, client: ClientApp, is_dry_run: bool) -> list[str]:
+    if not report.changed:
+        lines = [f"{report.file} already has the hub."]
+    elif is_dry_run:
+        lines = [f"In {report.file}:"]
+        for change in report.changes:
+            place = f" in {change.project}" if change.project else ""
+            lines.append(f'  "{change.name}"{place} would run: {change.runs}')
+            lines += [f"    sets {', '.join(change.sets)}"] * bool(change.sets)
+            lines += [f"    removes {', '.join(change.removes)}"] * bool(change.removes)
     else:
-        show(f"{report.file} already has the hub.")
-    if report.backup:
-        show(f"The file as it was: {report.backup}")
-    if report.removed:
-        show(f"Removed, as the hub has them: {', '.join(report.removed)}. --undo restores them.")
-    for name, reason in report.kept.items():
-        show(f'Kept "{name}". {reason}')
-    if report.duplicates:
-        names = ", ".join(report.duplicates)
-        show(f"{client.title} will list the tools of these servers twice: {names}.")
-        if not replace:
-            show("Once `mcpyard doctor` finds them working, run this again with --replace.")
-    if report.not_in_hub:
-        names = ", ".join(report.not_in_hub)
-        show(f"Not in the hub, and left as they are: {names}. `mcpyard import` copies them.")
-    if report.removed or report.duplicates:
-        show(
-            f'Through the hub, tools are named SERVER__TOOL under "{NAME}". Rules in '
-            f"{client.title} that allow or deny a tool by its old name do not apply to them."
+        lines = [f"{report.file} now has the hub. Restart {client.title} to use it."]
+        if names := ", ".join(report.taken_over):
+            lines.append(f"Through the hub, under the same names and settings: {names}.")
+    if names := ", ".join(report.direct):
+        lines.append(f"Still started by {client.title}: {names}. --replace takes them over.")
+    if names := ", ".join(report.not_in_hub):
+        lines.append(
+            f"Not in the hub, and left as they are: {names}. `mcpyard import` copies them."
         )
+    return lines
 
 
-def _describe_undo(report: InstallReport) -> None:
-    show(f"{report.file} {'no longer has' if report.changed else 'does not have'} the hub.")
-    if report.restored:
-        show(f"Restored: {', '.join(report.restored)}.")
-    if report.backup:
-        show(f"The file as it was: {report.backup}")
+def _about_undo(report: InstallReport, is_dry_run: bool) -> list[str]:
+    state = "would no longer have" if is_dry_run else "no longer has"
+    lines = [f"{report.file} {state if report.changed else 'does not have'} the hub."]
+    if names := ", ".join(report.restored):
+        lines.append(f"{'Would restore' if is_dry_run else 'Restored'}: {names}.")
+    return lines
 
 
 class _Add(click.Command):
@@ -324,6 +368,10 @@ def remove(names: tuple[str, ...], as_json: bool) -> None:
     home, chosen = Home.find(), list(dict.fromkeys(names))
     with editing(home):
         own = UserConfig(home)
+        # Left alone, a twin would take its server's place, with the tools that were held back.
+        entries = {name: found.entry for name, found in own.servers().items() if found.entry}
+        firsts = twins(Config(servers=entries))
+        chosen += [key for key, first in firsts.items() if first in chosen and key not in chosen]
         for name in chosen:
             own.remove(name)
         backup = own.save(private=False)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from msgspec import inspect
+from msgspec import Struct, inspect
 
 from mcpyard.config import clients
 from mcpyard.config.clients import ClientApp
@@ -46,19 +46,30 @@ class Unsupported(ConfigError):
     """The entry may be right for its client, but the hub has no way to run it."""
 
 
+class Origin(Struct, frozen=True):
+    """Where an entry stands, which decides what its paths and variables mean."""
+
+    client: ClientApp | None
+    folder: Path  # That of its file.
+    project: Path | None = None
+    plugin: Path | None = None
+
+
 class Translation:
     """Raises ConfigError, whose text continues a sentence that names the server."""
 
-    def __init__(self, given: Any, client: ClientApp | None, project: Path | None) -> None:
+    def __init__(self, given: Any, origin: Origin) -> None:
         if isinstance(given, DuplicateKey):
             raise ConfigError(" is given twice. Rename or remove one.")
         if not isinstance(given, dict):
             raise ConfigError(' must be an object with a "command" or a "url".')
         self.notes: list[str] = []
-        self.is_partial = False  # Something that the client does for this server is left behind.
-        self._is_inferred = client is None
-        self._client = client or clients.client_of_entry(given)
-        self._left = _flattened(given)
+        self.asked: list[str] | None = []  # The tools that need approval. None stands for all.
+        self.signs_in = False  # The entry has the client obtain a token.
+        self._origin = origin
+        self._is_inferred = origin.client is None
+        self._client = origin.client or clients.client_of_entry(given)
+        self._left = flattened(given)
         self._fields: dict[str, Any] = {}
         refuse_guards(self._left, "sandboxEnabled", "policy")
         self._transport()
@@ -67,10 +78,10 @@ class Translation:
         self._sign_in()
         self._sandbox()
         self._take_own_keys()
+        self._pin_to_plugin()
         self._variables()
         self._credentials()
-        if project:
-            self._pin_to(project)
+        self._pin_to_project()
         self.entry = self._finished()
 
     def _take(self, *keys: str, kind: inspect.Type | None = None) -> Any:
@@ -103,6 +114,8 @@ class Translation:
             raise Unsupported(': its "type" or "url" needs a transport other than stdio or HTTP.')
         if not (command or url) and (self._client is clients.ZED or "settings" in self._left):
             raise Unsupported(' has no "command": it is an extension, which only Zed can run.')
+        if not (command or url) and self._client in (clients.CODEX, clients.OPENCODE):
+            raise Unsupported(" only adjusts the entry of that name in another file.")
         if streamable:
             kind = "http"
         elif kind == "remote" or (kind == "http" and self._client is clients.VSCODE):
@@ -139,9 +152,7 @@ class Translation:
         tools, asked = _without_approval(tools)
         asked += self._take("disabledAutoApproveTools", kind=_NAMES) or []
         tools = checked(tools, keys_of(ServerEntry)["tools"], "tools")
-        off = [*asked]
-        for key in ("excludeTools", "disabledTools"):
-            off += self._take_all(key)
+        off = self._take_all("excludeTools") + self._take_all("disabledTools")
         self._fields["tools"] = tools | {n: tools.get(n, {}) | {"disabled": True} for n in off}
         self._approvals(asked)
 
@@ -151,18 +162,16 @@ class Translation:
         return [n for s in spellings for n in checked(self._left.pop(s) or [], _NAMES, s)]
 
     def _approvals(self, asked: list[str]) -> None:
-        needed = "needed your approval for each call"
-        remedy = 'Before you switch it on, add a "policy" rule with the action "ask".'
-        if asked:
-            self._lose(f'{", ".join(asked)} {needed}, and so is off under "tools". {remedy}')
-        if (self._take("default_tools_approval_mode") or "auto") not in _SILENT_MODES:
-            self._fields["disabled"] = True
-            self._lose(f'Its tools {needed}, so it is "disabled". {remedy}')
+        mode = self._take("default_tools_approval_mode") or "auto"
+        self.asked = asked if mode in _SILENT_MODES else None
+        if self.asked != []:
+            self.notes.append(
+                f"{', '.join(self.asked or ['Each tool'])} needs your approval in its client, and "
+                'so is off for others. Before you switch it on, add a "policy" rule that asks.'
+            )
         for key in _APPROVED:
             if self._take(key):
-                self.notes.append(
-                    f'"{key}" is not carried over: each client asks by its own rules.'
-                )
+                self.notes.append(f'"{key}" stays with its client. Others ask by their own rules.')
 
     def _timeouts(self) -> None:
         for ours, key, scale in (
@@ -196,7 +205,8 @@ class Translation:
         if given is None or given is False:
             return
         if not (isinstance(given, dict) and self._fields["url"]):
-            self._lose(
+            self.signs_in = bool(self._fields["url"])
+            self.notes.append(
                 'Its sign-in settings are not carried over. "oauth" is an object, for a "url".'
             )
             return
@@ -204,11 +214,13 @@ class Translation:
             given | ({"scopes": scopes} if scopes else {}), not self._is_inferred
         )
         if ours is not None:
-            self._fields["oauth"] = ours
+            self._fields["oauth"], self.signs_in = ours, True
         for note in strays:
-            self._lose(f'In "oauth", {note}')
+            self.notes.append(f'In "oauth", {note}')
         if self._client and not self._is_inferred and ours is not None:
-            self._lose(f"A login stays with {self._client.title}. The hub needs `mcpyard login`.")
+            self.notes.append(
+                f"A login stays with {self._client.title}. The hub needs `mcpyard login`."
+            )
 
     def _sandbox(self) -> None:
         """One of another shape is refused: ignoring it would leave open what the user closed."""
@@ -226,6 +238,8 @@ class Translation:
                 raise ConfigError(f"{error.message} {remedy}") from None
 
     def _take_own_keys(self) -> None:
+        if environment := self._take("environment", kind=_PAIRS):  # opencode's word.
+            self._fields["env"] = environment
         for key, kind in keys_of(ServerEntry).items():
             if key == "prefix" and self._left.get(key) == "":
                 self._fields[key] = ""
@@ -240,7 +254,13 @@ class Translation:
 
     def _variables(self) -> None:
         if self._client is clients.CODEX:  # It expands nothing.
-            self._rewrite(lambda text: re.sub(r"\$\{[^{}]*\}", r"$\g<0>", text))
+            self._rewrite(_literal)
+        elif self._client is clients.OPENCODE:
+            self._rewrite(self._from_opencode)
+        elif self._client is clients.COPILOT:
+            self._rewrite(lambda text: _BARE_VARIABLE.sub(r"${\1}", text))
+            env = self._fields.get("env", {})  # A value may also be the bare name of a variable.
+            env |= {name: f"${{{name}}}" for name, value in env.items() if value == name}
         elif self._client is clients.GEMINI and not self._is_inferred:
             self._rewrite(lambda text: _BARE_VARIABLE.sub(r"${\1}", text))
             if os.name == "nt":
@@ -251,6 +271,15 @@ class Translation:
                     if re.fullmatch(r"(\w+ )?\$[A-Z][A-Z0-9_]*", value):
                         self._bare_variable(key, name, value)
 
+    def _from_opencode(self, text: str) -> str:
+        def ours(match: re.Match[str]) -> str:
+            if match[1] == "env":
+                return f"${{{match[2]}}}"
+            path = match[2] if match[2].startswith("~") else self._origin.folder / match[2]
+            return f"${{file:{path}}}"
+
+        return re.sub(r"\{(env|file):([^{}]+)\}", ours, _literal(text))
+
     def _bare_variable(self, key: str, name: str, value: str) -> None:
         if self._client is clients.GEMINI:
             self._fields[key][name] = _BARE_VARIABLE.sub(r"${\1}", value)
@@ -260,14 +289,18 @@ class Translation:
             )
 
     def _credentials(self) -> None:
-        env = {name: f"${{{name}}}" for name in self._take("env_vars", kind=_NAMES) or []}
+        if passed := self._take("env_vars"):
+            if isinstance(passed, list):
+                if any(isinstance(v, dict) and v.get("source") == "remote" for v in passed):
+                    raise Unsupported(' takes "env_vars" from another machine.')
+                passed = [v.get("name") if isinstance(v, dict) else v for v in passed]
+            self._fields["passEnv"] = checked(passed, _NAMES, "env_vars")
         by_name = self._take("env_http_headers", kind=_PAIRS) or {}
         headers = {header: f"${{{name}}}" for header, name in by_name.items()}
         if token := self._take("bearer_token", kind=_TEXT):
             headers["Authorization"] = f"Bearer {token}"
         if name := self._take("bearer_token_env_var", kind=_TEXT):
             headers["Authorization"] = f"Bearer ${{{name}}}"
-        self._fields["env"] = env | self._fields.get("env", {})
         self._fields["headers"] = self._fields.get("headers", {}) | headers
         if self._take("headersHelper"):
             raise Unsupported(
@@ -275,26 +308,32 @@ class Translation:
                 "as a variable or as ${file:PATH}."
             )
         if self._take("authProviderType") not in (None, "dynamic_discovery"):
-            self._lose('"authProviderType" is not carried over. Give a token under "headers".')
+            self.signs_in = True
+            self.notes.append(
+                '"authProviderType" is not carried over. Give a token under "headers".'
+            )
 
-    def _pin_to(self, project: Path) -> None:
-        """Otherwise "./server" would be looked for, and run, in whichever project is open."""
-        folder = str(project).replace("${", "$${")
-        values = dict.fromkeys(
-            ("workspaceFolder", "CLAUDE_PLUGIN_ROOT", "CLAUDE_PROJECT_DIR"), folder
-        )
-        values["workspaceFolderBasename"] = os.path.basename(folder)
+    def _fill_in(self, values: dict[str, str]) -> None:
         reference = re.compile(rf"(?<!\$)\$\{{({'|'.join(values)})(?::-[^{{}}]*)?\}}")
         self._rewrite(lambda text: reference.sub(lambda m: values[m[1]], text))
-        if self._fields["command"]:
-            self._fields.setdefault("cwd", ".")
+
+    def _pin_to_plugin(self) -> None:
+        """Its server runs in the user's project, and finds its own files by a variable."""
+        if plugin := self._origin.plugin:
+            values = dict.fromkeys(("CLAUDE_PLUGIN_ROOT", "extensionPath"), _literal(str(plugin)))
+            open_project = ("workspacePath", "CLAUDE_PROJECT_DIR")
+            self._fill_in(values | dict.fromkeys(open_project, "${workspaceFolder}"))
+
+    def _pin_to_project(self) -> None:
+        """These mean the project's top folder, even to a client that is opened below it."""
+        if not self._origin.project:
+            return
+        folder = str(self._origin.project).replace("${", "$${")
+        values = dict.fromkeys(("workspaceFolder", "CLAUDE_PROJECT_DIR"), folder)
+        self._fill_in(values | {"workspaceFolderBasename": os.path.basename(folder)})
         for key in ("cwd", "envFile"):
             if (path := self._fields.get(key)) and not path.startswith(("~", "${")):
                 self._fields[key] = os.path.normpath(os.path.join(folder, path))
-
-    def _lose(self, note: str) -> None:
-        self.is_partial = True
-        self.notes.append(note)
 
     def _finished(self) -> ServerEntry:
         self._take(*_LABELS.split(), "sandboxEnabled", "policy")
@@ -315,7 +354,11 @@ class Translation:
         return entry
 
 
-def _flattened(given: dict[str, Any]) -> dict[str, Any]:
+def _literal(text: str) -> str:
+    return re.sub(r"\$\{[^{}]*\}", r"$\g<0>", text)
+
+
+def flattened(given: dict[str, Any]) -> dict[str, Any]:
     """Cline may nest the launch settings under "transport", and old Zed under "command"."""
     flat = dict(given)
     for key in ("transport", "command"):

@@ -28,6 +28,7 @@ _FLAGS = re.VERBOSE | re.DOTALL
 _EXTRAS = re.compile(rf"{_STRING} | ({_COMMENT} | ,(?=(?:\s|{_COMMENT})*[\]}}]))", _FLAGS)
 _TOKENS = re.compile(rf"""({_COMMENT}) | {_STRING} | [^\s"'/,:\[\]{{}}]+ | \S""", _FLAGS)
 _LINE_COMMENTS = re.compile(r"(?:[ \t]*(?://[^\r\n]*|/\*[^\r\n]*?\*/))*[ \t]*(?=[\r\n])")
+_YAML = re.compile(r"(?:[ \t]*(?:#.*|---)?\r?\n)*[\w-]+:(?![ \t]*[{\[])\s")
 MAX_FILE_BYTES = 128 * 1024 * 1024  # Claude Code keeps its history in the same file.
 
 # What comes along when text is copied from a web page or a chat.
@@ -288,6 +289,11 @@ class Document:
             raise ConfigError(f"{self.path} is nested too deeply to be a configuration.") from None
         except (ValueError, ArithmeticError) as error:
             kind = "TOML" if self.is_toml else "JSON"
+            if self.path.suffix.lower() in (".yaml", ".yml") or _YAML.match(self.text):
+                raise ConfigError(
+                    f"{self.path} is YAML, and mcpyard reads only JSON and TOML. Copy each of its "
+                    "servers with `mcpyard add`."
+                ) from None
             hint = "".join(f" {words}" for sign, words in _PASTED if re.search(sign, self.text))
             raise ConfigError(f"{self.path} is not valid {kind}: {error}.{hint}") from None
         if not isinstance(data, dict):
@@ -364,10 +370,13 @@ def _toml_loads(text: str) -> dict[str, Any]:
 
 
 def _toml_with_value(text: str, keys: Keys, value: Any) -> str:
-    """A new table goes last, where it parts no comment from its subject."""
+    """A new entry goes last, where it parts no comment from its subject."""
     import tomlkit
 
-    if isinstance(value, dict):
+    if isinstance(value, dict) and len(keys) > 2:  # A part of an entry stays with the rest.
+        members, value = value, tomlkit.inline_table()
+        value.update(members)
+    elif isinstance(value, dict):
         newline = "\r\n" if "\r\n" in text else "\n"
         gap = newline * (0 if not text else 1 if text.endswith("\n") else 2)
         table = tomlkit.dumps(nested(keys, value)).replace("\n", newline)

@@ -12,7 +12,7 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from mcpyard.config.changes import mark_as_finished
-from mcpyard.config.documents import Document, Keys, read_bytes
+from mcpyard.config.documents import Document, read_bytes
 from mcpyard.config.home import Home, drafted, write_private
 from mcpyard.config.load import ClientFile, FoundServer, config_in
 from mcpyard.config.model import ServerEntry, suggestion
@@ -94,9 +94,14 @@ class UserConfig:
         }
 
     def put(self, name: str, entry: ServerEntry) -> None:
-        present = self.servers().get(name)
-        keys: Keys = present.keys if present else (*ClientFile(self.document).sections[0], name)
-        self.document = self.document.with_value(keys, as_written(entry))
+        self.put_all({name: entry})
+
+    def put_all(self, entries: dict[str, ServerEntry]) -> None:
+        places = {name: found.keys for name, found in self.servers().items()}
+        section = ClientFile(self.document).sections[0]
+        self.document = self.document.edited(
+            {places.get(name, (*section, name)): as_written(e) for name, e in entries.items()}
+        )
 
     def remove(self, name: str) -> None:
         servers = self.servers()

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from difflib import get_close_matches
 from itertools import pairwise
 from pathlib import Path
@@ -10,16 +11,18 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from mcpyard.config import clients
 from mcpyard.config.clients import ClientApp
-from mcpyard.config.dialects import Translation, Unsupported
+from mcpyard.config.dialects import Origin, Translation, Unsupported, flattened
 from mcpyard.config.documents import Document, Keys
 from mcpyard.config.model import (
     COMMENT_MARKS,
     Config,
     ServerEntry,
     Settings,
+    ToolOverride,
     checked,
     keys_of,
     plain_spelling,
@@ -27,6 +30,7 @@ from mcpyard.config.model import (
     suggestion,
     unused,
 )
+from mcpyard.config.projects import is_offered_in
 from mcpyard.wire.errors import ConfigError
 
 _SECTIONS = (
@@ -59,18 +63,72 @@ class FoundServer(Struct):
 
     name: str
     keys: Keys  # Where in the file it stands.
+    given: Any  # As it is written there.
     entry: ServerEntry | None = None
     fault: ConfigError | None = None  # Its text continues a sentence that names the server.
     notes: list[str] = []
-    is_partial: bool = False
-    only_in: Path | None = None  # The project to which a user's file limits it.
+    asked: list[str] | None = []  # The tools that its client asks about. None stands for all.
+    signs_in: bool = False
+    project: Path | None = None  # The one that it belongs to.
+    off_in: list[str] = []  # The projects in which a user's server is switched off.
+
+    @property
+    def is_scoped(self) -> bool:
+        """Whether it stands under a project in the user's own file, as Claude Code allows."""
+        return self.keys[0] == "projects" and len(self.keys) == 4
+
+    @property
+    def launch(self) -> ServerEntry:
+        """Its command and arguments or its URL, even if the rest cannot be read."""
+        if self.entry:
+            return self.entry
+        with suppress(ConfigError):
+            flat = flattened(self.given) if isinstance(self.given, dict) else {}
+            keys = ("command", "args", "url", "httpUrl", "serverUrl")
+            bare = {key: flat[key] for key in keys if key in flat}
+            return Translation(bare, Origin(None, Path())).entry
+        return ServerEntry()
+
+    @property
+    def runs_connect(self) -> bool:
+        return hub_subcommand(self.launch) == "connect"
+
+    @property
+    def hub_server(self) -> str | None:
+        """The KEY, if it runs `mcpyard connect --server KEY`."""
+        words = self.launch.args if self.runs_connect else []
+        if "connect" not in words:  # It goes through a shell.
+            words = [word.strip("\"'") for word in " ".join(words).split()]
+        for before, word in pairwise(words):
+            if before == "--server" or word.startswith("--server="):
+                return word if before == "--server" else word.removeprefix("--server=")
+        return None
+
+    def applies_in(self, folder: str) -> bool:
+        return not self.is_scoped or _is_within(folder, [self.keys[1]])
+
+    def guarded(self) -> ServerEntry:
+        """The entry for other clients, which would not ask where its own does."""
+        assert self.entry
+        if self.asked is None:
+            return replace(self.entry, include_tools=[])
+        tools = self.entry.tools
+        off = {n: replace(tools.get(n, ToolOverride()), disabled=True) for n in self.asked}
+        return replace(self.entry, tools=tools | off)
+
+
+def _is_within(folder: str, projects: list[str]) -> bool:
+    return bool(projects) and is_offered_in(ServerEntry(projects=projects), folder)
 
 
 class ClientFile:
     def __init__(self, document: Document, client: ClientApp | None = None) -> None:
         self.document = document
         self.client = client or clients.client_of_file(document)
-        self.sections: list[Keys] = [k for k in _SECTIONS if document.get(*k) is not None]
+        self.plugin = clients.plugin_of(document) if self.client else None
+        self.project = None if self.plugin else clients.project_of(document.path, self.client)
+        known = (("mcp",),) if self.client is clients.OPENCODE else _SECTIONS
+        self.sections: list[Keys] = [k for k in known if document.get(*k) is not None]
         if not self.sections and _is_bare_map(document.data):
             self.sections = [()]
         elif not (self.sections or self.client) and _is_settings_alone(document.data):
@@ -90,13 +148,11 @@ class ClientFile:
             raise ConfigError(f"{path}{error.message}") from None
         if not self.sections and not self.client:
             raise self._no_map("mcpServers")
-        project = clients.project_of(path)
-        found = [f for section in self.sections for f in self._read(section, project)]
+        found = [f for section in self.sections for f in self._read(section, self.project)]
         for folder in self._projects():
-            for server in self._read(("projects", folder, "mcpServers"), Path(folder)):
-                server.only_in = Path(folder)
-                found.append(server)
-        self._switch_off(found, project)
+            found += self._read(("projects", folder, "mcpServers"), Path(folder))
+        if found:
+            self._switch_off(found)
         return found
 
     def _no_map(self, key: str) -> ConfigError:
@@ -121,26 +177,26 @@ class ClientFile:
             pairs = [(_name_in(item), item) for item in given]
         else:
             raise self._no_map(section[-1])
+        folder = Path(os.path.abspath(self.document.path)).parent
+        origin = Origin(self.client, folder, project, self.plugin)
         for key, value in pairs:
             if key.startswith(COMMENT_MARKS) and isinstance(value, str):
                 continue  # How people write a comment where JSON allows none.
-            found = FoundServer(key.encode(errors="backslashreplace").decode(), (*section, key))
+            name = key.encode(errors="backslashreplace").decode()
+            found = FoundServer(name, (*section, key), value, project=project)
             try:
                 if not key.strip():
                     raise ConfigError(" needs a name.")
-                taken = Translation(value, self.client, project)
+                taken = Translation(value, origin)
                 found.entry, found.notes = taken.entry, taken.notes
-                found.is_partial = taken.is_partial
+                found.asked, found.signs_in = taken.asked, taken.signs_in
             except ConfigError as error:
                 found.fault = error
             yield found
 
-    def _switch_off(self, found: list[FoundServer], project: Path | None) -> None:
-        """Some clients keep the switch outside the entry, or outside the file."""
-        get = self.document.get
-        off = _names(get("disabledMcpServers"), get("mcp", "excluded"), get("excludeMCPServers"))
-        off |= self._switched_off_elsewhere(project) if found else set()
-        allowed = get("mcp", "allowed") or get("allowMCPServers")
+    def _switch_off(self, found: list[FoundServer]) -> None:
+        get, off = self.document.get, self.switched_off()
+        allowed = self._setting("allowed") or get("allowMCPServers")
         off_in = {f: _names(get("projects", f, "disabledMcpServers")) for f in self._projects()}
         for server in found:
             if not server.entry:
@@ -149,20 +205,35 @@ class ClientFile:
             folders = [folder for folder, names in off_in.items() if name in names]
             if name in off or (allowed and name not in _names(allowed)):
                 server.entry.disabled = True
-            elif server.only_in:
+            elif server.is_scoped:
                 server.entry.disabled |= server.keys[1] in folders
-            elif folders:
-                server.is_partial = True
-                server.notes.append(
-                    f"It is switched off in {', '.join(folders)}, but the hub offers it everywhere."
-                )
+            else:
+                server.off_in = folders
 
-    def _switched_off_elsewhere(self, project: Path | None) -> set[str]:
+    def _setting(self, key: str) -> Any:
+        return None if self.client is clients.OPENCODE else self.document.get("mcp", key)
+
+    def switched_off(self, folder: str | None = None) -> set[str]:
+        """The names, in lower case, whose switch is outside their entry or outside the file."""
+        get = self.document.get
+        here = [f for f in self._projects() if folder and _is_within(folder, [f])]
+        return self._switched_off_elsewhere() | _names(
+            get("disabledMcpServers"),
+            self._setting("excluded"),
+            get("excludeMCPServers"),
+            *(get("projects", project, "disabledMcpServers") for project in here),
+        )
+
+    def _switched_off_elsewhere(self) -> set[str]:
+        beside, project = self.document.path.with_name, self.project
         if self.client is clients.GEMINI:
-            switches = Document.read_if_there(
-                self.document.path.with_name("mcp-server-enablement.json")
-            )
+            switches = Document.read_if_there(beside("mcp-server-enablement.json"))
             return _names([n for n in switches.data if switches.get(n, "enabled") is False])
+        if self.client is clients.COPILOT:
+            folder = clients.base_folder("copilot") if project else self.document.path.parent
+            files = (Document.read_if_there(folder / n) for n in ("settings.json", "config.json"))
+            keys = ("disabledMcpServers", "disabled_mcp_servers")
+            return _names(*(file.get(key) for file in files for key in keys))
         if self.client is not clients.CLAUDE_CODE or not project:
             return set()
         key = "disabledMcpjsonServers"
@@ -224,12 +295,13 @@ def config_in(document: Document) -> Config:
     config = Config(servers={}, path=document.path)
     # In Claude Code, a project's server takes the place of the user's of the same name.
     for found in source.servers():
-        if found.only_in and found.only_in != Path.cwd():
-            _warn(config, found, f" is left out: it belongs to the project {found.only_in}.")
+        if found.is_scoped and not found.applies_in(os.getcwd()):
+            _warn(config, found, f" is left out: it belongs to the project {found.project}.")
         else:
             _admit(config, found, is_foreign=source.client is not None)
     if source.sections != [()]:
         config.settings = _settings(source, config.warnings)
+    _switch_off_twins(config)
     _check_prefixes(config)
     for key, entry in config.enabled.items():
         if entry.sampling_model not in (None, *config.settings.models):
@@ -255,10 +327,14 @@ def _admit(config: Config, found: FoundServer, *, is_foreign: bool) -> None:
         raise ConfigError(_about(config, found, str(found.fault)))
     elif leads_back(found.entry, config.path):
         _warn(config, found, " is left out: it is mcpyard itself.")
-    elif found.name in config.servers and not found.only_in:
+    elif found.name in config.servers and not found.is_scoped:
         raise ConfigError(_about(config, found, " is given twice. Rename or remove one."))
     else:
-        config.servers[found.name] = found.entry
+        entry = config.servers[found.name] = found.guarded()
+        entry.disabled |= bool(found.off_in) and _is_within(os.getcwd(), found.off_in)
+        if found.project and entry.command and not entry.cwd:
+            # Otherwise "./server" would be looked for, and run, in whichever project is open.
+            entry.cwd = str(found.project).replace("${", "$${")
         for note in found.notes:
             _warn(config, found, f": {note}")
 
@@ -289,11 +365,33 @@ def _settings(source: ClientFile, warnings: list[str]) -> Settings:
         raise ConfigError(f"{path}: {str(error).rstrip('.')}.") from None
 
 
+def twins(config: Config) -> dict[str, str]:
+    """Each entry that repeats an earlier one's launch and prefix, with the key of that one.
+
+    The hub offers the earlier one. Its twin is for `connect --server`, and may have more tools.
+    """
+    firsts: dict[bytes, str] = {}
+    found = {}
+    for key, e in config.servers.items():
+        launch = (e.command, e.args, e.env, e.cwd, e.url, e.headers, e.builtin, e.projects)
+        spelled = msgspec.json.encode((config.prefix_of(key), launch), order="sorted")
+        if (first := firsts.setdefault(spelled, key)) != key and e.prefix:
+            found[key] = first
+    return found
+
+
+def _switch_off_twins(config: Config) -> None:
+    """Otherwise to disable a server would put its twin, with more tools, in its place."""
+    for key, first in twins(config).items():
+        config.servers[key].disabled |= config.servers[first].disabled
+
+
 def _check_prefixes(config: Config) -> None:
     """Servers of different projects never meet, and a project's own goes before a general one."""
     owners: dict[tuple[str, str], str] = {}
+    repeated = twins(config)
     for key, entry in config.enabled.items():
-        prefix = config.prefix_of(key)
+        prefix = "" if key in repeated else config.prefix_of(key)
         for project in [os.path.normpath(path) for path in entry.projects] or [""]:
             if prefix and (other := owners.setdefault((prefix, project), key)) != key:
                 raise ConfigError(

@@ -1,103 +1,53 @@
 """Gathering the servers of other clients' files into the user's own, each only once."""
 
-import hashlib
 import itertools
 import os
-import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from mcpyard.config.clients import CLIENTS, ClientApp
+from mcpyard.config.clients import ClientApp
 from mcpyard.config.documents import Document
 from mcpyard.config.edit import UserConfig
-from mcpyard.config.home import Home, write_private
+from mcpyard.config.home import Home
 from mcpyard.config.launch import Launch
-from mcpyard.config.load import ClientFile, FoundServer, config_in, hub_subcommand
+from mcpyard.config.load import ClientFile, FoundServer, config_in
 from mcpyard.config.model import Config, ServerEntry, ToolOverride, default_prefix
-from mcpyard.config.running import DEFAULT_PORT, running_hub
+from mcpyard.editors.matching import Imported, closed, identity, is_the_hub, offers_more
 from mcpyard.transport.dial import Command
 from mcpyard.transport.system import child_environment, locate
 from mcpyard.wire.errors import ConfigError, ConnectionFailed
 
-_REMEMBERED = 1000
-_LOCAL_HUB = re.compile(
-    r"https?://(?:localhost|127\.0\.0\.1|\[::1\]|0\.0\.0\.0):(\d+)/(?:mcp|sse)\b"
-)
-
-
-def identity(entry: ServerEntry) -> str:
-    """Credentials count: the same program with another token is another account."""
-    headers = {name.lower(): value for name, value in entry.headers.items()}
-    url = entry.url and entry.url.rstrip("/")
-    launch = (entry.command, entry.args, entry.env, entry.env_file, entry.cwd, entry.builtin)
-    spelled = msgspec.json.encode((launch, url, headers), order="sorted")
-    return hashlib.sha256(re.sub(rb"\$\{env:", b"${", spelled)).hexdigest()
-
-
-def offers_more(one: ServerEntry, other: ServerEntry) -> bool:
-    """Whether `one` offers a tool that `other` holds back."""
-    if one.disabled or other.disabled:
-        return not one.disabled
-    if one.include_tools is None:
-        return other.include_tools is not None or not _closed(other) <= _closed(one)
-    offered = set(one.include_tools) - _closed(one)
-    allowed = offered if other.include_tools is None else set(other.include_tools)
-    return not offered <= allowed - _closed(other)
-
-
-def _closed(entry: ServerEntry) -> set[str]:
-    return {name for name, tool in entry.tools.items() if tool.disabled}
+_BLANK = ServerEntry()
 
 
 def merged(first: ServerEntry, second: ServerEntry) -> ServerEntry:
-    """Whatever either one closes stays closed. Otherwise the first has its way where it speaks."""
-    blank = ServerEntry()
-    unsaid = [
-        name for name in first.__struct_fields__ if getattr(first, name) == getattr(blank, name)
-    ]
-    entry = msgspec.structs.replace(first, **{name: getattr(second, name) for name in unsaid})
+    """A tool that either one closes stays closed. Otherwise the first has its way, if it speaks."""
+    fields = set(first.__struct_fields__) - {"env", "pass_env", "prefix"}
+    unsaid = [name for name in fields if getattr(first, name) == getattr(_BLANK, name)]
+    entry = replace(first, **{name: getattr(second, name) for name in unsaid})
+    entry.disabled = first.disabled and second.disabled
+    entry.start_timeout = max(first.start_timeout, second.start_timeout)
     if first.include_tools is not None and second.include_tools is not None:
         entry.include_tools = [name for name in first.include_tools if name in second.include_tools]
     entry.tools = second.tools | first.tools
-    for name in sorted(_closed(second)):
-        tool = entry.tools.get(name, ToolOverride())
-        entry.tools[name] = msgspec.structs.replace(tool, disabled=True)
+    for name in sorted(closed(second)):
+        entry.tools[name] = replace(entry.tools.get(name, ToolOverride()), disabled=True)
     return entry
 
 
-class Imported:
-    """The name that each imported server got, so that it is known again after the user edits it."""
-
-    def __init__(self, home: Home) -> None:
-        self._path = home.state / "imported.json"
-        self._names: dict[str, str] = {}
-        with suppress(OSError, msgspec.DecodeError):
-            self._names = msgspec.json.decode(self._path.read_bytes(), type=dict[str, str])
-
-    def match(self, entry: ServerEntry, servers: dict[str, ServerEntry], name: str) -> str | None:
-        """The key of the server that stands for this entry, which its own file calls `name`."""
-        wanted = identity(entry)
-        same = [key for key, server in servers.items() if identity(server) == wanted]
-        earlier = self._names.get(wanted)
-        if same:
-            return name if name in same else same[0]
-        return earlier if earlier in servers else None
-
-    def remember(self, entry: ServerEntry, key: str) -> None:
-        self.forget(key)
-        self._names[identity(entry)] = key
-
-    def forget(self, key: str) -> None:
-        self._names = {known: name for known, name in self._names.items() if name != key}
-
-    def save(self) -> None:
-        if self._names or os.path.exists(self._path):
-            recent = dict(list(self._names.items())[-_REMEMBERED:])
-            write_private(self._path, msgspec.json.encode(recent))
+def _for_the_hub(found: FoundServer, client: ClientApp | None) -> ServerEntry:
+    """A client's time limits stay with it, where they bind no other."""
+    entry = found.guarded()
+    if found.project and not entry.projects:
+        entry.projects = [str(found.project)]
+    if client and "callTimeout" not in found.given:
+        entry.call_timeout = _BLANK.call_timeout
+    if client and "startTimeout" not in found.given:
+        entry.start_timeout = max(entry.start_timeout, _BLANK.start_timeout)
+    return entry
 
 
 class ImportOutcome(Struct, omit_defaults=True):
@@ -115,25 +65,6 @@ class FileReport(Struct, omit_defaults=True):
     client: str | None = None
     servers: list[ImportOutcome] = []
     error: str | None = None
-
-
-def users_files() -> list[tuple[Path, ClientApp]]:
-    """Never a project's, since a cloned repository's commands are not to be trusted."""
-    files: dict[str, tuple[Path, ClientApp]] = {}
-    for client in CLIENTS.values():
-        for path in client.user_files():
-            files.setdefault(os.path.realpath(path), (path, client))
-    return list(files.values())
-
-
-def is_the_hub(name: str, entry: ServerEntry, home: Home) -> bool:
-    if hub_subcommand(entry):
-        return True
-    ports = _LOCAL_HUB.findall(" ".join([entry.url or "", *entry.args]))
-    if not ports or name == "mcpyard" or str(DEFAULT_PORT) in ports:
-        return bool(ports)
-    hub = running_hub(home)
-    return hub is not None and hub.origin.rpartition(":")[2] in ports
 
 
 def why_it_cannot_start(key: str, entry: ServerEntry) -> str | None:
@@ -172,51 +103,111 @@ class Importer:
         self._config: Config = config_in(self.own.document)
         self._taken = set(self.own.servers())
         self._imported = Imported(home)
-        self._new: set[str] = set()
+        self._sources: list[tuple[FileReport, ClientApp | None, list[FoundServer]]] = []
+        self._new: dict[str, list[tuple[FoundServer, ImportOutcome]]] = {}
 
-    def take(self, path: Path, client: ClientApp | None) -> None:
+    def read(self, path: Path, client: ClientApp | None) -> None:
         """Raises ConfigError if the file as a whole cannot be read."""
         source = ClientFile(Document.read(path), client)
         client, servers = source.client, source.servers()
-        outcomes = [self._take(found, client) for found in servers]
-        self.reports.append(FileReport(str(path), client.name if client else None, outcomes))
+        self.reports.append(FileReport(str(path), client.name if client else None))
+        self._sources.append((self.reports[-1], client, servers))
+
+    def gather(self) -> None:
+        """General servers go first, so that it is a project's that gives way with its key."""
+        every = [(found, client) for _, client, servers in self._sources for found in servers]
+        every.sort(key=lambda pair: pair[0].project is not None)
+        outcomes = {id(found): self._take(found, client) for found, client in every}
+        for report, _, servers in self._sources:
+            report.servers = [outcomes[id(found)] for found in servers]
+        for key in list(self._new):
+            self._add_twin(key)
+        self.own.put_all({key: self._config.servers[key] for key in self._new})
 
     def _take(self, found: FoundServer, client: ClientApp | None) -> ImportOutcome:
-        name, entry, servers = found.name, found.entry, self._config.servers
-        if not entry:
-            return ImportOutcome(name, "skipped", reason=_sentence(str(found.fault)))
-        if is_the_hub(name, entry, self._home):
+        name, servers = found.name, self._config.servers
+        if found.hub_server in servers:
+            return ImportOutcome(name, "present", found.hub_server)
+        if is_the_hub(found, self._home):
             return ImportOutcome(name, "skipped", reason="It is mcpyard itself.")
-        key = self._imported.match(entry, servers, name)
-        if key and key not in self._new:
-            wider = "The hub offers tools of it that this entry holds back."
-            return ImportOutcome(
-                name, "present", key, notes=[wider] * offers_more(servers[key], entry)
-            )
-        notes = list(found.notes)
-        if key:
-            if offers_more(entry, servers[key]) or offers_more(servers[key], entry):
-                notes.append("The two differ in what is switched off. What either has off is off.")
-            servers[key] = merged(servers[key], entry)
-            self.own.put(key, servers[key])
-            return ImportOutcome(name, "merged", key, notes=notes)
-        key = self._free_name(found, client)
-        if entry.prefix and entry.prefix in {self._config.prefix_of(other) for other in servers}:
+        if not found.entry:
+            return ImportOutcome(name, "skipped", reason=_sentence(str(found.fault)))
+        entry, keys = _for_the_hub(found, client), self._imported.matches(found, servers)
+        if key := next((key for key in keys if key not in self._new), None):
+            return ImportOutcome(name, "present", key, notes=_differences(entry, servers[key]))
+        outcome = ImportOutcome(name, "merged", notes=list(found.notes))
+        if not (key := self._merge(name, entry)):
+            outcome.status, key = "added", self._add(found, entry, client, outcome.notes)
+            outcome.notes += _cautions(found, entry, key)
+        outcome.key = key
+        self._new.setdefault(key, []).append((found, outcome))
+        self._imported.remember(found, key)
+        return outcome
+
+    def _merge(self, name: str, entry: ServerEntry) -> str | None:
+        """Servers of different projects become one only if nothing else tells them apart."""
+        servers, wanted = self._config.servers, identity(entry)
+        for key, sources in self._new.items():
+            other = servers[key]
+            if identity(other) != wanted:
+                continue
+            if other.projects == entry.projects:
+                servers[key] = merged(other, entry)
+                return key
+            if other == replace(entry, projects=other.projects, prefix=other.prefix):
+                if not other.projects:
+                    return key
+                is_free = self._is_free(self._config.prefix_of(key), entry.projects, key)
+                if sources[0][0].name == name and is_free:
+                    other.projects = list(dict.fromkeys(other.projects + entry.projects))
+                    return key
+        return None
+
+    def _add(
+        self, found: FoundServer, entry: ServerEntry, client: ClientApp | None, notes: list[str]
+    ) -> str:
+        origin = found.project or client
+        key = self._free_key(found.name, origin.name if origin else None)
+        if entry.prefix and not self._is_free(entry.prefix, entry.projects):
             notes.append(f'Its prefix "{entry.prefix}" is taken, so it goes by its name.')
             entry.prefix = None
-        servers[key] = entry
-        self._new.add(key)
-        self._imported.remember(entry, key)
-        self.own.put(key, entry)
-        return ImportOutcome(name, "added", key, notes=notes + _cautions(found, entry, key))
+        own = default_prefix(found.name)
+        if entry.prefix is None and key != found.name and self._is_free(own, entry.projects):
+            entry.prefix = own
+        self._config.servers[key] = entry
+        self._imported.forget(key)
+        return key
 
-    def _free_name(self, found: FoundServer, client: ClientApp | None) -> str:
+    def _is_free(self, prefix: str, projects: list[str], apart_from: str | None = None) -> bool:
+        wanted = set(projects or [""])
+        return not any(
+            self._config.prefix_of(key) == prefix and wanted & set(entry.projects or [""])
+            for key, entry in self._config.servers.items()
+            if key != apart_from
+        )
+
+    def _free_key(self, name: str, origin: str | None) -> str:
         prefixes = {self._config.prefix_of(key) for key in self._config.servers}
-        origin = found.only_in.name if found.only_in else client and client.name
-        numbered = (f"{found.name}-{number}" for number in itertools.count(2))
-        names = itertools.chain([found.name], [f"{found.name}-{origin}"] * bool(origin), numbered)
-        taken = self._taken | self._new
+        numbered = (f"{name}-{number}" for number in itertools.count(2))
+        names = itertools.chain([name], [f"{name}-{origin}"] * bool(origin), numbered)
+        taken = {*self._taken, *self._config.servers}
         return next(n for n in names if n not in taken and default_prefix(n) not in prefixes)
+
+    def _add_twin(self, key: str) -> None:
+        """A client that had more of its tools keeps them, and nobody else gains them."""
+        entry, prefix = self._config.servers[key], self._config.prefix_of(key)
+        wider = [out for found, out in self._new[key] if offers_more(found.launch, entry)]
+        if not (wider and prefix):
+            return
+        twin = self._free_key(f"{key}-all", None)
+        self._imported.forget(twin)
+        self._config.servers[twin] = replace(entry, prefix=prefix, include_tools=None, tools={})
+        self._new[twin] = []
+        for outcome in wider:
+            outcome.notes.append(
+                f'"{key}" holds back the tools that any client does. For this client\'s own entry, '
+                f'"{twin}" has them all.'
+            )
 
     def save(self) -> Path | None:
         """Returns the backup, if there is one."""
@@ -233,15 +224,24 @@ def _sentence(predicate: str) -> str:
     return text[0].upper() + text[1:]
 
 
+def _differences(entry: ServerEntry, ours: ServerEntry) -> list[str]:
+    notes = []
+    if offers_more(ours, entry):
+        notes.append("The hub offers other clients tools of it that this entry holds back.")
+    if entry.projects and not ours.projects:
+        notes.append('The hub offers it in every project. To limit it, give it "projects".')
+    return notes
+
+
 def _cautions(found: FoundServer, entry: ServerEntry, key: str) -> list[str]:
     if entry.disabled:
         return ["It is switched off, and stays so."]
     notes = []
-    if found.only_in:
-        notes.append(f"It was limited to {found.only_in}. The hub offers it in every project.")
+    if found.project:
+        notes.append(f"It is offered in {found.project} alone.")
     if fault := why_it_cannot_start(key, entry):
         notes.append(f"It cannot start yet: {fault}")
-    if not entry.cwd and any(
+    if not (entry.cwd or found.project) and any(
         w.startswith(("./", "../")) for w in [entry.command or "", *entry.args]
     ):
         notes.append(
