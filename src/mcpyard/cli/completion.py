@@ -1,5 +1,6 @@
 """`mcpyard completion`, and the names that Tab offers. A fault only means that it offers none."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -10,6 +11,7 @@ from click.shell_completion import get_completion_class
 from mcpyard.wire.errors import MCPError
 from mcpyard.wire.methods import PROMPTS, RESOURCES, TOOLS, ListKind
 
+_VARIABLE = "_MCPYARD_COMPLETE"
 _PATIENCE_SECONDS = 10
 
 
@@ -22,7 +24,7 @@ def completion(shell: str) -> None:
     """
     kind, root = get_completion_class(shell), click.get_current_context().find_root().command
     assert kind
-    click.echo(kind(root, {}, "mcpyard", "_MCPYARD_COMPLETE").source())
+    click.echo(kind(root, {}, "mcpyard", _VARIABLE).source())
 
 
 def server_names(ctx: click.Context, param: click.Parameter, typed: str) -> list[str]:
@@ -61,6 +63,7 @@ def _offered(ctx: click.Context, kind: ListKind) -> list[Any]:
         async with client:
             return [item.get(kind.identifier) for item in plain(await client._list(kind))]
 
+    os.environ.pop(_VARIABLE, None)  # Or each mcpyard that this starts would complete too.
     with suppress(MCPError, OSError):
         if not ctx.params.get("server"):
             client = ServerOptions(None, (), None, (), _PATIENCE_SECONDS, False, False).client()
