@@ -25,6 +25,13 @@ def test_one_server_is_tried_and_no_other_starts(home, tmp_path):
     assert 'no server or file "aa".' in mcpyard("doctor", "aa").stderr
 
 
+def test_each_projects_server_is_tried(home, tmp_path):
+    here, there = ({"prefix": "a", "projects": [str(path)]} for path in (Path.cwd(), home))
+    servers = {"a": scripted(), "a-here": scripted(here), "a-there": scripted(there)}
+    put(home / "mcp.json", {"mcpServers": servers})
+    assert [server["state"] for server in doctor()["servers"]] == ["ready"] * 3
+
+
 def test_entries_that_lead_nowhere_are_named(run, user, home):
     servers = {name: scripted(banner=name) for name in ("fine", "gone", "off", "moved")}
     path = client_file(user, "cursor", servers)

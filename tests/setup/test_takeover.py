@@ -155,8 +155,9 @@ def test_installing_again_follows_the_hubs_entry(run, move, user, home):
     assert servers_in(path, "codex") == {"s": A}
 
 
-def test_a_servers_python_variables_do_not_reach_into_connect(move, user):
-    path = client_file(user, "cursor", {"s": A | {"env": {"PYTHONHOME": "/nowhere"}}})
+def test_a_servers_modules_do_not_reach_into_connect(move, user, tmp_path):
+    put(tmp_path / "modules" / "json.py", "raise SystemExit(1)")
+    path = client_file(user, "cursor", {"s": A | {"env": {"PYTHONPATH": f"{tmp_path}/modules"}}})
     move("cursor")
     entry = servers_in(path, "cursor")["s"]
     argv = [*argv_of(entry)[:-3], "--version"]

@@ -83,6 +83,12 @@ def doctor(target: str | None, as_json: bool, verbose: bool) -> None:
             display.update(Progress(len(done), count, f"Tried {key}"))
 
         findings, warnings = run_main(_examine(hub, keys, on_done))
+        for index, finding in enumerate(findings):
+            # Here a project's own server has taken its place, so it is tried by itself.
+            if finding.status.state == "disabled" and finding.status.server in config.enabled:
+                key = finding.status.server
+                alone = Hub(_Narrowed(file, home, key))
+                [findings[index]], _ = run_main(_examine(alone, [key], on_done))
     if status and status["version"] != VERSION:
         warnings.append(
             f"The running hub is version {status['version']}, and this mcpyard is {VERSION}. "

@@ -32,6 +32,7 @@ from mcpyard.config.model import (
 )
 from mcpyard.config.projects import is_offered_in
 from mcpyard.wire.errors import ConfigError
+from mcpyard.wire.methods import SEPARATOR
 
 _SECTIONS = (
     ("mcpServers",),
@@ -301,7 +302,7 @@ def config_in(document: Document) -> Config:
             _admit(config, found, is_foreign=source.client is not None)
     if source.sections != [()]:
         config.settings = _settings(source, config.warnings)
-    _switch_off_twins(config)
+    _guard_twins(config)
     _check_prefixes(config)
     for key, entry in config.enabled.items():
         if entry.sampling_model not in (None, *config.settings.models):
@@ -380,10 +381,16 @@ def twins(config: Config) -> dict[str, str]:
     return found
 
 
-def _switch_off_twins(config: Config) -> None:
-    """Otherwise to disable a server would put its twin, with more tools, in its place."""
+def _guard_twins(config: Config) -> None:
+    """A twin is no way round its server's off switch, nor round the rules that name that server."""
     for key, first in twins(config).items():
         config.servers[key].disabled |= config.servers[first].disabled
+        rules = []
+        for rule in config.settings.policy:
+            rules.append(rule)
+            if rule.match.startswith(first + SEPARATOR):
+                rules.append(replace(rule, match=key + rule.match.removeprefix(first)))
+        config.settings.policy = rules
 
 
 def _check_prefixes(config: Config) -> None:

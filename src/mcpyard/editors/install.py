@@ -260,7 +260,8 @@ class Installation:
     def _put_hub(self, bundle: str | None, servers: list[ServerEntry]) -> None:
         client, home = self._client, self._home
         used = (pair for entry in servers for pair in needed(entry).items())
-        wanted = not_kept((r for name, r in used if is_withheld(name, client)), client, home)
+        withheld = (r._replace(has_default=True) for name, r in used if is_withheld(name, client))
+        wanted = not_kept(withheld, client, home)
         present = [f for f in self._hub_entries() if f.entry and "connect" in f.entry.args]
         present.sort(key=lambda found: found.name != NAME)
         for found in present or [self._place_for_the_hub()]:

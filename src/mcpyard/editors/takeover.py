@@ -41,8 +41,8 @@ _DEFAULT_TIMEOUT = ServerEntry().call_timeout
 
 
 def launcher(given: Entry, client: ClientApp) -> list[str]:
-    """The words that start this mcpyard, whatever the entry's variables say to Python."""
-    if {"PYTHONPATH", "PYTHONHOME"}.intersection(named_in(given, client)):
+    """The words that start this mcpyard, with none of the modules that are meant for the server."""
+    if "PYTHONPATH" in named_in(given, client):
         return [os.path.abspath(sys.executable), "-E", "-P", "-m", "mcpyard"]
     if script := shutil.which("mcpyard", path=sysconfig.get_path("scripts")):
         return [os.path.abspath(script)]
@@ -192,11 +192,10 @@ class Obstacles:
             yield f'Its "{key}" works only if {title} starts it.'
         if key := next((key for key in client.ignores if given.get(key)), None):
             yield f'{title} ignores its "{key}", and the hub would not.'
-        moving_the_hub = (
-            ("MCPYARD_HOME",) if os.environ.get("MCPYARD_HOME") else ("HOME", *variables.FOLDERS)
-        )
+        misleading = ["PYTHONHOME"]
+        misleading += [] if os.environ.get("MCPYARD_HOME") else ["HOME", *variables.FOLDERS]
         for name in theirs.env:
-            if name.startswith("MCPYARD_") or name in moving_the_hub or len(name.split()) != 1:
+            if name.startswith("MCPYARD_") or name in misleading or len(name.split()) != 1:
                 yield f"Its variable {name} would mislead `mcpyard connect`."
         for kind, name, _ in references(theirs, [*theirs.env, *theirs.pass_env]):
             if kind not in self._filled_in():
