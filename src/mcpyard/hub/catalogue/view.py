@@ -206,6 +206,15 @@ class View:
         instructions = "\n\n".join(filter(None, map(self._instructions, heard)))
         return present(capabilities=capabilities, instructions=instructions or None)
 
+    @cached_property
+    def modest_discovery(self) -> Result:
+        """For an editor, which gives its model tools for resources once they are declared."""
+        listings, readers = self.catalogue.listings, self.catalogue.readers
+        if any(key in readers or key not in listings for key in self.servers):
+            return self.discovery
+        declared = self.discovery["capabilities"].items()
+        return self.discovery | {"capabilities": {k: v for k, v in declared if k != "resources"}}
+
     def _as_its_server(self) -> Result:
         """Only that its lists can change, since they may have been stored or be reconfigured."""
         [(key, listing)] = self.catalogue.listings.items()

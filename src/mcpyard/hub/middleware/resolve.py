@@ -189,7 +189,9 @@ def _resolved(route: Route, call: Call, before: _Continuation | None) -> Call:
 
 async def _discover(endpoint: BundleEndpoint, call: Call) -> Result:
     await endpoint.settle()
-    return endpoint.view.discovery
+    window = endpoint.workspace.window
+    is_installed = window and not window.server and "MCPYARD_CLIENT" in window.variables
+    return endpoint.view.modest_discovery if is_installed else endpoint.view.discovery
 
 
 async def _list(endpoint: BundleEndpoint, call: Call) -> Result:
