@@ -61,3 +61,7 @@ def test_a_variable_that_would_not_arrive_is_named(run, home, monkeypatch, clien
     assert (result.returncode, '"a" uses API_TOKEN' in result.stdout) == (1, True)
     run("install", client)
     assert doctor()["clients"][0]["faults"] == []
+
+    monkeypatch.delenv("API_TOKEN")
+    put(home / ".env", "API_TOKEN=hunter2\n")
+    assert len(doctor()["clients"][0]["warnings"]) == (client == "gemini")

@@ -187,7 +187,7 @@ def test_a_bundle_is_chosen_kept_changed_and_dropped(run, user):
     [
         ("codex", "env_vars", ["GITHUB_TOKEN", "KEPT", "REGION", "MAYBE"]),
         ("gemini", "env", ["GITHUB_TOKEN", "REGION", "MAYBE"]),
-        ("copilot", "env", ["GITHUB_TOKEN"]),
+        ("copilot", "env", []),
         ("claude-code", "env", []),
     ],
 )

@@ -50,6 +50,16 @@ async def test_the_hubs_entry_leaves_out_whatever_the_client_has(run, user, home
     assert "pid" in await tools_of("gemini", "taken")
 
 
+async def test_so_is_another_clients_server_of_the_same_name(run, user, tools_of):
+    client_file(user, "cursor", {"git": scripted(), "git-extra": scripted(banner="extra")})
+    client_file(user, "gemini", servers("git"))
+    run("import")
+    for client in ("cursor", "gemini"):
+        run("install", client, "--replace")
+    assert await tools_of("cursor") == set()
+    assert prefixes(await tools_of("gemini")) == {"git-extra"}
+
+
 async def test_claude_codes_scopes_and_plugins_count_where_they_apply(run, user, home, tools_of):
     ours, project, plugin = servers("local", "off", "plugin", "boxed"), Path.cwd(), user / "plugin"
     put(home / "mcp.json", {"mcpServers": ours})

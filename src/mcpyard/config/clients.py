@@ -180,7 +180,7 @@ COPILOT = ClientApp(
     local_type="local",
     project_files=(".mcp.json", ".github/mcp.json"),
     variable="${%s}",
-    withholds="(GITHUB|GH|COPILOT)_.*",
+    withholds="(COPILOT_)?GITHUB_TOKEN",
     in_terminal=True,
 )
 CHERRY = ClientApp(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from mcpyard.config.clients import CLIENTS, ClientApp
+from mcpyard.config.clients import CLIENTS, CODEX, ClientApp
 from mcpyard.config.dialects import flattened
 from mcpyard.config.documents import Document
 from mcpyard.config.home import Home
@@ -17,7 +17,15 @@ from mcpyard.config.model import Config
 from mcpyard.config.projects import in_project
 from mcpyard.editors.entries import own_servers
 from mcpyard.editors.matching import reaches
-from mcpyard.editors.variables import CLIENT, OWN, is_withheld, kept_names, named_in, needed
+from mcpyard.editors.variables import (
+    CLIENT,
+    OWN,
+    can_pass,
+    is_withheld,
+    kept_names,
+    named_in,
+    needed,
+)
 from mcpyard.wire.errors import ConfigError
 
 
@@ -109,16 +117,20 @@ class _Examination:
     def _check_variables(self, found: FoundServer, key: str) -> None:
         client, place = self._client, variables_file(self._home)
         own = found.launch.env.get(OWN, "").split()
-        there = {*named_in(flattened(found.given), client), *kept_names(self._home)}
+        passed, kept = set(named_in(flattened(found.given), client)), kept_names(self._home)
         for name, reference in needed(self._config.servers[key], own).items():
-            if name in there or (reference.has_default and name not in os.environ):
+            is_emptied = client is not CODEX and name in passed - {*own, *os.environ}
+            if is_emptied and name in kept:
+                self.finding.warnings.append(
+                    f'"{found.name}" passes on {name} even if it is not set, which hides the value '
+                    f"in {place}. Take it out of that entry."
+                )
+            if name in passed | kept or (reference.has_default and name not in os.environ):
                 continue
             need = f'"{found.name}": the server "{key}" uses {name}, which {client.title}'
             if is_withheld(name, client):
-                remedy = f"Run {self._install}, or set" if client.in_terminal else "Set"
-                self.finding.faults.append(
-                    f"{need} is not told to pass on. {remedy} it in {place}."
-                )
+                remedy = f"Run {self._install}, or set" if can_pass(name, client) else "Set"
+                self.finding.faults.append(f"{need} does not pass on. {remedy} it in {place}.")
             elif not client.in_terminal:
                 self.finding.warnings.append(
                     f"{need} has only if a shell that sets it starts it. Set it in {place}."

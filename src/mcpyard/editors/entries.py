@@ -40,6 +40,8 @@ def own_servers(
         if not server.runs_connect or server.hub_server:
             names.add(server.name.strip().lower())
             keys |= {server.hub_server, *imported.matches(server, servers, anywhere=True)}
+    # Another client's "github" differs by an argument, say, and has the tools that a rule denies.
+    keys |= imported.renamed_from(names)
     prefixes = set(map(default_prefix, names))
     keys |= {k for k in servers if k.lower() in names or config.prefix_of(k).lower() in prefixes}
     launches = {identity(servers[key]) for key in keys if key in servers}

@@ -33,6 +33,7 @@ from mcpyard.editors.variables import (
     CLIENT,
     CLIENT_FILE,
     OWN,
+    can_pass,
     is_withheld,
     kept_names,
     needed,
@@ -293,8 +294,9 @@ class Installation:
     def _advise(self, offered: list[ServerEntry]) -> None:
         client, notes = self._client, self._report.notes
         wanted = {name for entry in offered for name in needed(entry)}.intersection(os.environ)
-        names = ", ".join(sorted(wanted - kept_names(self._home)))
-        if names and not client.in_terminal:
+        if client.in_terminal:
+            wanted = {name for name in wanted if not can_pass(name, client)}
+        if names := ", ".join(sorted(wanted - kept_names(self._home))):
             notes.append(
                 f"Your servers use {names} from this shell, which {client.title} may not "
                 f"pass on. To be sure, set them in {variables_file(self._home)}."

@@ -3,11 +3,13 @@
 import hashlib
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 
 import msgspec
 from msgspec.structs import replace
 
+from mcpyard.config.clients import CLIENTS
 from mcpyard.config.home import Home, write_private
 from mcpyard.config.load import FoundServer, hub_subcommand
 from mcpyard.config.model import ServerEntry
@@ -94,6 +96,11 @@ class Imported:
         ):
             earlier.append(general)
         return list(dict.fromkeys([*same, *(key for key in earlier if key in servers)]))
+
+    def renamed_from(self, names: Collection[str]) -> set[str]:
+        """The keys that servers of these names, in lower case, got because theirs was taken."""
+        suffix = re.compile(rf"-({'|'.join(CLIENTS)}|\d+)$")
+        return {key for key in self._names.values() if suffix.sub("", key).lower() in names}
 
     def remember(self, found: FoundServer, key: str) -> None:
         self._names[_mark(found)] = key

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from mcpyard.config.clients import CODEX, EDITOR_VARIABLES, ClientApp
+from mcpyard.config.clients import CODEX, COPILOT, EDITOR_VARIABLES, ClientApp
 from mcpyard.config.documents import decoded, read_bytes
 from mcpyard.config.home import Home
 from mcpyard.config.launch import REFERENCE, variables_file
@@ -80,6 +80,13 @@ def is_withheld(name: str, client: ClientApp) -> bool:
     return bool(client.withholds and re.fullmatch(client.withholds, name))
 
 
+def can_pass(name: str, client: ClientApp) -> bool:
+    """Copilot CLI keeps its own token back even from an entry that asks for it."""
+    if client is COPILOT:
+        return not is_withheld(name, client)
+    return client is CODEX or client.variable is not None
+
+
 def named_in(given: dict[str, Any], client: ClientApp) -> list[str]:
     """The variables that a client's entry sets or passes on."""
     env, passed = given.get(client.env_key), given.get("env_vars")
@@ -105,7 +112,7 @@ def passing(
     for name, reference in missing.items():
         if reference.kind == "input" and "input" in client.expands:
             env[name] = f"${{input:{reference.name}}}"
-        elif client.variable:
+        elif client.variable and can_pass(name, client):
             is_optional = reference.has_default and client.variable == "${%s}"
             env[name] = client.variable % (name + ":-" * is_optional)
     return setting(given, env, client)
