@@ -65,3 +65,10 @@ def test_a_variable_that_would_not_arrive_is_named(run, home, monkeypatch, clien
     monkeypatch.delenv("API_TOKEN")
     put(home / ".env", "API_TOKEN=hunter2\n")
     assert len(doctor()["clients"][0]["warnings"]) == (client == "gemini")
+
+
+def test_a_running_hub_of_another_version_is_pointed_out(run, start_hub, monkeypatch):
+    start_hub(None)
+    assert "The running hub is version" not in run("doctor").stdout
+    monkeypatch.setattr("mcpyard.cli.doctor.VERSION", "99.0.0")
+    assert "and this mcpyard is 99.0.0" in run("doctor").stdout
