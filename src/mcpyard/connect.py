@@ -231,7 +231,7 @@ def _start_hub() -> None:
     nothing = [(os.POSIX_SPAWN_OPEN, number, os.devnull, os.O_RDWR, 0) for number in (0, 1)]
     pid = os.posix_spawn(
         sys.executable,
-        [sys.executable, "-P", "-m", "mcpyard", "start"],
+        [sys.executable, "-EP" if sys.flags.ignore_environment else "-P", "-m", "mcpyard", "start"],
         os.environ,
         file_actions=[*nothing, (os.POSIX_SPAWN_DUP2, theirs, 2)],
     )

@@ -55,7 +55,7 @@ async def test_five_editors_at_once_share_one_hub_which_outlives_them(
     configure, editor, tmp_path, home
 ):
     journal = Journal(tmp_path)
-    configure({"s": scripted(journal=journal.path)})
+    configure({"s": scripted({"isolation": "project"}, journal=journal.path)})
 
     async def five_editors(call):
         async with AsyncExitStack() as stack:
@@ -86,7 +86,13 @@ async def test_five_editors_at_once_share_one_hub_which_outlives_them(
 async def test_each_project_gets_its_own_process_unless_the_server_is_shared(
     configure, editor, tmp_path
 ):
-    configure({"own": kitchen(), "shared": kitchen(shared=True), "system": {"builtin": "system"}})
+    configure(
+        {
+            "own": kitchen(isolation="project"),
+            "shared": kitchen(shared=True),
+            "system": {"builtin": "system"},
+        }
+    )
     seen = []
     for name in ("one", "two", "one"):
         (tmp_path / name / f"in-{name}").mkdir(parents=True, exist_ok=True)

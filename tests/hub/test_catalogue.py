@@ -133,7 +133,7 @@ def test_a_deprecated_tool_names_its_successor_as_clients_see_it(start_hub):
 
 
 async def test_the_list_is_one_page_and_shows_a_new_tool_without_being_listened_to(start_hub):
-    hub = start_hub({"k": kitchen(protocol=OLD)})
+    hub = start_hub({"k": kitchen(protocol=OLD, isolation="project")})
     async with hub.client() as client:
         await client.call_tool("k__grow", {"name": "sprout"})
         assert (await client.call_tool("k__sprout", {"text": "up"})).text == "up"

@@ -165,7 +165,9 @@ async def test_a_server_that_announces_a_change_whenever_it_is_listed_holds_noth
     start_hub, tmp_path
 ):
     journal = Journal(tmp_path)
-    async with start_hub({"s": scripted(restless=True, journal=journal.path)}).client() as client:
+    async with start_hub(
+        {"s": scripted({"isolation": "project"}, restless=True, journal=journal.path)}
+    ).client() as client:
         for _ in range(20):
             with pytest.raises(MCPError, match="Unknown tool"):
                 await client.call_tool("s__typo")

@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
@@ -87,7 +88,7 @@ class _Commands(click.Group):
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
         if args[0] not in _COMMANDS:  # Click suggests only commands that have been added.
-            self.commands = {name: click.Command(name) for name in _COMMANDS}
+            self.commands = {n: click.Command(n) for n in get_close_matches(args[0], _COMMANDS, 1)}
         return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:

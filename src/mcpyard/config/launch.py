@@ -234,8 +234,10 @@ class Launch:
     def _variable(self, name: str) -> str | None:
         if name in self._own:
             return self._own[name]
-        if self.window and name in self.window.variables:
-            return self.window.variables[name]
+        given = self.window.variables.get(name) if self.window else None
+        # Some clients pass on an unset variable as an empty one.
+        if given or (given is not None and name not in self._kept):
+            return given
         if name in self._kept:
             return self._kept[name]
         if self.window and not self.window.sees_hub:
