@@ -25,6 +25,7 @@ lint: $(VENV)/installed-dev
 peers:
 	PYTHON=$(PYTHON) tests/peers/install
 	PYTHON=$(PYTHON) tests/agent/install
+	tests/editors/install
 
 bench: $(VENV)/installed
 	PYTHON=$(PYTHON) tests/peers/install
