@@ -186,9 +186,10 @@ class _Window:
         while True:
             *lines, unread = unread.split(b"\n")
             requests = [line for line in lines if _requests_in(line)]
-            others = [line + b"\n" for line in lines if not (line in requests or _answered(line))]
-            kept += b"".join(others) * (len(kept) < _MAX_KEPT_BYTES)
-            waiting = kept + b"".join(line + b"\n" for line in requests) + unread
+            lines = [line for line in lines if line in requests or not _answered(line)]
+            waiting = kept + b"".join(line + b"\n" for line in lines) + unread
+            if len(kept) < _MAX_KEPT_BYTES:
+                kept += b"".join(line + b"\n" for line in lines if line not in requests)
             saved = {"session": journal.get("session", {}), "unread": len(waiting)}
             os.pwrite(self._journal, json.dumps(saved).encode() + b"\n" + waiting, 0)
             try:

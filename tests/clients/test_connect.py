@@ -16,8 +16,8 @@ import mcpyard as package
 from mcpyard import Client
 from tests.clients.conftest import CONNECT, status, whoami, witness
 from tests.support.processes import wait_for_end
-from tests.support.programs import PATIENCE, mcpyard
-from tests.support.wire import Pipe, initialize, request, text_of, tool
+from tests.support.programs import NEW, OLD, PATIENCE, mcpyard
+from tests.support.wire import Pipe, initialize, notification, request, text_of, tool
 
 ALONE = [*CONNECT, "--server", "w"]
 
@@ -71,7 +71,9 @@ def test_a_request_that_comes_while_the_hub_stops_is_served_by_the_next(configur
         while mcpyard("status").returncode == 0:
             pass
         late = json.dumps(request("tools/call", tool("whoami"), id="late")).encode()
+        pipe.send(request("tools/call", tool("grow", name="unwanted"), id="dropped"))
         pipe.send(request("tools/call", tool("whoami"), id="second"))
+        pipe.send(notification("notifications/cancelled", requestId="dropped"))
         pipe.process.stdin.write(late[:20])
         pipe.process.stdin.flush()
         (tmp_path / "done").touch()
@@ -81,6 +83,7 @@ def test_a_request_that_comes_while_the_hub_stops_is_served_by_the_next(configur
         while len(replies) < 3:
             if "id" in (message := pipe.receive()):
                 replies[message["id"]] = json.loads(text_of(message))["pid"]
+        assert "unwanted" not in str(pipe.ask(request("tools/list")))
     assert replies["first"] != replies["second"] == replies["late"]
 
 
@@ -151,6 +154,22 @@ async def test_an_older_hub_is_replaced_once_its_calls_have_finished(
         package.__version__,
         2,
     )
+
+
+@pytest.mark.parametrize("protocol", [OLD, NEW])
+async def test_an_older_hub_stays_while_a_user_is_being_asked(configure, window, older, protocol):
+    configure({"w": witness()})
+
+    async def upgrade_then_accept(question):
+        await asyncio.to_thread(mcpyard, "start")
+        return {}
+
+    options = {"env": older, "protocol": protocol, "on_elicit": upgrade_then_accept}
+    async with window("--server", "w", **options) as client:
+        before = await asyncio.to_thread(status)
+        assert (await whoami(client, "confirm", text="Sure?"))["result"]["action"] == "accept"
+        await asyncio.to_thread(wait_for_end, before["pid"])
+        await asyncio.to_thread(mcpyard, "start")
 
 
 async def test_a_hub_that_a_person_started_is_not_replaced(configure, start_hub, older, home):

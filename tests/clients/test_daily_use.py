@@ -25,6 +25,14 @@ def test_list_and_call_work_right_after_add_and_keep_state_between_calls(configu
     assert (second["pid"], second["calls"]) == (first["pid"], 2)
 
 
+def test_a_command_never_runs_with_an_earlier_ones_variables(configure):
+    configure({"w": witness(env={"TENANT": "${TENANT_ID}"})})
+    for tenant in ("live", "test"):
+        assert (
+            called("w__whoami", env=os.environ | {"TENANT_ID": tenant})["env"]["TENANT"] == tenant
+        )
+
+
 def test_logs_and_restart(configure):
     configure({"w": witness(env={"API_KEY": "hunter2-hunter2"}), "bad": scripted(die="No disk.")})
     assert "No hub is running" in mcpyard("logs", "w").stderr

@@ -8,7 +8,7 @@ import pytest
 from mcpyard import Client, MCPError
 from tests.clients.conftest import whoami, witness
 from tests.support.programs import AUTH, NEW, OLD
-from tests.support.wire import Http, request, tool
+from tests.support.wire import Http, notification, request, text_of, tool
 
 WHOAMI = "w__whoami"
 
@@ -116,3 +116,32 @@ async def test_processes_are_bounded_and_those_of_clients_that_left_make_room(st
                 await c.call_tool(WHOAMI)
         await whoami(c, WHOAMI)
         assert (await whoami(a, WHOAMI))["pid"] == first["pid"]
+
+
+def test_a_session_that_changes_its_project_keeps_its_running_call(start_hub, folder, tmp_path):
+    hub, shop, blog = start_hub({"w": witness()}), folder("shop"), folder("blog")
+
+    def send(client, root, params):
+        """The stream of a call, and its first message that is no request for roots."""
+        stream = client.post(request("tools/call", params))
+        message = (
+            stream.next() if "event-stream" in stream.headers["content-type"] else stream.json()
+        )
+        while message.get("method") == "roots/list":
+            answer = {"roots": [{"uri": root.as_uri()}]}
+            client.post({"jsonrpc": "2.0", "id": message["id"], "result": answer})
+            message = stream.next()
+        return stream, message
+
+    with Http(hub.url) as one, Http(hub.url) as two:
+        for client in (one, two):
+            client.handshake(capabilities={"roots": {"listChanged": True}})
+        waiting = tool("w__wait", **{"for": str(tmp_path / "done")}) | {
+            "_meta": {"progressToken": 1}
+        }
+        stream, _ = send(one, shop, waiting)
+        one.post(notification("notifications/roots/list_changed"))
+        assert json.loads(text_of(send(one, blog, tool(WHOAMI))[1]))["cwd"] == str(blog)
+        assert json.loads(text_of(send(two, shop, tool(WHOAMI))[1]))["calls"] == 1
+        (tmp_path / "done").touch()
+        assert json.loads(text_of(stream.next()))["cwd"] == str(shop)

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from mcpyard import Client, MCPError
+from mcpyard.types import ElicitResult
 from tests.clients.conftest import CONNECT, WITNESS, names, status, whoami, witness
 from tests.support.processes import is_alive, wait_for_end
 from tests.support.programs import NEW, OLD, mcpyard, scripted
@@ -222,8 +223,6 @@ async def test_rules_and_the_audit_log_tell_clients_apart(configure, window):
 
 
 async def test_an_approval_that_nobody_answers_is_not_denied(configure, window):
-    from mcpyard.types import ElicitResult
-
     configure({"w": witness()}, policy=[{"match": "w__whoami", "action": "ask"}])
     async with window(*ALONE, on_elicit=lambda question: ElicitResult("cancel")) as client:
         assert "it waits for approval" in (await client.call_tool("whoami")).text
@@ -232,3 +231,60 @@ async def test_an_approval_that_nobody_answers_is_not_denied(configure, window):
         assert (await whoami(client))["calls"] == 1
     mcpyard("stop")
     assert "denied" not in mcpyard("audit").stdout
+
+
+async def test_a_first_call_under_a_profile_outlasts_the_tidying_of_other_windows(
+    configure, window, tmp_path
+):
+    servers = {"w": witness(), "mark": witness(isolation="project", keepAlive=True)}
+    configure(servers, clients={"*": {"handleAfter": 60}})
+    began = asyncio.Event()
+    async with window(*ALONE) as client:
+        arguments = {"for": str(tmp_path / "done")}
+        call = asyncio.create_task(
+            client.call_tool("wait", arguments, on_progress=lambda _: began.set())
+        )
+        await began.wait()
+        async with window("--server", "mark"):
+            [mark] = (await asyncio.to_thread(status))["servers"][1]["processes"]
+        await asyncio.to_thread(wait_for_end, mark["pid"])  # It goes when its workspace does.
+        (tmp_path / "done").touch()
+        assert not (await call).is_error
+
+
+async def test_a_closed_window_starts_no_more_servers(configure, window):
+    configure({"w": witness(isolation="project"), "bad": scripted(die="Broken.")})
+    for _ in range(3):
+        async with window() as client:
+            await whoami(client, "w__whoami")
+    kept, broken = status()["servers"]
+    assert (len(kept["processes"]), broken.get("processes")) == (1, None)
+
+
+def test_roots_that_narrow_while_a_server_starts_reach_it(configure, tmp_path):
+    configure({"w": witness(env={"WITNESS_HOLD": str(tmp_path / "hold")})})
+
+    def until_response(pipe, uri):
+        while "method" in (message := pipe.receive()):
+            if message["method"] == "roots/list":
+                pipe.send(
+                    {"jsonrpc": "2.0", "id": message["id"], "result": {"roots": [{"uri": uri}]}}
+                )
+        return message
+
+    for is_held in (False, True):  # The first time only stores its listing.
+        with Pipe([*CONNECT, *ALONE], cwd=tmp_path) as pipe:
+            pipe.handshake(capabilities={"roots": {"listChanged": True}})
+            pipe.send(request("tools/list"))
+            until_response(pipe, tmp_path.as_uri())
+            if is_held:
+                (tmp_path / "hold").touch()
+                pipe.send(request("tools/call", tool("whoami")))
+                while status()["servers"][0]["state"] != "starting":
+                    pass
+                pipe.send(notification("notifications/roots/list_changed"), request("tools/list"))
+                until_response(pipe, "file:///narrow")
+                (tmp_path / "hold").unlink()
+                assert json.loads(text_of(until_response(pipe, "file:///narrow")))["roots"] == [
+                    "file:///narrow"
+                ]

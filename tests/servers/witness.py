@@ -2,7 +2,7 @@
 
 Like the published filesystem server, it asks for roots after the handshake, and takes a moment to
 apply them. It offers `confirm` only to a client that can be asked. It adds its process id to the
-file that WITNESS_STARTS names.
+file that WITNESS_STARTS names, and reads nothing while the one in WITNESS_HOLD exists.
 """
 
 import itertools
@@ -84,6 +84,8 @@ def respond(request_id, method, params):
 if "WITNESS_STARTS" in os.environ:
     with open(os.environ["WITNESS_STARTS"], "a") as starts:
         print(os.getpid(), file=starts)
+while os.path.exists(os.environ.get("WITNESS_HOLD", "")):
+    time.sleep(0.02)
 for line in sys.stdin:
     message = json.loads(line)
     if "method" not in message:

@@ -69,7 +69,7 @@ async def ensure_hub(home: Home) -> bool:
             status, hub = await command(home, "status"), running_hub(home)
             # One that a person started in a terminal is theirs to stop.
             if status and hub and status["log"] and hub.build < build():
-                if any(server.get("calls") for server in status["servers"]):
+                if status.get("busy") or any(server.get("calls") for server in status["servers"]):
                     return False
                 await stop_hub(home)
                 status = None

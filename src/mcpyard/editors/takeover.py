@@ -37,7 +37,6 @@ _MANAGED = {
     "darwin": "/Library/Application Support/ClaudeCode",
     "win32": "C:/Program Files/ClaudeCode",
 }
-_DEFAULT_TIMEOUT = ServerEntry().call_timeout
 
 
 def launcher(given: Entry, client: ClientApp) -> list[str]:
@@ -110,7 +109,7 @@ def _uses_the_project(entry: ServerEntry) -> bool:
 
 
 def _time_limit(entry: ServerEntry) -> float:
-    return math.inf if entry.call_timeout == _DEFAULT_TIMEOUT else entry.call_timeout or math.inf
+    return entry.call_timeout or math.inf
 
 
 def restored(before: Entry, after: Entry, now: Entry) -> Entry:

@@ -198,8 +198,8 @@ class Dispatcher:
             if replace(workspace.key, seat=0) == key:
                 del self._vacant[workspace]
                 workspace.left_at = None
-                for upstream in _own(workspace):
-                    upstream.hand_over()
+                for server in workspace.claimed:
+                    workspace.upstreams[server].hand_over()
                 return workspace
         return None
 
@@ -207,14 +207,20 @@ class Dispatcher:
         before, workspace.left_at = client.workspace, None
         if before is not workspace:
             client.move_to(workspace)
-            self._left(client, before)
+            # A client that is still there may have calls open in the processes that it leaves.
+            self._left(client, before, is_vacant=not client.has_called)
+            client.has_called = False
 
     def client_left(self, handle: ClientHandle) -> None:
         if client := self._clients.pop(handle, None):
-            client.workspace.clients.discard(client)
-            self._left(client, client.workspace)
+            workspace, is_final = client.workspace, handle.window and not handle.window.lingers
+            workspace.clients.discard(client)
+            self._left(client, workspace, is_vacant=not is_final)
+            for upstream in workspace.upstreams.values() if is_final else ():
+                if is_per_client(upstream.entry):  # It ends with its window, as it would directly.
+                    upstream.halt("its client has gone")
 
-    def _left(self, client: HubClient, workspace: Workspace) -> None:
+    def _left(self, client: HubClient, workspace: Workspace, *, is_vacant: bool) -> None:
         """A workspace goes as soon as nobody uses it and nothing in it would be lost."""
         kept = client.workspace.upstreams.values() if client.workspace is not workspace else ()
         for upstream in set(workspace.upstreams.values()).difference(kept):
@@ -222,10 +228,7 @@ class Dispatcher:
         if workspace.clients or workspace.key == self.own_key:
             return
         workspace.left_at = time.monotonic()
-        if workspace.window and not workspace.window.lingers:
-            for upstream in _own(workspace):  # They end with their window, as they would directly.
-                upstream.halt("its client has gone")
-        elif workspace.key.seat:
+        if workspace.key.seat and is_vacant:
             self._vacant[workspace] = None
         if not self._sweeping:
             self._sweeping.spawn(self._sweep())
@@ -343,7 +346,14 @@ class Dispatcher:
             async with self._changing:
                 before = time.monotonic() - _LINGER_SECONDS
                 left = [w for w in self.workspaces.values() if w.left_at and w.left_at < before]
-                if unused := [workspace for workspace in left if not workspace.holds_state]:
+                staying = set(self.workspaces.values()).difference(left)
+                held = {u for w in staying for u in w.upstreams.values()} if left else set()
+                unused = []
+                for workspace in left:  # One is enough to keep a project's process.
+                    if workspace.stateful <= held and not workspace.has_results:
+                        unused.append(workspace)
+                    held |= workspace.stateful
+                if unused:
                     await self._drop(unused)
 
     async def _make_room(self) -> None:
@@ -367,8 +377,10 @@ class Dispatcher:
             self._vacant.pop(workspace, None)
             for client in workspace.clients:
                 self._clients.pop(client.caller.client or client.key, None)
+            workspace.clients.clear()  # They refer back to it, and would keep its catalogue alive.
         self.pool.keep_only({u for w in self.workspaces.values() for u in w.upstreams.values()})
-        await asyncio.gather(*(workspace.close() for workspace in dropped))
+        shared = {id(workspace.kept) for workspace in self.workspaces.values()}
+        await asyncio.gather(*(w.close() for w in dropped if id(w.kept) not in shared))
 
     def _users_of(self, upstream: Upstream) -> list[Workspace]:
         return [w for w in self.workspaces.values() if w.upstreams.get(upstream.key) is upstream]
@@ -417,7 +429,3 @@ async def _nothing() -> None:
 def _must_claim(workspace: Workspace, server: str) -> bool:
     upstream = workspace.upstreams.get(server)
     return bool(upstream and is_per_client(upstream.entry) and server not in workspace.claimed)
-
-
-def _own(workspace: Workspace) -> list[Upstream]:
-    return [workspace.upstreams[server] for server in workspace.claimed]

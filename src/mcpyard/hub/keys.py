@@ -14,6 +14,7 @@ from msgspec import Struct
 from mcpyard.config.model import ServerEntry
 from mcpyard.core.call import Caller, Roots, Window
 from mcpyard.core.questions import supports
+from mcpyard.transport.system import _LINEAGE
 from mcpyard.version import VERSION
 from mcpyard.wire.fields import Fields, encode
 from mcpyard.wire.methods import TASKS_EXTENSION
@@ -22,6 +23,7 @@ INFO = {"name": "mcpyard", "version": VERSION}
 RELAYED: Fields = {"sampling": {"tools": {}}, "elicitation": {"form": {}, "url": {}}}
 
 _MAX_INTRODUCTION_BYTES = 16 * 1024
+_OF_THE_SHELL = ("_", "SHLVL", "OLDPWD", _LINEAGE)  # They change between two commands.
 # Variables that differ from one terminal or session to the next, and say nothing of any tool.
 _VOLATILE = re.compile(
     r"""SESSION|SOCK|TTY|DISPLAY|MULTISHELL|TRACE|(PID|PWD|PORT|_ID)$
@@ -109,7 +111,8 @@ def traits_of(caller: Caller) -> Traits:
     if not (caller.client and window):
         return parse(declared, "")
     if window.lingers:
-        return parse(declared, digest([window.server, stable_variables(window)]))
+        given = sorted(item for item in window.variables.items() if item[0] not in _OF_THE_SHELL)
+        return parse(declared, digest([window.server, given]))
     return parse(declared, caller.client.id)
 
 
@@ -124,7 +127,7 @@ def _traits(declared: bytes, window: str) -> Traits:
     return Traits(name, encode(info or INFO), msgspec.json.encode(told, order="sorted"), window)
 
 
-def stable_variables(window: Window, project: str = "") -> list[tuple[str, str]]:
+def stable_variables(window: Window, project: str) -> list[tuple[str, str]]:
     """Those that could change what a server offers."""
     return sorted(
         (name, value)

@@ -55,7 +55,7 @@ class Workspace:
         self.reach: Bundles = frozenset()  # It has only the servers that these bundles may use.
         self.left_at: float | None = None  # When its last client left, if none has come since.
         self.is_direct = bool(window and window.server)
-        self._results: dict[Bundles, tuple[Previews, Handles]] = {}
+        self.kept: dict[Bundles, tuple[Previews, Handles]] = {}
         self._views: dict[Bundles, View] = {}
         self._links = Links()
         self._catalogue = Catalogue(config, {}, self._links, common.pins, common.parts)
@@ -64,7 +64,7 @@ class Workspace:
 
     def fork(self, key: WorkspaceKey) -> "Workspace":
         own = Workspace(key, self.window, self.config, self.common)
-        own.upstreams, own.reach, own._results = dict(self.upstreams), self.reach, self._results
+        own.upstreams, own.reach, own.kept = dict(self.upstreams), self.reach, self.kept
         own._links.update(self._links)
         own._is_current = False
         return own
@@ -90,10 +90,10 @@ class Workspace:
 
     def results(self, bundles: Bundles) -> tuple[Previews, Handles]:
         """Shared among like clients, since some open a session for each call."""
-        if bundles not in self._results:
+        if bundles not in self.kept:
             replica_id = self.common.replica_id
-            self._results[bundles] = Previews(replica_id), Handles(replica_id)
-        return self._results[bundles]
+            self.kept[bundles] = Previews(replica_id), Handles(replica_id)
+        return self.kept[bundles]
 
     @property
     def endpoints(self) -> list["BundleEndpoint"]:
@@ -104,10 +104,20 @@ class Workspace:
         return any(client.is_busy for client in self.clients)
 
     @property
+    def stateful(self) -> set[Upstream]:
+        """Its servers that would lose something if they were stopped."""
+        return {
+            u for u in self.upstreams.values() if u.used and u.is_running and not u.entry.shared
+        }
+
+    @property
+    def has_results(self) -> bool:
+        return any(map(any, self.kept.values()))
+
+    @property
     def holds_state(self) -> bool:
         """Whether dropping it would lose anything that a client could come back for."""
-        own = (upstream for upstream in self.upstreams.values() if not upstream.entry.shared)
-        return any(u.used and u.is_running for u in own) or any(map(any, self._results.values()))
+        return bool(self.stateful) or self.has_results
 
     def reconfigure(self, config: Config, upstreams: dict[str, Upstream]) -> None:
         before, self.config, self.upstreams = self.config.settings, config, upstreams
@@ -166,8 +176,8 @@ class Workspace:
         self._deadlines.pop(upstream.key, None)
 
     async def close(self) -> None:
-        self.clients.clear()  # They refer back to it, and would keep its catalogue alive.
-        await asyncio.gather(*(handles.close() for _, handles in self._results.values()))
+        """Cancel the calls that run on behind handles, also those of its forks."""
+        await asyncio.gather(*(handles.close() for _, handles in self.kept.values()))
 
 
 def _presentation(settings: Settings, bundles: Bundles) -> object:

@@ -94,6 +94,14 @@ class ControlServer:
     def joined(self) -> int:
         return len(self._handovers) + sum(c.duplex is not None for c in self.connections)
 
+    @property
+    def is_busy(self) -> bool:
+        windows: list[Handover | Duplex] = [
+            *self._handovers,
+            *(c.duplex for c in self.connections if c.duplex),
+        ]
+        return any(window.is_busy for window in windows)
+
     async def open(self) -> int:
         """Returns the port."""
         loop = asyncio.get_running_loop()

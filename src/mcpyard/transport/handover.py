@@ -19,9 +19,11 @@ from mcpyard.era.transcripts import SavedSession, SessionReplay
 from mcpyard.transport.stdio import DRAIN_SECONDS, Stdio
 from mcpyard.wire.fields import encode
 from mcpyard.wire.framing import LineSplitter
-from mcpyard.wire.jsonrpc import Incoming, Message, RequestId, decode
+from mcpyard.wire.jsonrpc import Incoming, Message, RequestId, decode, id_in
+from mcpyard.wire.methods import CANCELLED
 
 _FLUSH_POLL_SECONDS = 0.02
+_MAX_DEFERRED = 256
 
 
 class Journal(Struct):
@@ -45,7 +47,7 @@ class Handover:
         self._lines = LineSplitter()
         self._replay = SessionReplay()
         self._pending: set[RequestId] = set()
-        self._unread: list[bytes] = []
+        self._deferred: dict[RequestId | None, bytes] = {}  # Requests for the next hub.
         self._recheck: asyncio.TimerHandle | None = None
         self._is_final = False  # The client is finished, not the hub.
         self._is_closed = False
@@ -53,6 +55,10 @@ class Handover:
     @property
     def congested(self) -> bool:
         return self._stdio.congested
+
+    @property
+    def is_busy(self) -> bool:
+        return self._duplex.is_busy
 
     async def serve(self) -> bool:
         """Until the client or the hub is finished. Returns whether it was the client."""
@@ -68,8 +74,7 @@ class Handover:
         finally:
             await self._duplex.close()
             await stdio.close()
-            self._unread.append(self._lines.rest)
-            self._record(b"".join(self._unread))
+            self._record(self._lines.rest)
             self._is_closed = True
             os.close(self._file)
         return self._is_final or stdio.has_ended
@@ -100,32 +105,36 @@ class Handover:
                 accepted.append(line)
                 continue
             incoming = decode(line)
-            if self._is_for_next_hub(incoming):
-                self._unread.append(line + b"\n")
-            else:
+            if not (self._service.draining and self._defers(incoming, line)):
                 self._replay.from_client(incoming, line)
                 accepted.append(incoming)
         self._record()
         for incoming in accepted:
             self._duplex.receive(incoming)
 
-    def _is_for_next_hub(self, incoming: Incoming) -> bool:
-        if not (self._service.draining and isinstance(incoming, Message)):
+    def _defers(self, incoming: Incoming, line: bytes) -> bool:
+        """A hub that is stopping leaves new requests to the next one."""
+        if not isinstance(incoming, Message):
             return False
-        return self._replay.needs_a_hub(incoming) and self._service.refusal(incoming) is not None
+        if incoming.method == CANCELLED:
+            return self._deferred.pop(id_in(incoming.params, "requestId"), None) is not None
+        is_new = self._replay.needs_a_hub(incoming) and self._service.refusal(incoming) is not None
+        if is_deferred := is_new and len(self._deferred) < _MAX_DEFERRED:
+            self._deferred[incoming.request_id] = line + b"\n"
+        return is_deferred
 
     def send(self, data: bytes) -> None:
         replacement = self._replay.from_hub(decode(data))
         for line in (data,) if replacement is None else replacement:
             self._stdio.send(line)
 
-    def _record(self, unread: bytes = b"") -> None:
+    def _record(self, rest: bytes = b"") -> None:
         if self._is_closed:
             return
         if self._stdio.is_flushed:
             self._pending.clear()
         self._pending.update(self._replay.pending)
-        unread = unread or b"".join(self._unread)
+        unread = b"".join([*self._deferred.values(), rest])
         is_torn = self._stdio.unsent > 0
         replay = self._replay
         journal = Journal([*self._pending], [*replay.questions], is_torn, len(unread), replay.saved)

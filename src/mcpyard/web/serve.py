@@ -95,6 +95,7 @@ async def run_on_http(hub: Runtime, site: Site, greet: Greet) -> None:
             "auditError": hub.audit.fault,
             "log": site.log_file and str(site.log_file),
             "joined": control.joined,
+            "busy": control.is_busy or endpoint.is_busy,
             "servers": hub.dispatcher.statuses(),
         }
 

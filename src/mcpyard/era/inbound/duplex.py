@@ -37,6 +37,10 @@ class Duplex:
         self._input_ended = False
         self._batches: set[asyncio.Task[None]] = set()
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.session.running.keys() - self._listens)
+
     def receive(self, incoming: Incoming) -> None:
         if isinstance(incoming, Message):
             request_id = incoming.request_id

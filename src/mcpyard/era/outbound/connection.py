@@ -70,7 +70,9 @@ class Connection(ABC):
         return bool(self.open_calls())
 
     def change_roots(self, roots: list[Fields] | None) -> None:
-        if self._options.follows_roots and None not in (roots, self._options.roots):
+        told = self._options.roots
+        is_new = roots is not None and told is not None and roots != told
+        if is_new and self._options.follows_roots and not self.link.ended.done():
             self._options.roots = roots
             self._announce_roots()
 

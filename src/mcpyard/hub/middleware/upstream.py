@@ -6,6 +6,7 @@ from time import perf_counter
 
 from msgspec.structs import replace
 
+from mcpyard.config.model import CALL_TIMEOUT
 from mcpyard.core.call import Call, Emit, Outcome, Result
 from mcpyard.core.masking import Masker
 from mcpyard.hub.middleware.record import exchange_of
@@ -18,8 +19,12 @@ async def upstream(masker: Masker, call: Call) -> Outcome:
     server, exchange, began = route_of(call).upstream, exchange_of(call), perf_counter()
     exchange.forwarded = call.method, call.params
     emit = partial(_emit, masker, call.emit)
+    timeout, client = server.entry.call_timeout, call.caller.client
+    # An editor that has the server under an entry of its own has its own limit for it.
+    if timeout is None and not (client and client.window and client.window.server):
+        timeout = CALL_TIMEOUT
     try:
-        outcome = await server(replace(call, emit=emit, timeout=server.call_timeout))
+        outcome = await server(replace(call, emit=emit, timeout=timeout))
     except MCPError as error:
         raise masker.clean(error) from None
     finally:

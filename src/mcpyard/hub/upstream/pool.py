@@ -53,6 +53,7 @@ class _Origin:
     inherited: Listing | None = None  # What it listed when a client claimed it.
     has_diverged: bool = False
     has_process: bool = False  # Its latest start got past the limit.
+    connection: Connection | None = None  # The latest, from before it is ready.
 
 
 class Pool:
@@ -129,20 +130,22 @@ class Pool:
         if key not in self.upstreams:
             self.upstreams[key] = Upstream(key.server, entry, self._listener, self._connect)
         upstream = self.upstreams[key]
-        before, self._origins[upstream] = self._origins.get(upstream), origin
+        if before := self._origins.get(upstream):  # It may have started since this was made.
+            origin.connection, origin.has_process = before.connection, before.has_process
+        self._origins[upstream] = origin
         if before is not origin:
             caller = Caller(Identity(key.principal), origin.options.capabilities)
             is_direct = bool(origin.window and origin.window.server and is_per_client(entry))
             upstream.configure(entry, caller, is_direct=is_direct)
-            if upstream.connection and before and before.options.roots != origin.options.roots:
-                upstream.connection.change_roots(origin.options.roots)
+            if origin.connection:
+                origin.connection.change_roots(origin.options.roots)
         return upstream
 
     def claim(self, upstream: Upstream, seat: int) -> Upstream:
         """Make it one client's own, process and all. Returns what lists the server from now on."""
         origin = self._origins[upstream]
         del self.upstreams[origin.key]
-        substitute = self._take(copy(origin, options=replace(origin.options), has_process=False))
+        substitute = self._take(copy(origin, has_process=False, connection=None))
         substitute.listing, substitute.unconfirmed = upstream.listing, upstream.unconfirmed
         origin.key = InstanceKey(upstream.key, origin.key.principal, seat=seat)
         origin.inherited, upstream.used, upstream.seat = upstream.listing, True, seat
@@ -234,7 +237,11 @@ class Pool:
         )
         if fixed := launch.roots():
             options = replace(options, roots=fixed, follows_roots=False)
-        return await dial(target, options, self._home.era_cache)
+        connection = await dial(target, options, self._home.era_cache)
+        if latest := self._origins.get(upstream):
+            latest.connection = connection
+            connection.change_roots(latest.options.roots)  # They may have changed meanwhile.
+        return connection
 
     def _on_stderr(self, server: str, window: Window | None, line: str) -> None:
         self.stderr.add(server, line)

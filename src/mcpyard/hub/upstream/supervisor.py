@@ -17,7 +17,7 @@ from weakref import WeakSet
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mcpyard.config.model import CALL_TIMEOUT, ServerEntry
+from mcpyard.config.model import ServerEntry
 from mcpyard.core.background import Background, backoff, within
 from mcpyard.core.call import Call, Caller, Outcome, Presence, Result
 from mcpyard.core.parking import QUESTION_TIMEOUT, Parking
@@ -172,10 +172,9 @@ class Upstream(Supervisor):
     def configure(self, entry: ServerEntry, caller: Caller, *, is_direct: bool) -> None:
         """Take settings that need no restart. The hub's own requests are made for `caller`.
 
-        A client that has the server under its own entry has its own time limits too.
+        A client that has the server under its own entry decides how long its user may think.
         """
         self.entry, self._caller, self.is_direct = entry, caller, is_direct
-        self.call_timeout = entry.call_timeout or (None if is_direct else CALL_TIMEOUT)
         patience = _PATIENT_SECONDS if is_direct else QUESTION_TIMEOUT
         self.question_timeout = self.parking.timeout = entry.question_timeout or patience
         self._limit.resize(entry.max_calls)
@@ -200,8 +199,9 @@ class Upstream(Supervisor):
 
     def halt(self, cause: str) -> None:
         """End the process or session without waiting. The next call starts another."""
-        self.drain(0, cause)
-        self._fire("stop")
+        if self.state != "idle":
+            self.drain(0, cause)
+            self._fire("stop")
 
     def hand_over(self) -> None:
         """For a new client. Whatever still works for the last one could reach it, and so ends."""

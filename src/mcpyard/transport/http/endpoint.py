@@ -275,6 +275,16 @@ class Endpoint:
             del self._duplexes[session_id]
             await duplex.close()
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether a call is open, or waits for an answer. A listen is no call."""
+        return bool(
+            not all(self._stateless.values())
+            or any(session.running for session in self._sessions)
+            or any(duplex.is_busy for duplex, *_ in self._duplexes.values())
+            or self.service.unanswered
+        )
+
     async def drain(self, seconds: float) -> None:
         """End listens, give calls some time to finish, then end everything."""
         self.service.draining = True
