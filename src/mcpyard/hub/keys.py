@@ -14,7 +14,7 @@ from msgspec import Struct
 from mcpyard.config.model import ServerEntry
 from mcpyard.core.call import Caller, Roots, Window
 from mcpyard.core.questions import supports
-from mcpyard.transport.system import _LINEAGE
+from mcpyard.transport.system import LINEAGE
 from mcpyard.version import VERSION
 from mcpyard.wire.fields import Fields, encode
 from mcpyard.wire.methods import TASKS_EXTENSION
@@ -23,7 +23,7 @@ INFO = {"name": "mcpyard", "version": VERSION}
 RELAYED: Fields = {"sampling": {"tools": {}}, "elicitation": {"form": {}, "url": {}}}
 
 _MAX_INTRODUCTION_BYTES = 16 * 1024
-_OF_THE_SHELL = ("_", "SHLVL", "OLDPWD", _LINEAGE)  # They change between two commands.
+_OF_THE_SHELL = ("_", "SHLVL", "OLDPWD", LINEAGE)  # They change between two commands.
 # Variables that differ from one terminal or session to the next, and say nothing of any tool.
 _VOLATILE = re.compile(
     r"""SESSION|SOCK|TTY|DISPLAY|MULTISHELL|TRACE|(PID|PWD|PORT|_ID)$

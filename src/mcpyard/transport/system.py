@@ -47,8 +47,8 @@ _USUAL_FOLDERS = (
 )
 _FILE_LIMITS = (32_768, 10_240)  # Older macOS refuses more than the second.
 _TRIM_SECONDS = 2.0
-_LINEAGE = "MCPYARD_LINEAGE"  # The variable by which the reaper knows a descendant.
-DISOWNED = {_LINEAGE: ""}  # For a process that is meant to outlive whoever starts it.
+LINEAGE = "MCPYARD_LINEAGE"  # The variable by which the reaper knows a descendant.
+DISOWNED = {LINEAGE: ""}  # For a process that is meant to outlive whoever starts it.
 
 T = TypeVar("T")
 _numbers = itertools.count()
@@ -159,7 +159,7 @@ def _reaper(owner: int) -> tuple[int | None, str]:
     try:
         os.posix_spawn(
             sys.executable,
-            [sys.executable, "-I", "-S", script, _LINEAGE, mark],
+            [sys.executable, "-I", "-S", script, LINEAGE, mark],
             {k: v for k, v in os.environ.items() if k.endswith("LIBRARY_PATH")},
             file_actions=[(os.POSIX_SPAWN_DUP2, theirs, 0), *silenced],
             setpgroup=0,  # A signal to our whole group must not take it too.
@@ -182,7 +182,7 @@ class ProcessTree:
         self._pipe, mark = _reaper(os.getpid())
         self._mark = f"{mark}{next(_numbers)};"
         self._pid = 0
-        self.environment = {_LINEAGE: os.environ.get(_LINEAGE, "") + self._mark}
+        self.environment = {LINEAGE: os.environ.get(_LINEAGE, "") + self._mark}
 
     def begin(self, pid: int) -> None:
         self._pid = pid
