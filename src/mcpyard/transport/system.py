@@ -182,7 +182,7 @@ class ProcessTree:
         self._pipe, mark = _reaper(os.getpid())
         self._mark = f"{mark}{next(_numbers)};"
         self._pid = 0
-        self.environment = {LINEAGE: os.environ.get(_LINEAGE, "") + self._mark}
+        self.environment = {LINEAGE: os.environ.get(LINEAGE, "") + self._mark}
 
     def begin(self, pid: int) -> None:
         self._pid = pid
