@@ -128,7 +128,7 @@ def test_on_a_terminal_there_is_a_progress_bar_and_the_question_is_answered_ther
 @pytest.mark.parametrize(
     ("words", "code", "reason"),
     [
-        (["list"], 1, "No hub is running"),
+        (["logs", "k"], 1, "No hub is running"),
         (["list", "-s", "no-such-program --flag"], 1, "was not found"),
         (["list", "-s", "http://127.0.0.1:1/mcp"], 1, "cannot be reached"),
         (["list", "-s", "ftp://example"], 2, "http://"),
@@ -152,7 +152,7 @@ def test_a_killed_hub_is_not_taken_for_a_running_one(start_hub):
     hub = start_hub(None)
     hub.process.kill()
     hub.process.wait()
-    assert "No hub is running" in mcpyard("list").stderr
+    assert "No hub is running" in mcpyard("status").stderr
 
 
 def test_text_from_a_server_cannot_steer_the_terminal():

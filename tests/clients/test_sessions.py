@@ -7,7 +7,7 @@ import pytest
 
 from mcpyard import Client, MCPError
 from tests.clients.conftest import whoami, witness
-from tests.support.programs import AUTH, NEW, OLD
+from tests.support.programs import AUTH, NEW, OLD, scripted
 from tests.support.wire import Http, notification, request, text_of, tool
 
 WHOAMI = "w__whoami"
@@ -35,6 +35,14 @@ async def test_stateless_requests_of_one_name_are_one_client(start_hub):
         async with hub.client(protocol=NEW, name=name) as client:
             pids.append((await whoami(client, WHOAMI))["pid"])
     assert pids[0] == pids[2] != pids[1]
+
+
+async def test_a_stateless_client_keeps_its_process_when_it_declares_less(start_hub):
+    hub, pids = start_hub({"s": scripted()}), []
+    for options in ({"on_sample": lambda question: ""}, {}):
+        async with hub.client(protocol=NEW, **options) as client:
+            pids.append(await whoami(client, "s__pid"))
+    assert pids[0] == pids[1]
 
 
 @pytest.mark.parametrize("ends_session", [False, True])

@@ -74,7 +74,7 @@ def test_a_parked_call_is_bound_to_its_request_and_used_once(old_server):
 
 
 async def test_a_parked_call_expires_and_its_tool_is_cancelled(start_hub, cleanup):
-    hub = start_hub({"k": kitchen(protocol=OLD, questionTimeout=0.2)})
+    hub = start_hub({"k": kitchen(protocol=OLD, questionTimeout=0.2, isolation="project")})
     http = cleanup.enter_context(Http(hub.url))
     hang = tool("k__hang", ask=True)
     asked = call(http, hang, {"sampling": {}})["result"]
@@ -96,14 +96,14 @@ def test_parked_calls_are_capped_and_abandoned_ones_swallow_no_questions(old_ser
 @pytest.mark.parametrize(
     ("question", "response"),
     [
-        ({"method": "elicitation/create", "params": FORM}, {"result": {"action": "decline"}}),
+        ({"method": "elicitation/create", "params": FORM}, {"error": -32601}),
         ({"method": "roots/list"}, {"result": {"roots": []}}),
         ({"method": "ping"}, {"result": {}}),
         ({"method": "sampling/createMessage", "params": {}}, {"error": -1}),
         ({"method": "no/such"}, {"error": -32601}),
     ],
 )
-def test_what_the_caller_cannot_answer_is_declined(old_server, question, response):
+def test_what_the_caller_cannot_answer_is_refused(old_server, question, response):
     got = json.loads(text_of(call(old_server(), tool("old__ask", **question), {})))
     assert {key: value.get("code", value) for key, value in got.items()} == response
 
@@ -249,7 +249,7 @@ async def test_progress_and_questions_of_concurrent_callers_never_cross(
 
 
 async def test_an_old_stdio_servers_question_goes_to_the_oldest_call_that_can_answer(start_hub):
-    hub = start_hub({"k": kitchen(protocol=OLD)})
+    hub = start_hub({"k": kitchen(protocol=OLD, isolation="project")})
     async with hub.client() as mute, hub.client(on_elicit=lambda request: PIE) as able:
         older = asyncio.create_task(mute.call_tool("k__wait_for", {"event": "served"}))
         hanging = asyncio.create_task(mute.call_tool("k__hang"))
@@ -263,7 +263,7 @@ async def test_an_old_stdio_servers_question_goes_to_the_oldest_call_that_can_an
 
 
 def test_clients_that_use_the_same_request_id_get_their_own_replies(start_hub, cleanup):
-    hub = start_hub({"k": kitchen()})
+    hub = start_hub({"k": kitchen(isolation="project")})
     clients = [cleanup.enter_context(Http(hub.url)) for _ in range(4)]
     for http in clients[:2]:
         http.handshake()
@@ -324,7 +324,7 @@ async def test_configured_roots_win_and_a_remote_client_supplies_none(
 async def test_a_question_outlives_the_other_call_that_it_was_taken_to_be_from(
     start_hub, revision, ending
 ):
-    hub, asked = start_hub({"k": kitchen(protocol=OLD, questionTimeout=3)}), []
+    hub, asked = start_hub({"k": kitchen(protocol=OLD, questionTimeout=3, isolation="project")}), []
 
     async def answer(request):
         asked.append(request)

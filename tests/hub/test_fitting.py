@@ -86,7 +86,7 @@ def hub(tmp_path_factory):
     servers = {
         "s": scripted(tools=tools),
         "unchecked": scripted({"validate": False}, tools=tools),
-        "k": kitchen(protocol=OLD),
+        "k": kitchen(protocol=OLD, isolation="project"),
     }
     env = {"MCPYARD_HOME": str(folder)}
     with Hub(folder, servers, top_level={"clients": PROFILES}, env=env) as started:

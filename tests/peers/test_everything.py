@@ -85,11 +85,11 @@ async def test_a_form_is_filled_in(connect):
     assert f"Name: {FORM['name']}" in result.text
 
 
-async def test_a_form_is_declined_for_a_client_that_cannot_show_it(connect):
+async def test_a_client_that_cannot_show_a_form_is_not_offered_the_tool_that_needs_one(connect):
     async with connect() as client:
-        result = await client.call_tool("all__trigger-elicitation-request")
+        names = [tool.name for tool in await client.list_tools()]
 
-    assert "declined" in result.text
+    assert ("all__echo" in names, "all__trigger-elicitation-request" in names) == (True, False)
 
 
 async def test_questions_that_are_open_together_reach_their_own_callers(connect):

@@ -30,7 +30,12 @@ LISTEN = stateless("subscriptions/listen", {"notifications": {"toolsListChanged"
 def start(kind, folder):
     if kind == "server":
         return Served.file(KITCHEN)
-    return Hub(folder, {"kitchen": kitchen(prefix="")}, env={"MCPYARD_HOME": str(folder)})
+    # As with the server itself, all clients reach one process.
+    return Hub(
+        folder,
+        {"kitchen": kitchen(prefix="", isolation="project")},
+        env={"MCPYARD_HOME": str(folder)},
+    )
 
 
 @pytest.fixture(scope="module", params=["server", "hub"])

@@ -16,15 +16,16 @@ class PipeTap:
     """Wraps a stdio command."""
 
     def __init__(self, folder, name, argv):
-        self._files = folder / f"{name}.in", folder / f"{name}.out"
-        sent, received = (shlex.quote(str(file)) for file in self._files)
-        self.argv = ["sh", "-c", f"tee {sent} | {shlex.join(map(str, argv))} | tee {received}"]
+        self._folder, self._name = folder, name
+        stem = shlex.quote(str(folder / name))
+        command = shlex.join(map(str, argv))
+        self.argv = ["sh", "-c", f"tee {stem}.$$.in | {command} | tee {stem}.$$.out"]
 
     def messages(self):
-        """Those to the server, and those from it."""
-        return [
-            [json.loads(line) for line in f.read_bytes().split(b"\n")[:-1]] for f in self._files
-        ]
+        """Those to the server, and those from it. Of several processes, the busiest counts."""
+        sent = max(self._folder.glob(f"{self._name}.*.in"), key=lambda file: file.stat().st_size)
+        files = sent, sent.with_suffix(".out")
+        return [[json.loads(line) for line in f.read_bytes().split(b"\n")[:-1]] for f in files]
 
 
 class PortTap:

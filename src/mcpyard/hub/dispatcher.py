@@ -26,7 +26,15 @@ from mcpyard.hub.catalogue.merge import SharedParts
 from mcpyard.hub.catalogue.pins import Pins
 from mcpyard.hub.catalogue.section import Note
 from mcpyard.hub.catalogue.view import View
-from mcpyard.hub.keys import RELAYED, Traits, WorkspaceKey, is_per_client, traits_of, workspace_key
+from mcpyard.hub.keys import (
+    CAPABLE,
+    RELAYED,
+    Traits,
+    WorkspaceKey,
+    is_per_client,
+    traits_of,
+    workspace_key,
+)
 from mcpyard.hub.status import ServerStatus, status_of, statuses
 from mcpyard.hub.upstream.pool import Pool
 from mcpyard.hub.upstream.supervisor import Upstream
@@ -177,15 +185,33 @@ class Dispatcher:
             if server not in workspace.upstreams:
                 raise ConnectionFailed(f"{server} is no longer configured.", sent=False)
             upstream = workspace.upstreams[server]
-            if _must_claim(workspace, server):
+            if _must_claim(workspace, server) and (same := self._namesakes(client, upstream)):
+                upstream = workspace.upstreams[server] = same[0]
+                workspace.claimed[server] = upstream.seat
+                workspace.changed()
+            elif _must_claim(workspace, server):
                 others = [other for other in self._users_of(upstream) if other is not workspace]
                 substitute = self.pool.claim(upstream, workspace.key.seat)
                 for other in others:
                     other.upstreams[server] = substitute
-                workspace.claimed.add(server)
+                workspace.claimed[server] = upstream.seat
             client.has_called = True
             upstream.clients.add(client)
             return upstream
+
+    def _namesakes(self, client: HubClient, lister: Upstream) -> list[Upstream]:
+        """Stateless requests of one name are one client, even where they declare other things."""
+        if client.caller.client:
+            return []
+        own = replace(client.key, traits=Traits(client.name))
+        return [
+            upstream
+            for key, other in self._clients.items()
+            if isinstance(key, WorkspaceKey)
+            and lister.key in other.workspace.claimed
+            and replace(key, traits=Traits(other.name)) == own
+            and self.pool.can_serve(upstream := other.workspace.upstreams[lister.key], lister)
+        ]
 
     async def _fork(self, client: HubClient) -> Workspace:
         await self._make_room()
@@ -264,12 +290,16 @@ class Dispatcher:
         return next(status for status in self.statuses() if status.server == server)
 
     async def open(self, server: str | None = None) -> Workspace:
-        """The hub's own, in a project that has this server. Those with no stored listing start."""
-        project = self.own_key.project
+        """The hub's own. Its servers that have no stored listing start now.
+
+        For trying one server, it is in a project that has it, and claims all capabilities.
+        """
+        key = self.own_key
         if server:
-            project = folder_for(self.config.servers[server], project)
+            project = folder_for(self.config.servers[server], key.project)
+            key = replace(key, project=project, traits=CAPABLE)
         async with self._changing:
-            workspace = await self._open(replace(self.own_key, project=project), None)
+            workspace = await self._open(key, None)
             await self._widen(workspace, None)
             return workspace
 
@@ -294,7 +324,8 @@ class Dispatcher:
             config, workspace.fault = only(self.config, ()), error
         is_wanted = bool if reach is None else Selection(reach, config).may_use
         servers = list(filter(is_wanted, config.enabled))
-        workspace.claimed &= {name for name in servers if is_per_client(config.servers[name])}
+        own = {name for name in servers if is_per_client(config.servers[name])}
+        workspace.claimed = {name: seat for name, seat in workspace.claimed.items() if name in own}
         user = workspace.key, workspace.window
         upstreams = await self.pool.provide(self.config, *user, servers, workspace.claimed)
         workspace.reconfigure(config, upstreams)

@@ -34,12 +34,20 @@ _VOLATILE = re.compile(
 
 
 class Traits(Struct, frozen=True):
-    """What a server learns of its client when it starts. The default is the hub itself."""
+    """How a client describes itself. The default is one that can do nothing but call."""
 
     name: str = ""
     info: bytes = encode(INFO)
-    capabilities: bytes = encode(RELAYED)
+    capabilities: bytes = b"{}"
     window: str = ""  # Equal only where the variables are.
+
+    @property
+    def as_told(self) -> "Traits":
+        """What a server learns of them. Only a window goes by its own name, and not the hub's."""
+        return self if self.window else Traits(capabilities=self.capabilities)
+
+
+CAPABLE = Traits(capabilities=msgspec.json.encode(RELAYED, order="sorted"))
 
 
 class WorkspaceKey(Struct, frozen=True):
@@ -69,7 +77,7 @@ def is_per_client(entry: ServerEntry) -> bool:
 
 
 def instance_key(
-    server: str, entry: ServerEntry, user: WorkspaceKey, hub: WorkspaceKey, *, is_claimed: bool
+    server: str, entry: ServerEntry, user: WorkspaceKey, hub: WorkspaceKey, seat: int = 0
 ) -> InstanceKey:
     """Callers for whom this is equal share a process or a session. No others do."""
     if entry.shared:
@@ -78,9 +86,9 @@ def instance_key(
     uris = None if is_fixed else tuple(uri for uri, _ in user.roots or ())
     if not is_per_client(entry):
         return InstanceKey(server, user.principal, user.project, uris or None)
-    if is_claimed:
-        return InstanceKey(server, user.principal, seat=user.seat)
-    return InstanceKey(server, user.principal, user.project, uris, user.traits)
+    if seat:
+        return InstanceKey(server, user.principal, seat=seat)
+    return InstanceKey(server, user.principal, user.project, uris, user.traits.as_told)
 
 
 def workspace_key(caller: Caller, roots: Roots | None, default_project: str) -> WorkspaceKey:

@@ -50,7 +50,7 @@ class Workspace:
         self.common = common
         self.fault: MCPError | None = None  # Why it offers nothing.
         self.upstreams: dict[str, Upstream] = {}
-        self.claimed: set[str] = set()  # The servers of which it has its own instances.
+        self.claimed: dict[str, int] = {}  # The seat of each instance that its client has called.
         self.clients: set[HubClient] = set()
         self.reach: Bundles = frozenset()  # It has only the servers that these bundles may use.
         self.left_at: float | None = None  # When its last client left, if none has come since.

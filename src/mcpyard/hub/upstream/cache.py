@@ -26,6 +26,7 @@ from mcpyard.wire.methods import PROMPTS, RESOURCES, TOOLS
 log = logging.getLogger("mcpyard")
 
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb", ".jar")
+_PLAIN: list[object] = [Traits().name, Traits().capabilities, True]
 _TRUSTED_SECONDS = 7 * 24 * 3600  # `npx` and `uvx` upgrade a server without any setting changing.
 
 Cached = tuple[Listing | None, bool]
@@ -42,8 +43,8 @@ class LaunchSpec:
 
     launch: str  # A digest.
     cache_key: CacheKey = field(compare=False)
-    # Of the listing that the hub itself would get. It is better than none while a server starts.
-    general_key: CacheKey = field(compare=False)
+    # Of listings that were read for no client in particular. Any is better than none for now.
+    general_keys: tuple[CacheKey, ...] = field(compare=False)
     # Then another project's listing says little about this one's.
     uses_project: bool = field(compare=False)
     is_local: bool = field(compare=False)  # A process, which can see its working directory.
@@ -59,7 +60,7 @@ def launch_spec(config: Config, key: InstanceKey, launch: Launch) -> LaunchSpec:
     listed: list[object] = []  # What its listing depends on.
     further: list[object] = []
     client: list[object] = []  # What a server can tell of its client.
-    if key.traits and key.traits != Traits():
+    if key.traits:
         client += key.traits.name, key.traits.capabilities, key.roots is None
     uses_project = False
     try:
@@ -86,10 +87,14 @@ def launch_spec(config: Config, key: InstanceKey, launch: Launch) -> LaunchSpec:
     except ConfigError as error:
         further.append(error.message)
     where = key.principal, ascii((key.project, *(key.roots or ()))), bool(key.roots)
+    own, *general = (
+        CacheKey(digest(settings + listed + further + told), *where)
+        for told in (client, _PLAIN, [])
+    )
     return LaunchSpec(
         digest(settings + launched + further),
-        CacheKey(digest(settings + listed + further + client), *where),
-        CacheKey(digest(settings + listed + further), *where),
+        own,
+        tuple(other for other in general if other != own),
         uses_project,
         bool(entry.command),
     )
@@ -127,13 +132,15 @@ class ListingCache:
 
     async def find(self, specs: list[LaunchSpec]) -> list[Cached]:
         found = await self._nearest([spec.cache_key for spec in specs])
-        missing = [
-            spec.general_key
+        found |= await self._nearest(
+            [k for s in specs if not found[s.cache_key] for k in s.general_keys]
+        )
+        return [
+            _judge(
+                spec, next(filter(None, map(found.get, [spec.cache_key, *spec.general_keys])), None)
+            )
             for spec in specs
-            if not found[spec.cache_key] and spec.general_key != spec.cache_key
         ]
-        found |= await self._nearest(missing)
-        return [_judge(s, found[s.cache_key] or found.get(s.general_key)) for s in specs]
 
     async def _nearest(self, keys: list[CacheKey]) -> dict[CacheKey, StoredCatalogue | None]:
         """It waits for no write, since the hub's lock is held: the unwritten count as stored."""
@@ -186,7 +193,7 @@ def _judge(spec: LaunchSpec, stored: StoredCatalogue | None) -> Cached:
         return None, True
     if stored.cache_key == spec.cache_key:
         return listing, time.time() - stored.stored_at > _TRUSTED_SECONDS
-    if stored.cache_key == spec.general_key:
+    if stored.cache_key in spec.general_keys:
         return listing, True
     # It is another project's. Resources and instructions are where a server speaks of that.
     speaks_of_project = (listing.items(RESOURCES).count or listing.instructions) and (

@@ -15,11 +15,11 @@ from mcpyard.config.model import Config, ServerEntry
 from mcpyard.core.background import Background
 from mcpyard.core.call import Caller, Identity, Window
 from mcpyard.core.masking import Masker
-from mcpyard.era.outbound.connection import ClientOptions, Connection
+from mcpyard.era.outbound.connection import ClientOptions, Connection, StatelessConnection
 from mcpyard.hub.keys import (
+    CAPABLE,
     RELAYED,
     InstanceKey,
-    Traits,
     WorkspaceKey,
     instance_key,
     is_per_client,
@@ -88,14 +88,14 @@ class Pool:
         user: WorkspaceKey,
         window: Window | None,
         servers: Collection[str],
-        claimed: Collection[str],
+        claimed: Mapping[str, int],
     ) -> dict[str, Upstream]:
         """The user's servers under this configuration. Only those that changed are restarted."""
         keys = [
-            instance_key(name, config.servers[name], user, self._hub, is_claimed=name in claimed)
+            instance_key(name, config.servers[name], user, self._hub, claimed.get(name, 0))
             for name in servers
         ]
-        origins = [self._origin(config, key, replace(user, seat=0), window) for key in keys]
+        origins = [self._origin(config, key, user, window) for key in keys]
         changed = [o for o in origins if not (old := self._known(o.key)) or old.spec != o.spec]
         cached = await self._cache.find([origin.spec for origin in changed])
         for origin in origins:
@@ -114,12 +114,14 @@ class Pool:
         entry, old = config.servers[key.server], self._known(key)
         if entry.shared:
             user, window = self._hub, None
-        elif old and not is_per_client(entry):  # It stays as its first client had it.
-            user, window = old.user, old.window
+        elif old and (not is_per_client(entry) or key.seat not in (0, user.seat)):
+            user, window = old.user, old.window  # It stays as its first client had it.
+        else:
+            user = replace(user, traits=user.traits.as_told, seat=0)
         if old and old.config is config and old.user == user:
             return old
         launch = self._launch(config, key.server, user, window)
-        lister = instance_key(key.server, entry, user, self._hub, is_claimed=False)
+        lister = instance_key(key.server, entry, user, self._hub)
         spec, options = launch_spec(config, lister, launch), _introduction(entry, user)
         if old:
             return copy(old, user=user, config=config, spec=spec, options=options)
@@ -135,8 +137,7 @@ class Pool:
         self._origins[upstream] = origin
         if before is not origin:
             caller = Caller(Identity(key.principal), origin.options.capabilities)
-            is_direct = bool(origin.window and origin.window.server and is_per_client(entry))
-            upstream.configure(entry, caller, is_direct=is_direct)
+            upstream.configure(entry, caller, origin.window if is_per_client(entry) else None)
             if origin.connection:
                 origin.connection.change_roots(origin.options.roots)
         return upstream
@@ -151,6 +152,15 @@ class Pool:
         origin.inherited, upstream.used, upstream.seat = upstream.listing, True, seat
         self.upstreams[origin.key] = upstream
         return substitute
+
+    def can_serve(self, claimed: Upstream, lister: Upstream) -> bool:
+        """Whether an instance would do for the clients of `lister` just as well as its own."""
+        ours, theirs = self._origins[claimed], self._origins[lister]
+        if ours.inherited != lister.listing:
+            return False
+        needed = theirs.options.capabilities.items()
+        is_told = all(ours.options.capabilities.get(name) == value for name, value in needed)
+        return is_told or isinstance(claimed.latest, StatelessConnection)
 
     def instances(self, server: str) -> dict[InstanceKey, Upstream]:
         return {key: upstream for key, upstream in self.upstreams.items() if key.server == server}
@@ -282,7 +292,7 @@ class Pool:
 def _introduction(entry: ServerEntry, user: WorkspaceKey) -> ClientOptions:
     """A server that several clients use is told all that the hub can relay."""
     is_own = is_per_client(entry)
-    traits = user.traits if is_own else Traits()
+    traits = user.traits if is_own else CAPABLE
     declared: Fields = msgspec.json.decode(traits.capabilities)
     capabilities = {k: v for k, v in declared.items() if k not in RELAYED or getattr(entry, k)}
     if entry.sampling and entry.sampling_model:

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from mcpyard.config.model import ServerEntry
 from mcpyard.core.background import Background, backoff, within
-from mcpyard.core.call import Call, Caller, Outcome, Presence, Result
+from mcpyard.core.call import Call, Caller, Outcome, Presence, Result, Window
 from mcpyard.core.parking import QUESTION_TIMEOUT, Parking
 from mcpyard.core.subscriptions import ALL_CHANGES, Subscription, keep_listening
 from mcpyard.era.outbound.connection import Connection
@@ -41,7 +41,9 @@ _CALLS_WAIT_SECONDS = 2.0  # A call waits for a restart that is this close.
 _ACKNOWLEDGE_SECONDS = 1.0
 _SLOW_LIST_SECONDS = 2.0
 _IDLE_SECONDS = 900.0
-_SPARE_SECONDS = 5.0  # For an instance that was started only to be listed.
+# For an instance that was started only to be listed. An editor lists long before it calls.
+_SPARE_SECONDS = 60.0
+_WINDOWS_SPARE_SECONDS = 5.0
 _PATIENT_SECONDS = 7 * 24 * 3600.0
 _IDLE_POLL_SECONDS = 10.0  # An edit may have shortened the wait.
 _DRAIN_POLL_SECONDS = 0.05
@@ -169,13 +171,14 @@ class Upstream(Supervisor):
         self._watchers = 0
         self._wants_roots = False
 
-    def configure(self, entry: ServerEntry, caller: Caller, *, is_direct: bool) -> None:
+    def configure(self, entry: ServerEntry, caller: Caller, window: Window | None) -> None:
         """Take settings that need no restart. The hub's own requests are made for `caller`.
 
         A client that has the server under its own entry decides how long its user may think.
         """
-        self.entry, self._caller, self.is_direct = entry, caller, is_direct
-        patience = _PATIENT_SECONDS if is_direct else QUESTION_TIMEOUT
+        self.entry, self._caller, self.is_direct = entry, caller, bool(window and window.server)
+        self._spare_seconds = _WINDOWS_SPARE_SECONDS if window else _SPARE_SECONDS
+        patience = _PATIENT_SECONDS if self.is_direct else QUESTION_TIMEOUT
         self.question_timeout = self.parking.timeout = entry.question_timeout or patience
         self._limit.resize(entry.max_calls)
 
@@ -256,7 +259,7 @@ class Upstream(Supervisor):
         """Until it counts as idle, unless it is used again."""
         is_spare = not self.used and is_per_client(self.entry)
         seconds = self.entry.idle_timeout or _IDLE_SECONDS
-        seconds = min(seconds, _SPARE_SECONDS) if is_spare else seconds
+        seconds = min(seconds, self._spare_seconds) if is_spare else seconds
         return self.last_used + seconds - time.monotonic()
 
     @property
