@@ -174,7 +174,8 @@ async def test_a_private_hub_takes_no_run_of_the_queue(config, models, home):
 
 
 def test_a_missing_extra_gives_the_command_that_installs_it(config):
-    without = "import sys; sys.modules.update(openai=None, dbos=None); import mcpyard.__main__"
+    without = "import runpy, sys; sys.modules.update(openai=None, dbos=None); "
+    without += "runpy.run_module('mcpyard', run_name='__main__')"
     for command, package in [("run", "openai"), ("submit", "dbos")]:
         argv = [sys.executable, "-c", without, "agent", command, "clerk", "Hi.", "--config", config]
         done = subprocess.run(argv, capture_output=True, text=True, timeout=PATIENCE)

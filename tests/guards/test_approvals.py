@@ -94,10 +94,8 @@ async def test_the_caller_is_asked_and_sees_what_it_approves(hub, runs, revision
 
     arguments = {"path": "a\u202eb\n"}
     async with hub.client(protocol=revision, on_elicit=answer) as client:
-        for _ in range(2):
-            assert "s__delete was denied by owner, and has not run" in await failure_of(
-                client.call_tool("s__delete", arguments)
-            )
+        for verdict in ("was denied by owner, and has not run", "has not run: it waits"):
+            assert verdict in await failure_of(client.call_tool("s__delete", arguments))
         assert runs() == []
         await client.call_tool("s__delete", arguments)
     assert runs() == [arguments]

@@ -372,7 +372,7 @@ def test_an_old_client_that_never_answers_is_told_so(old_server):
 
 
 def test_a_log_that_cannot_be_attributed_reaches_no_bystander(start_hub, cleanup):
-    hub = start_hub({"old": scripted()})
+    hub = start_hub({"old": scripted({"isolation": "project"}), "own": scripted()})
     one, two, bystander = clients = [cleanup.enter_context(Http(hub.url)) for _ in range(3)]
     for number, http in enumerate(clients):
         http.handshake(name=f"client {number}")
@@ -387,9 +387,11 @@ def test_a_log_that_cannot_be_attributed_reaches_no_bystander(start_hub, cleanup
     two.ask(request("tools/call", tool("old__notify", before=log("private"))))
     one.post({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": 1}})
     assert hanging.messages() == []
-    two.ask(request("tools/call", tool("old__notify", before=[], after=log("public"))))
+    two.ask(request("tools/call", tool("old__notify", before=[], after=log("stray"))))
 
-    assert bystander.send("GET").next()["params"]["data"] == "public"
+    for http, text in ((two, "two's"), (bystander, "its own")):
+        http.ask(request("tools/call", tool("own__notify", before=[], after=log(text))))
+        assert http.send("GET").next()["params"]["data"] == text
 
 
 def test_roots_that_come_late_still_count(start_hub, cleanup):
@@ -403,7 +405,7 @@ def test_roots_that_come_late_still_count(start_hub, cleanup):
 
     assert http.send("GET").next()["method"].endswith("list_changed")
     assert (text_of(early), text_of(http.ask(request("tools/call", tool("k__where"))))) == (
-        "none",
+        "",
         "file:///late",
     )
 

@@ -236,7 +236,7 @@ def test_a_client_that_does_not_read_loses_notifications_but_not_its_result(star
 
 
 def test_an_abandoned_session_expires_and_its_calls_are_cancelled(start_hub):
-    hub = start_hub({"k": kitchen()}, top_level={"sessionTimeout": 1})
+    hub = start_hub({"k": kitchen(isolation="project")}, top_level={"sessionTimeout": 1})
     hub.wait_for("ready")
     with Http(hub.url) as gone, Http(hub.url) as present:
         present.handshake()

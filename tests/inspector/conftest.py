@@ -56,8 +56,10 @@ def hub(browser, models, tmp_path_factory):
     servers = {
         "everything": entry(peers.everything()),
         "system": {"builtin": "system"},
-        "kitchen": kitchen(),
-        "shop": entry([*MCPYARD, "run", Path(__file__).with_name("shop.py")], pin=True),
+        "kitchen": kitchen(isolation="project"),  # The page and the editor signal each other.
+        "shop": entry(
+            [*MCPYARD, "run", Path(__file__).with_name("shop.py")], pin=True, isolation="project"
+        ),
         "markup": marked_up,
         "broken": scripted(die=f"No key. {MARKUP}"),
         "many": scripted(tools=many + ODD_TOOLS),

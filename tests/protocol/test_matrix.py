@@ -186,6 +186,7 @@ async def test_through_the_hub(
         else:
             tap = cleanup.enter_context(PortTap(kitchens[leg].port))
             servers[key] = {"url": tap.origin + PATHS[leg[1]], "type": leg[1], "protocol": leg[0]}
+            servers[key]["isolation"] = "project"  # The tap cannot tell sessions apart.
         taps[key] = leg[0], tap
     if transport == "stdio":
         front = PipeTap(

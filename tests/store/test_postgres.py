@@ -12,7 +12,7 @@ from alembic.migration import MigrationContext
 from mcpyard import MCPError
 from mcpyard.config.home import Home
 from mcpyard.core.background import Background
-from mcpyard.store.catalogues import CacheKey, Catalogues
+from mcpyard.store.catalogues import CacheKey, Catalogues, StoredCatalogue
 from mcpyard.store.changes import ChangeFeed, announce
 from mcpyard.store.database import Database, StoreError
 from mcpyard.store.tables import begin_writing, last_write, metadata
@@ -69,7 +69,9 @@ async def test_hubs_may_store_the_same_catalogue_at_once(each_database, connect)
         [Catalogues(connect()) for _ in range(4)],
     )
 
-    await asyncio.gather(*(hub.put({cache_key: b"[\0]"}) for hub in hubs * 10))
+    await asyncio.gather(
+        *(hub.put([StoredCatalogue(cache_key, b"[\0]", 1.0)]) for hub in hubs * 10)
+    )
 
     (found,) = await hubs[0].nearest([CacheKey("digest", "ana", "/b", True)])
     assert (found.cache_key, found.listing) == (cache_key, b"[\0]")

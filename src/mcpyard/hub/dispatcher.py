@@ -31,6 +31,7 @@ from mcpyard.hub.keys import (
     RELAYED,
     Traits,
     WorkspaceKey,
+    is_a_project,
     is_per_client,
     traits_of,
     workspace_key,
@@ -111,8 +112,7 @@ class Dispatcher:
     @property
     def has_project(self) -> bool:
         """Whether it was started for its folder, and not for the user's work in general."""
-        is_general = self.own_key.project in (os.path.expanduser("~"), os.sep)
-        return not is_general and self.config.path != self.home.config_file
+        return is_a_project(self.own_key.project) and self.config.path != self.home.config_file
 
     async def endpoint(self, caller: Caller) -> BundleEndpoint:
         """What the hub shows this caller."""

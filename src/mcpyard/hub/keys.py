@@ -104,6 +104,11 @@ def workspace_key(caller: Caller, roots: Roots | None, default_project: str) -> 
     return WorkspaceKey(identity.principal, identity.project or default_project, roots, traits)
 
 
+def is_a_project(folder: str) -> bool:
+    """Rather than where programs start when nobody chooses."""
+    return folder not in (os.path.expanduser("~"), os.sep)
+
+
 def _folder_of(uri: str) -> str | None:
     if not uri.startswith("file:///"):
         return None
@@ -132,7 +137,8 @@ def _traits(declared: bytes, window: str) -> Traits:
         extensions.pop(TASKS_EXTENSION, None)  # The hub follows tasks for whoever cannot.
         told |= {"extensions": extensions} if extensions else {}
     name = str(info.get("name", ""))[:200] if info else ""
-    return Traits(name, encode(info or INFO), msgspec.json.encode(told, order="sorted"), window)
+    own = encode(info if info and window else INFO)
+    return Traits(name, own, msgspec.json.encode(told, order="sorted"), window)
 
 
 def stable_variables(window: Window, project: str) -> list[tuple[str, str]]:

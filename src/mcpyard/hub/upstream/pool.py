@@ -22,6 +22,7 @@ from mcpyard.hub.keys import (
     InstanceKey,
     WorkspaceKey,
     instance_key,
+    is_a_project,
     is_per_client,
 )
 from mcpyard.hub.upstream.builtins import DirectConnection, system_server
@@ -222,7 +223,10 @@ class Pool:
         if user.is_from_roots and not entry.projects:
             # An entry such as `python server.py` was written for the folder that has the file.
             words = [entry.command, *entry.args, entry.cwd, entry.env_file]
-            if names_files_in(self._hub.project, (w for w in words if w and w.strip("./"))):
+            has_files = names_files_in(self._hub.project, (w for w in words if w and w.strip("./")))
+            # A client's roots must not move the limits that an entry sets.
+            is_limited = (entry.roots or entry.sandbox) and is_a_project(self._hub.project)
+            if has_files or is_limited:
                 folder = self._hub.project
         return Launch(config.path, server, entry, folder, self._home, self._masker, window)
 
