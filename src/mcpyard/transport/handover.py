@@ -124,9 +124,10 @@ class Handover:
         return is_deferred
 
     def send(self, data: bytes) -> None:
+        was_awaited = bool(self._replay.pending)
         replacement = self._replay.from_hub(decode(data))
         for line in (data,) if replacement is None else replacement:
-            self._stdio.send(line)
+            self._stdio.send(line, is_last=was_awaited and not self._replay.pending)
 
     def _record(self, rest: bytes = b"") -> None:
         if self._is_closed:

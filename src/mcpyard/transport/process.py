@@ -226,7 +226,7 @@ class ProcessChannel(Channel, asyncio.SubprocessProtocol):
 
     def send(self, data: bytes, request_id: RequestId | None, headers: HeaderMap | None) -> None:
         if self._stdin.get_write_buffer_size() <= 2 * MAX_MESSAGE_BYTES:
-            self._writer.send(data)
+            self._writer.send(data, is_last=len(self._link.pending) == 1)
         elif request_id is not None:
             error = ConnectionFailed(f"{self._name} has stopped reading its input.", sent=False)
             self._link.request_failed(request_id, error)

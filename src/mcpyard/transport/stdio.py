@@ -32,12 +32,13 @@ class LineWriter:
         self._lines: list[bytes] = []
         self._size = 0
 
-    def send(self, data: bytes) -> None:
-        if not self._lines:
+    def send(self, data: bytes, *, is_last: bool = False) -> None:
+        """One that `is_last`, as far as its sender can tell, need not wait for the turn to end."""
+        if not (self._lines or is_last):
             self._call_soon(self.flush)
         self._lines.append(one_line(data))
         self._size += len(data)
-        if self._size > _FLUSH_BYTES:
+        if is_last or self._size > _FLUSH_BYTES:
             self.flush()
 
     @property
