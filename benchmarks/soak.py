@@ -20,11 +20,12 @@ from load import HttpClient, LoadError, memory_mb, sse_data
 from programs import AUTHORIZATION, RAW_ECHO, SERVERS, children_of, entry, hub
 
 OURS = [sys.executable, str(SERVERS / "echo_ours.py")]
+# All clients share each process, so that a crossed answer or a kill would concern them all.
 UPSTREAMS = {
-    "raw": entry(RAW_ECHO),
-    "raw2": entry([*RAW_ECHO, "--banner"]),
-    "old": entry(OURS, protocol="2025-11-25"),
-    "new": entry(OURS),
+    "raw": entry(RAW_ECHO, isolation="project"),
+    "raw2": entry([*RAW_ECHO, "--banner"], isolation="project"),
+    "old": entry(OURS, protocol="2025-11-25", isolation="project"),
+    "new": entry(OURS, isolation="project"),
 }
 EXPECTED_ERRORS = ("was ended by signal", "is not running")
 CALL_SECONDS = 60
