@@ -29,7 +29,10 @@ _PAUSE_SECONDS = 0.005
 _CASE_SECONDS = 5
 _UPSTREAMS = {
     "echo": entry(RAW_ECHO),
-    "heavy": entry([sys.executable, str(SERVERS / "heavy.py")], healthInterval=1),
+    # Its clients leave without ending their sessions, and would each hold a process.
+    "heavy": entry(
+        [sys.executable, str(SERVERS / "heavy.py")], healthInterval=1, isolation="project"
+    ),
 }
 _POLICY = [{"match": "heavy__take", "when": {"stage": {"oneOf": ["live"]}}, "action": "deny"}]
 
