@@ -11,9 +11,10 @@ COMPILE := @$(BIN)/python -m compileall -q src
 run: $(VENV)/installed
 	@$(BIN)/mcpyard serve $(ARGS)
 
+# make test ALL=1 also runs the slow tests.
 test: $(VENV)/installed-dev
 	$(COMPILE)
-	$(BIN)/pytest -n 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(if $(ALL),,-m "not slow") $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

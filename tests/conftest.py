@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.programs import Hub, Served
 
+OUTSIDE_PROGRAMS = {"conformance", "editors", "inspector", "peers", "replicas"}
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -24,6 +26,11 @@ def pytest_addoption(parser):
         help="Check messages against the official schemas, kept there as REVISION.json.",
     )
     parser.addoption("--no-skips", action="store_true", help="Treat a skipped test as a failure.")
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name in OUTSIDE_PROGRAMS or "postgres" in item.fixturenames:
+        item.add_marker("slow")
 
 
 @pytest.hookimpl(wrapper=True)

@@ -66,6 +66,7 @@ class Https(Http):
         return connect
 
 
+@pytest.mark.slow
 def test_a_hub_serves_tls_takes_up_a_renewal_and_still_answers_local_commands(tmp_path, cleanup):
     first = certify(tmp_path)
     hub = hub_in(tmp_path, "--tls-cert", "cert.pem", "--tls-key", "key.pem")

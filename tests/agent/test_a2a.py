@@ -42,6 +42,7 @@ async def send(client, text, **ids):
     return (await events(client, text, **ids))[-1].task
 
 
+@pytest.mark.slow
 async def test_the_sdks_client_completes_a_task_and_goes_on_in_its_context(connect, models):
     prompt = models.script(call("ledger__write", entry="by a2a"), REPORT)
     async with connect() as client:

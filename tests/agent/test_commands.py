@@ -135,6 +135,7 @@ def test_a_chat_completes_streams_and_survives_failures(config, models, ledger):
     assert models.asked("Afresh.")[0].prompts == ["Afresh."]
 
 
+@pytest.mark.slow
 def test_a_run_is_submitted_listed_cancelled_and_followed(office, models):
     prompt = models.script(call("ledger__write", entry="submitted", until="never"))
     run_id = office.command("agent", "submit", "clerk", "-", stdin=prompt).stdout.strip()

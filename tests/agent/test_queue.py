@@ -103,6 +103,7 @@ def start(tmp_path, cleanup, config):
     return lambda **env: cleanup.enter_context(Hub(tmp_path, None, config, env=env))
 
 
+@pytest.mark.slow
 def test_a_team_finishes_although_its_hub_is_killed_halfway(config, start, models, ledger, outside):
     settings = json.loads(config.read_text())
     settings["agents"]["partner"] = {"url": outside.origin, "headers": {"X-Key": outside.key}}
@@ -139,6 +140,7 @@ def test_a_team_finishes_although_its_hub_is_killed_halfway(config, start, model
     assert runs.ended(waiting)["status"] == "completed"
 
 
+@pytest.mark.slow
 def test_replicas_share_a_queue_and_take_over(start, models, ledger, postgres, tmp_path):
     url = postgres.new_database()
     old = start(MCPYARD_DATABASE_URL=url)

@@ -6,6 +6,8 @@ from tests.agent.hubs import Runs
 from tests.support.peers import PEERS
 from tests.support.programs import MCPYARD, ROOT, Served, entry
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = ROOT / "tests" / "agent" / "programs"
 SECONDS = 400  # A loaded machine gives the model a small part of one core.
 

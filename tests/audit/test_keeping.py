@@ -238,6 +238,7 @@ def test_a_flood_of_strangers_leaves_few_records_that_count_them_all(start_hub):
     assert "a-wrong-guess" not in str(records)
 
 
+@pytest.mark.slow
 async def test_edits_of_the_configuration_are_recorded_even_the_one_that_ends_the_log(start_hub):
     hub = start_hub({"s": scripted()})
     good = hub.config.read_text()

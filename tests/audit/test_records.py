@@ -120,6 +120,7 @@ async def test_no_secret_reaches_the_log(hub, since):
     assert (large["arguments"]["path"], len(json.dumps(large)) < 10_000) == ("/etc", True)
 
 
+@pytest.mark.slow
 def test_changes_and_refused_changes_are_recorded_without_their_values(hub, since, env):
     api, variables = Api(hub), [{"name": "PLAIN", "isRequired": True}]
     api.publish(server_json("n", packages=[package(environmentVariables=variables)]))

@@ -51,6 +51,7 @@ def status():
     return json.loads(mcpyard("status", "--json").stdout)
 
 
+@pytest.mark.slow
 async def test_five_editors_at_once_share_one_hub_which_outlives_them(
     configure, editor, tmp_path, home
 ):
@@ -111,6 +112,7 @@ async def test_each_project_gets_its_own_process_unless_the_server_is_shared(
 
 @pytest.mark.parametrize("revision", [OLD, NEW])
 @pytest.mark.parametrize("ending", ["killed", "stopped"])
+@pytest.mark.slow
 async def test_an_editor_rejoins_with_its_subscriptions(configure, editor, revision, ending):
     configure({"k": kitchen()})
     note = Change("resource", "kitchen://note")
@@ -138,6 +140,7 @@ async def test_an_editor_rejoins_with_its_subscriptions(configure, editor, revis
     assert status()["pid"] != before
 
 
+@pytest.mark.slow
 def test_a_ping_does_not_restart_a_stopped_hub_and_another_hub_is_joined_unasked(
     configure, start_hub
 ):
@@ -177,6 +180,7 @@ def test_a_configuration_that_keeps_the_hub_from_starting_is_explained(configure
     assert 'server "s"' in failed.stderr
 
 
+@pytest.mark.slow
 def test_the_local_door_opens_only_for_the_secret(start_hub, home):
     start_hub(None)
     door = json.loads((home / "hub.json").read_text())["door"]
@@ -193,6 +197,7 @@ def test_the_local_door_opens_only_for_the_secret(start_hub, home):
     assert (home / "hub.json").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_doctor_explains_each_failure_and_each_change(tmp_path, start_hub):
     odd_tools = [
         {"name": "a.b"},

@@ -128,6 +128,7 @@ def older(tmp_path):
     return {"PYTHONPATH": str(copy.parent)}
 
 
+@pytest.mark.slow
 async def test_an_older_hub_is_replaced_once_its_calls_have_finished(
     configure, window, older, tmp_path
 ):

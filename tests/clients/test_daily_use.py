@@ -4,6 +4,8 @@ import asyncio
 import json
 import os
 
+import pytest
+
 from mcpyard import Change
 from tests.clients.conftest import WITNESS, names, whoami, witness
 from tests.support.programs import mcpyard, scripted
@@ -33,6 +35,7 @@ def test_a_command_never_runs_with_an_earlier_ones_variables(configure):
         )
 
 
+@pytest.mark.slow
 def test_logs_and_restart(configure):
     configure({"w": witness(env={"API_KEY": "hunter2-hunter2"}), "bad": scripted(die="No disk.")})
     assert "No hub is running" in mcpyard("logs", "w").stderr
@@ -49,6 +52,7 @@ def test_logs_and_restart(configure):
     assert 'Did you mean "bad"?' in mcpyard("logs", "badd").stderr
 
 
+@pytest.mark.slow
 async def test_disable_and_enable_reach_an_open_window_and_keep_the_files_comments(
     configure, window, home
 ):

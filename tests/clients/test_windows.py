@@ -233,6 +233,7 @@ async def test_an_approval_that_nobody_answers_is_not_denied(configure, window):
     assert "denied" not in mcpyard("audit").stdout
 
 
+@pytest.mark.slow
 async def test_a_first_call_under_a_profile_outlasts_the_tidying_of_other_windows(
     configure, window, tmp_path
 ):

@@ -182,6 +182,7 @@ def test_a_retry_takes_over_from_an_attempt_that_is_still_waiting(http, runs):
     assert runs() == [{"n": 1}]
 
 
+@pytest.mark.slow
 def test_an_approval_outlives_the_client_and_the_hub_and_is_only_for_that_call(start_hub):
     servers = {"s": scripted(tools=TOOLS)}
     top_level = {"policy": POLICY[1:2], "approvals": {"wait": 0}}
@@ -202,6 +203,7 @@ def test_an_approval_outlives_the_client_and_the_hub_and_is_only_for_that_call(s
     assert "has not run" in attempt(hub, a=1, b=2)
 
 
+@pytest.mark.slow
 def test_a_token_that_is_revoked_while_no_hub_runs_leaves_no_approval_to_the_next(start_hub):
     top_level = {"policy": POLICY[1:2], "approvals": {"wait": 0}}
     hub = start_hub({"s": scripted(tools=TOOLS)}, top_level=top_level)
@@ -221,6 +223,7 @@ def test_a_request_expires(start_hub):
         assert decide(http, approval_id).status == 404
 
 
+@pytest.mark.slow
 async def test_nothing_is_approved_without_the_database(start_hub, home, tmp_path):
     home.mkdir()
     (home / "mcpyard.db").write_text("This is no database. " * 100)

@@ -25,6 +25,7 @@ def serving(path):
     return Served([*MCPYARD, "serve", path, "--port", "0"], env={"MCPYARD_TOKEN": TOKEN})
 
 
+@pytest.mark.slow
 def test_a_half_written_file_is_not_applied_and_a_finished_one_is(tmp_path, home, cleanup):
     home.mkdir()
     (home / ".env").write_text("KEY=1\n")
@@ -57,6 +58,7 @@ def test_a_half_written_file_is_not_applied_and_a_finished_one_is(tmp_path, home
     assert newest(hub, "kind=admin")[0]["details"]["loosened"] == ["policy (from rule 1 on)"]
 
 
+@pytest.mark.slow
 def test_a_hub_does_not_start_on_a_half_written_file(tmp_path, cleanup):
     path = tmp_path / "mcp.toml"
     path.write_text(tomlkit.dumps({"mcpServers": {"s": scripted()}}))

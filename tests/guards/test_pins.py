@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+
 from tests.audit.reading import gist, newest
 from tests.support.programs import MCPYARD, PATIENCE, entry, mcpyard, scripted
 from tests.support.wire import Http, failure_of
@@ -30,6 +32,7 @@ async def names(client):
     return {tool.name for tool in await client.list_tools()}
 
 
+@pytest.mark.slow
 async def test_a_pinned_servers_change_is_withheld_until_it_is_accepted(start_hub, tmp_path):
     (tmp_path / "shifting.py").write_text(SHIFTING)
     (tmp_path / "tools.json").write_text(json.dumps({"add": "Add.", "same": "Stay."}))

@@ -88,6 +88,7 @@ async def test_a_call_that_is_never_answered_costs_only_other_users_their_questi
         assert heard == ["mine", "mine"]
 
 
+@pytest.mark.slow
 async def test_last_output_goes_only_to_the_one_user_that_it_can_be_about(start_hub):
     hub = start_hub({"s": stubborn(shared=True)})
     async with user(hub, "ana", []) as ana, user(hub, "bob", []) as bob:
@@ -106,6 +107,7 @@ async def test_last_output_goes_only_to_the_one_user_that_it_can_be_about(start_
             assert ("is not running" in told, "ana's" in told) == (True, False)
 
 
+@pytest.mark.slow
 async def test_retries_do_not_save_a_hung_server_but_a_long_call_saves_a_busy_one(
     start_hub, tmp_path
 ):

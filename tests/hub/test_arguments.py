@@ -88,6 +88,7 @@ async def test_a_long_flat_list_is_not_deep(hub, field):
     assert await arrived(hub, sent) == sent
 
 
+@pytest.mark.slow
 async def test_many_values_are_repaired_checked_and_judged(hub):
     rows = {"data": [{"id": number, "tags": ["a"]} for number in range(20_000)]}
     assert await arrived(hub, rows | {"count": "3"}) == rows | {"count": 3}

@@ -83,6 +83,7 @@ async def test_a_parked_call_expires_and_its_tool_is_cancelled(start_hub, cleanu
     assert "expired" in call(http, hang, **answering(asked))["error"]["message"]
 
 
+@pytest.mark.slow
 def test_parked_calls_are_capped_and_abandoned_ones_swallow_no_questions(old_server):
     http = old_server()
 
@@ -394,6 +395,7 @@ def test_a_log_that_cannot_be_attributed_reaches_no_bystander(start_hub, cleanup
         assert http.send("GET").next()["params"]["data"] == text
 
 
+@pytest.mark.slow
 def test_roots_that_come_late_still_count(start_hub, cleanup):
     http = cleanup.enter_context(Http(start_hub({"k": kitchen(protocol=OLD)}).url))
     http.handshake(OLD, {"roots": {}})

@@ -170,6 +170,7 @@ def test_what_is_outside_cannot_be_watched_and_a_session_stays_in_its_bundle(hub
 
 
 @pytest.mark.parametrize("revision", [OLD, NEW])
+@pytest.mark.slow
 async def test_a_client_follows_changes_to_its_bundle_and_to_its_servers(start_hub, revision):
     servers = {"k": kitchen()}
     hub = start_hub(servers, top_level={"bundles": {"b": {"include": ["k__grow", "k__new_*"]}}})

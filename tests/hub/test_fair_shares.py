@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from mcpyard import Client
 from tests.support.programs import scripted
 from tests.support.tokens import bearer, new_token
@@ -33,6 +35,7 @@ async def test_a_full_queue_is_only_its_own_users(start_hub):
         await asyncio.gather(*calls, return_exceptions=True)
 
 
+@pytest.mark.slow
 def test_unanswered_questions_make_room_for_another_users(start_server, tmp_path):
     (tmp_path / "asking.py").write_text(ASKING)
     url = start_server(tmp_path / "asking.py").url

@@ -43,6 +43,7 @@ async def test_a_new_client_sees_every_tool_of_an_old_server_in_its_first_list(s
         assert {f"old__t{number}" for number in range(300)} <= await names(client)
 
 
+@pytest.mark.slow
 async def test_silent_and_dead_servers_take_no_tools_away_and_a_late_one_is_announced(
     start_hub, tmp_path
 ):

@@ -199,6 +199,7 @@ def test_one_that_cannot_be_loaded_is_named_with_its_file_and_line(tmp_path, spe
         Hub(file)
 
 
+@pytest.mark.slow
 def test_no_command_runs_without_it(tmp_path, config):
     broken = write_config(tmp_path, config["mcpServers"], middleware=["./gone.py:check"])
     misspelt = write_config(tmp_path, config["mcpServers"], middlewares=["./gone.py:check"])
@@ -212,6 +213,7 @@ def test_no_command_runs_without_it(tmp_path, config):
         assert (done.returncode != 0, "middleware" in done.stderr) == (True, True), words
 
 
+@pytest.mark.slow
 async def test_an_edit_of_its_code_is_taken_up_unless_it_is_broken(tmp_path, config, start_hub):
     (code := tmp_path / "mine.py").write_text(STAMPING % "one")
     hub = start_hub(config["mcpServers"], top_level={"middleware": ["./mine.py:stamp"]})

@@ -27,6 +27,7 @@ def test_hubs_that_start_together_migrate_to_the_tables_that_the_code_uses(tmp_p
 
 
 @pytest.mark.parametrize("fault", ["not a database", "newer mcpyard"])
+@pytest.mark.slow
 async def test_a_database_that_cannot_be_used_is_reported_and_left_alone(start_hub, home, fault):
     home.mkdir()
     file = home / "mcpyard.db"

@@ -149,6 +149,7 @@ async def test_subscriptions_are_restored_after_a_crash(start_hub, revision, ups
         assert await anext(changes) == note
 
 
+@pytest.mark.slow
 async def test_calls_do_not_defeat_the_backoff_of_a_server_that_keeps_dying(start_hub, journal):
     hub = start_hub({"s": scripted({"protocol": OLD}, die="No.", journal=journal.path)})
     async with hub.client() as client:
@@ -203,6 +204,7 @@ async def test_calls_beyond_the_limit_wait_and_beyond_the_queue_are_refused(star
         assert outcome == journal.pids()[0]
 
 
+@pytest.mark.slow
 async def test_a_silent_call_times_out_but_progress_keeps_one_alive(start_hub, tmp_path):
     (tmp_path / "slow.py").write_text(
         "import asyncio, mcpyard\nserver = mcpyard.Server('slow')\n@server.tool\n"
@@ -356,6 +358,7 @@ async def test_a_broken_edit_leaves_the_last_good_one_in_force(start_hub):
         assert await pid_of(client) == pid
 
 
+@pytest.mark.slow
 def test_health_checks_are_recorded_restart_a_wedged_server_and_wake_no_idle_one(
     start_hub, tmp_path
 ):
@@ -383,6 +386,7 @@ def test_health_checks_are_recorded_restart_a_wedged_server_and_wake_no_idle_one
     assert "Last error" in mcpyard("status").stdout
 
 
+@pytest.mark.slow
 async def test_a_subscription_outlasts_its_server_being_switched_off_and_on(start_hub):
     hub = start_hub({"k": kitchen()})
     hub.wait_for("ready")

@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 
+import pytest
 import sqlalchemy as sa
 
 from mcpyard.config.home import Home
@@ -28,6 +29,7 @@ def abandon_lock(home):
     assert Database.once(Home.find(), lambda c: c.execute(statement).rowcount) == 1
 
 
+@pytest.mark.slow
 async def test_two_hubs_and_their_parallel_calls_refresh_once(
     each_database, server, issuer, start_hub, home, tmp_path
 ):

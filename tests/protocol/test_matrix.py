@@ -173,7 +173,10 @@ async def test_directly(revision, transport, kitchens, check_schemas, cleanup, t
     check_schemas(revision, tap)
 
 
-@pytest.mark.parametrize(("revision", "transport"), LEGS)
+@pytest.mark.parametrize(
+    ("revision", "transport"),
+    [pytest.param(*leg, marks=[] if leg[0] >= OLD else pytest.mark.slow) for leg in LEGS],
+)
 async def test_through_the_hub(
     revision, transport, kitchens, start_hub, check_schemas, cleanup, tmp_path, subtests
 ):

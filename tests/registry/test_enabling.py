@@ -48,6 +48,7 @@ def run(hub, store_env):
     return lambda *words, **options: mcpyard(*words, env=env, **options)
 
 
+@pytest.mark.slow
 def test_values_are_encrypted_and_another_key_loses_only_their_server(start_hub, home):
     hub = start_hub({})
     api = Api(hub)
@@ -166,6 +167,7 @@ def test_what_cannot_be_enabled_is_explained(api, name, packages, reason):
     assert (status in (400, 409), reason in problem["error"]) == (True, True), problem
 
 
+@pytest.mark.slow
 def test_publish_find_enable_call_and_delete_from_the_command_line(run, tmp_path):
     file = tmp_path / "server.json"
     document = server_json(
@@ -241,6 +243,7 @@ async def test_a_stored_bundle_reaches_its_clients_and_other_hubs_on_the_home(
     assert api.ok("DELETE", "/api/bundles/kept") == {"removed": ["kept"]}
 
 
+@pytest.mark.slow
 async def test_a_published_bundle_is_enabled_in_one_step_with_its_servers(hub, api, run):
     api.publish(
         server_json("words", packages=[package("words")]),

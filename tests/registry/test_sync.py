@@ -27,6 +27,7 @@ def counts(done):
     return [report[key] for key in ("read", "added", "updated", "skipped")]
 
 
+@pytest.mark.slow
 def test_only_changes_are_read_again_and_local_entries_are_safe(source, start_hub, each_database):
     theirs, ours = Api(source), Api(start_hub({}))
     ours.publish(server_json("ours", packages=[package()]))
@@ -51,6 +52,7 @@ def test_only_changes_are_read_again_and_local_entries_are_safe(source, start_hu
     assert all(words in said for words in ("HTTP 401", "--token-from", "leave out /mcp"))
 
 
+@pytest.mark.slow
 def test_an_interrupted_sync_goes_on_where_it_stood(source, cleanup):
     theirs, asked = Api(source), []
     theirs.publish(*(server_json(f"s{number}") for number in range(130)))

@@ -13,7 +13,7 @@ import pytest
 from tests.support import peers
 from tests.support.programs import ROOT, TOKEN, Served, write_config
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 class Installation:

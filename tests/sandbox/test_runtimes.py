@@ -17,6 +17,8 @@ from tests.sandbox.boxes import MISSING, PROBE, PYTHON, put, refusal, started
 from tests.support import peers
 from tests.support.programs import entry
 
+pytestmark = pytest.mark.slow
+
 SOURCE = PROBE.read_text()
 SITE = "lib/python{}.{}/site-packages".format(*sys.version_info)
 NODE_PROBE = """#!/usr/bin/env node

@@ -119,6 +119,7 @@ async def test_meaning_joins_in_when_it_is_ready_and_holds_nothing_up(start_hub,
         ]
 
 
+@pytest.mark.slow
 async def test_only_changed_tools_are_embedded_again_and_two_hubs_share_a_home(start_hub, endpoint):
     top_level = settings(**endpoint.settings)
     first = start_hub(servers(), top_level=top_level)
@@ -145,6 +146,7 @@ def search(config, *words, **options):
     return found["tools"][0]["name"], found["mode"], done.stderr
 
 
+@pytest.mark.slow
 def test_the_command_survives_a_damaged_index_and_explains_a_wrong_key(tmp_path, endpoint, home):
     config = write_config(tmp_path, servers(), **settings(**endpoint.settings))
     assert search(config, "umbrella")[:2] == ("s__forecast", "hybrid")
@@ -163,6 +165,7 @@ def test_the_command_survives_a_damaged_index_and_explains_a_wrong_key(tmp_path,
     )
 
 
+@pytest.mark.slow
 def test_the_default_model_finds_by_meaning(tmp_path):
     config = write_config(tmp_path, servers())
     name, mode, said = search(config, "will it rain")

@@ -4,7 +4,7 @@ import pytest
 
 from tests.peers.postgres import Postgres
 
-BOTH = ["sqlite", "postgres"]
+BOTH = ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)]
 
 
 @pytest.fixture(scope="session")

@@ -40,6 +40,7 @@ def backup(home, tmp_path):
     return tmp_path / "backup.zip"
 
 
+@pytest.mark.slow
 async def test_a_running_hub_is_saved_whole_and_stopped_for_a_restore(start_hub, home, tmp_path):
     home.mkdir()
     files = {"token": "owner", "credentials.key": "k" * 40, ".env": "A=1"}
