@@ -239,9 +239,11 @@ def test_anothers_stored_result_is_not_found(hub, tokens, caller):
         assert not refused(other.ask(stateless("resources/read", {"uri": link})))
 
 
-def test_a_token_starts_no_server_outside_its_bundles(hub, shared_hub):
+def test_a_token_starts_no_server_outside_its_bundles(start_hub, tmp_path):
+    far = Journal(tmp_path, "far")
+    servers = {"v": scripted(), "far": scripted(journal=far.path)}
+    hub = start_hub(servers, top_level={"bundles": {"open": {"include": ["v__*"]}}})
     hub.wait_for("far: ready")
-    far = Journal(shared_hub.folder, "far")
     before = far.pids()
     with Http(hub.url, bearer(new_token(hub, "late", bundles=["open"]))) as http:
         names = [t["name"] for t in http.ask(stateless("tools/list"))["result"]["tools"]]
