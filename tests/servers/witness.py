@@ -27,9 +27,9 @@ def send(**fields):
 
 def ask(method, **params):
     number = f"q{next(numbers)}"
-    waiting[number] = queue.SimpleQueue()
+    reply = waiting[number] = queue.SimpleQueue()
     send(id=number, method=method, params=params)
-    return waiting[number].get()
+    return reply.get()
 
 
 def take_up_roots():
