@@ -140,7 +140,6 @@ def test_a_team_finishes_although_its_hub_is_killed_halfway(config, start, model
     assert runs.ended(waiting)["status"] == "completed"
 
 
-@pytest.mark.slow
 def test_replicas_share_a_queue_and_take_over(start, models, ledger, postgres, tmp_path):
     url = postgres.new_database()
     old = start(MCPYARD_DATABASE_URL=url)

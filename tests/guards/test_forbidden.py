@@ -82,7 +82,7 @@ def hub(shared_hub, journal):
         {
             "v": scripted({"shared": True}, journal=journal.path, **VAULT),
             "k": kitchen(shared=True),
-            "far": scripted(journal=Journal(shared_hub.folder, "far").path),
+            "far": scripted(),
         },
         bundles={
             "open": OPEN,
